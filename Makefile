@@ -2,6 +2,8 @@ PYTHON ?= python3
 # Installed first, so that nothing else picks one. The version that the figures in docs/ were measured with.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# Ray probes outside addresses, and torchrun listens on every interface.
+LOOPBACK_ONLY := ../shared/tools/loopback-only
 
 .PHONY: demo test lint bench
 
@@ -9,7 +11,8 @@ demo: .venv/core
 	$(BIN)/rl4text demo
 
 test: .venv/dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 -m "not cluster"
+	$(LOOPBACK_ONLY) $(BIN)/pytest -q -n 2 -m cluster
 
 lint: .venv/dev
 	$(BIN)/ruff check .

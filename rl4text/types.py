@@ -22,6 +22,8 @@ class Sample:
     meta: Mapping[str, Any] = field(default_factory=dict)
     """The row's columns, but for the prompt's."""
     id: str | int | None = None
+    images: Sequence[Any] = ()
+    """For a vision-language model: paths, bytes or PIL images, in the order in which the prompt shows them."""
 
     @property
     def references(self) -> list[str]:

@@ -13,6 +13,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cluster") and not os.environ.get("LOOPBACK_ONLY"):
+        pytest.skip("Ray and torchrun run only under loopback-only, as `make test` starts them")
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """Public data and BLEURT-format checkpoints, which lie beside the project and not in it."""

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from rl4text.algorithms.policy import TextPolicy
 from rl4text.algorithms.rollouts import Rollouts, spread
+from rl4text.algorithms.schedules import derive_seed
 from rl4text.envs.turns import Played, Stage, Start, add_score
 from rl4text.errors import UsageError
 from rl4text.models.sample import Sampler, TopMask, Turn
@@ -60,21 +61,22 @@ class Collector:
     def collect(
         self,
         starts: Sequence[Start],
-        generator: torch.Generator,
         *,
         group_size: int = 1,
         sampling: Sampling | None = None,
         mask: TopMask | None = None,
         clock: Clock | None = None,
     ) -> tuple[Rollouts, list[dict[str, Any]]]:
-        """`group_size` episodes from each start, and each one's last `info`."""
+        """`group_size` episodes from each start, and each one's last `info`. A start's seed decides its tokens."""
         clock = Clock() if clock is None else clock
         sampler = self._sampler(sampling or self.policy.sampling, mask)
+        seeds = [derive_seed(start.seed, "member", member) for start in starts for member in range(group_size)]
         starts = [start for start in starts for _ in range(group_size)]
         groups = [row // group_size for row in range(len(starts))]
         episodes: list[_Episode] = []
         for first in range(0, len(starts), self.stage.n_envs):
-            episodes += self._play(starts[first : first + self.stage.n_envs], sampler, generator, clock)
+            rows = slice(first, first + self.stage.n_envs)
+            episodes += self._play(starts[rows], seeds[rows], sampler, clock)
         if any(episode.prompt != episodes[row - row % group_size].prompt for row, episode in enumerate(episodes)):
             raise UsageError("One seed gave a group different prompts. make_sample must draw only from its rng.")
         with clock("reward"):
@@ -87,15 +89,14 @@ class Collector:
         shared_critic = policy.value_head is not None and policy.critic is None
         return Sampler(policy.lm, sampling, vocabulary, policy.values if shared_critic else None, mask)
 
-    def _play(
-        self, starts: Sequence[Start], sampler: Sampler, generator: torch.Generator, clock: Clock
-    ) -> list[_Episode]:
+    def _play(self, starts: Sequence[Start], seeds: Sequence[int], sampler: Sampler, clock: Clock) -> list[_Episode]:
         with clock("sample"):
             episodes = [_Episode(env, prompt) for env, prompt in enumerate(self.stage.start(starts))]
         while going := [episode for episode in episodes if not episode.info]:
             with clock("sample"):
                 budgets = [self.rules.max_episode_length - len(episode.tokens) for episode in going]
-                turns = sampler([episode.prompt + episode.tokens for episode in going], budgets, generator)
+                luck = [derive_seed(seeds[episode.env], "turn", len(episode.columns)) for episode in going]
+                turns = sampler([episode.prompt + episode.tokens for episode in going], budgets, luck)
             with clock("reward"):
                 played = self.stage.play({episode.env: turn.tokens for episode, turn in zip(going, turns, strict=True)})
             for episode, turn, result in zip(going, turns, played, strict=True):

@@ -61,13 +61,12 @@ class Learner:
         algorithm, counters = self.algorithm, self.counters
         if algorithm.id == "sft":
             return self._demonstrate(prompts)
-        generator = schedules.generator(counters.seed, "tokens", counters.iterations)
         sampled, kept, infos, clock = [], [], [], Clock()
         first, missing = counters.prompts, self.n_episodes // algorithm.group_size
         for _ in range(algorithm.filter_rounds if algorithm.filter_metric else 1):
             starts = schedules.starts(prompts, range(first, first + missing), counters.seed, "train")
             rollouts, round_infos = collector.collect(
-                starts, generator, group_size=algorithm.group_size, mask=self.mask, clock=clock
+                starts, group_size=algorithm.group_size, mask=self.mask, clock=clock
             )
             sampled.append(replace(rollouts, group_B=rollouts.group_B + first - counters.prompts))
             varied = sampled[-1].select(in_varied_group(rollouts, algorithm.filter_metric))

@@ -82,7 +82,9 @@ class TextPolicy(BasePolicy):
         ids = encoder.encode_whole([sample.prompt for sample in samples])
         check_context(self.lm.net.config, max(map(len, ids), default=0), budget)
         vocabulary = replace(self.vocabulary, stop=tuple(settings.stop))
-        turns = Sampler(self.lm, settings, vocabulary)(ids, [budget] * len(ids), None)
+        turns = Sampler(self.lm, settings, vocabulary)(
+            ids, [budget] * len(ids), torch.randint(2**32, [len(ids)]).tolist()
+        )
         return [
             vocabulary.continuation(
                 prompt if isinstance(sample.prompt, str) else (),

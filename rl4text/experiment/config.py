@@ -25,8 +25,18 @@ class EnvSettings(Section):
     n_workers: Whole | None = None
     max_prompt_length: Count = 128
     max_episode_length: Count = 32
+    tools: Annotated[list[Any], BeforeValidator(listed)] = []
+    """Each a function, or `file.py:function`."""
+    max_turns: Count | None = None
+    max_tool_output: Count = 256
+    tool_timeout: Positive = 10
     timeout: Positive = 60
     backend: Literal["process"] = "process"
+
+    @property
+    def for_workers(self) -> dict[str, Any]:
+        """`TextVecEnv`'s keyword arguments."""
+        return {"n_workers": self.n_workers, "timeout": self.timeout, "backend": self.backend}
 
 
 class EvalSettings(Section):

@@ -37,8 +37,7 @@ class Evaluation:
             scorer.load()
 
     def __call__(self, collector: Collector) -> tuple[Metrics, Rollouts]:
-        generator, n = schedules.generator(self.config.run.seed, "eval", 0), self.config.eval.n
-        rollouts, _ = collector.collect(self.starts, generator, group_size=n, sampling=self.config.eval_sampling)
+        rollouts, _ = collector.collect(self.starts, group_size=self.config.eval.n, sampling=self.config.eval_sampling)
         figures: Metrics = {}
         for prefix, rows in self._subsets(rollouts).items():
             subset = rollouts.select(rows)

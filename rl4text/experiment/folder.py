@@ -26,7 +26,7 @@ _LEFTOVER = re.compile(r"\.(\d+(\.jsonl)?|model|adapter|config\.yaml|metrics\.js
 
 _MAY_CHANGE = {
     "run": "iterations epochs output eval_every save_every dump_rollouts max_failure_rate tensorboard callbacks",
-    "env": "n_workers timeout backend",
+    "env": "n_workers timeout tool_timeout backend address cpus_per_worker gpus_per_worker runtime_env dispatch_size",
     "model": "device gradient_checkpointing",
     "algorithm": "micro_batch_size",
     "sampling": "max_batch",

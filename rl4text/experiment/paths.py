@@ -13,7 +13,7 @@ from rl4text.user_code import absolute_spec
 # Keys without their list positions.
 _CODE = (
     *("rewards", "rewards.id", "metrics", "metrics.id", "env.id", "run.callbacks", "run.callbacks.id"),
-    *("data.map", "algorithm.advantage", "algorithm.loss"),
+    *("data.map", "env.tools", "algorithm.advantage", "algorithm.loss"),
 )
 _DATA = ("data.train", "data.train.source", "data.eval", "data.eval.source")
 _NAME_OR_PATH = (

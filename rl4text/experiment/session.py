@@ -36,10 +36,9 @@ from rl4text.user_code import load_object
 @contextlib.contextmanager
 def workers(plan: Plan) -> Iterator[TextVecEnv]:
     """The environments, with their rewards loaded."""
-    settings = plan.config.env
     transformers_logging.disable_progress_bar()
     enable_progress_bars()  # Downloads keep theirs.
-    env = TextVecEnv(plan.env_fns(), n_workers=settings.n_workers, timeout=settings.timeout, backend=settings.backend)
+    env = TextVecEnv(plan.env_fns(), **plan.config.env.for_workers)
     with contextlib.closing(env):
         for scorer in filter(None, dict.fromkeys(env._stage.scorers())):
             scorer.load()

@@ -48,10 +48,10 @@ class Sampler:
     mask: TopMask | None = None
 
     @torch.no_grad()
-    def __call__(self, prompts: Sequence[Ids], budgets: Sequence[int], generator: torch.Generator | None) -> list[Turn]:
-        """A turn for each prompt, of at most its budget of tokens."""
-        # Drawn first, so that a row's tokens do not depend on which rows share its batch.
-        luck_BT = 1 - torch.rand(len(prompts), max(budgets, default=0), generator=generator)
+    def __call__(self, prompts: Sequence[Ids], budgets: Sequence[int], seeds: Sequence[int]) -> list[Turn]:
+        """A turn for each prompt, of at most its budget of tokens. A row's luck follows from its own seed alone."""
+        width = max(budgets, default=0)
+        luck = [1 - torch.rand(width, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
         by_length = sorted(range(len(prompts)), key=lambda row: len(prompts[row]))
         beams = self.settings.num_beams if isinstance(self.settings, EvalSampling) else 1
         size = max(1, self.settings.max_batch // beams)
@@ -60,7 +60,9 @@ class Sampler:
             rows = by_length[start : start + size]
             batch = [prompts[row] for row in rows], [budgets[row] for row in rows]
             with self.model.autocast(), thin_products(self._models):
-                written = self._search(*batch) if beams > 1 else self._sample(*batch, luck_BT[rows])
+                written = (
+                    self._search(*batch) if beams > 1 else self._sample(*batch, torch.stack([luck[r] for r in rows]))
+                )
             turns.update(zip(rows, written, strict=True))
         return [turns[row] for row in range(len(prompts))]
 

@@ -18,7 +18,7 @@ VOCABULARY = Vocabulary.of(tiny.tokenizer())
 
 def sample(model, prompts=DISTINCT * 10, budget=8, vocabulary=VOCABULARY, **settings):
     sampler = Sampler(model, EvalSampling(**settings), vocabulary)
-    return [turn.tokens for turn in sampler(prompts, [budget] * len(prompts), torch.Generator().manual_seed(0))]
+    return [turn.tokens for turn in sampler(prompts, [budget] * len(prompts), range(len(prompts)))]
 
 
 @given(st.integers(0, 1000), st.integers(1, 40), st.floats(0.05, 0.99), st.integers(1, 5))
