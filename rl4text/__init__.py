@@ -6,7 +6,7 @@ import gymnasium
 
 from rl4text.errors import RewardError, RunError, UsageError
 from rl4text.imports import lazy_exports
-from rl4text.types import Completion, Sample, Score
+from rl4text.types import Completion, Reply, Sample, Score
 
 if TYPE_CHECKING:
     from rl4text.algorithms.named import A2C, GRPO, NLPO, PPO
@@ -22,6 +22,7 @@ __all__ = [
     "NLPO",
     "PPO",
     "Completion",
+    "Reply",
     "RewardError",
     "Rollouts",
     "RunError",

@@ -1,4 +1,4 @@
-"""The three records that everything passes around: a policy turns a Sample into a Completion, which gets a Score."""
+"""The records that everything passes around: a policy turns a Sample into a Completion, which gets a Score."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -45,21 +45,35 @@ class Completion:
 
     sample: Sample
     text: str
-    """Without the closing EOS or padding. Other special tokens are kept."""
+    """Without closing EOS, padding or tool output. Other special tokens are kept. A newline stands between turns."""
     _: KW_ONLY
     token_ids: Sequence[int] = ()
-    """The sampled ids, the closing EOS included."""
+    """The sampled ids, each turn's closing EOS included."""
     finished: bool = True
     """False where the length limit cut the text."""
     messages: Sequence[Message] = ()
-    """For a chat prompt, its messages and then the model's answer."""
+    """The prompt's messages and all since. Empty for a text prompt, unless there are tools or replies."""
     tool_calls: int = 0
+    """How many well-formed calls were answered, if only with an error."""
     state: Mapping[str, Any] = field(default_factory=dict)
     """What the environment recorded in its own `state`."""
     plain_text: str | None = None
     """`text` without any special token. None where no tokenizer was at hand to say."""
     done: bool = True
     """False while the model is still writing, which only `Reward.per_token` sees."""
+
+
+@dataclass
+class Reply:
+    """An environment's answer to one of the model's turns."""
+
+    content: str
+    """What the model reads next."""
+    _: KW_ONLY
+    reward: float = 0.0
+    """Paid at the turn's last token. The completion's score comes on top."""
+    done: bool = False
+    """Whether the episode is over."""
 
 
 @dataclass

@@ -26,7 +26,10 @@ class EncodedPrompt(NamedTuple):
 
 
 class PromptEncoder:
-    """Encodes a sample's prompt in at most `max_length` tokens, by cutting its longest fields on `side`."""
+    """Encodes a sample's prompt in at most `max_length` tokens, by cutting its longest fields on `side`.
+
+    Any `tools` in `chat_template_kwargs` are described in every prompt, a text too, and that is never cut.
+    """
 
     def __init__(
         self,
@@ -43,21 +46,22 @@ class PromptEncoder:
         self.tokenizer: Any = tokenizer
         self.max_length = max_length
         self.side = side
-        self._encode_chats = ChatEncoder(tokenizer, chat_template_kwargs or {})
+        self.chats = ChatEncoder(tokenizer, chat_template_kwargs or {})
         self._overheads: dict[tuple[str, ...] | None, int] = {}
 
     def __call__(self, sample: Sample) -> EncodedPrompt:
         [ids] = self.encode_whole([sample.prompt])
         if self.max_length is None or len(ids) <= self.max_length:
             return EncodedPrompt(ids, cut=False)
-        if isinstance(sample.prompt, str) and not isinstance(sample.prompt, Filled):
+        if isinstance(sample.prompt, str) and not isinstance(sample.prompt, Filled) and not self.chats.tools:
             return EncodedPrompt(self._cut_tokens(sample.prompt, self.max_length), cut=True)
         return EncodedPrompt(self._cut_fields(sample.prompt, self.max_length), cut=True)
 
     def encode_whole(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         """The ids of each prompt, uncut. Many at once are faster."""
-        plain = iter(tokenize(self.tokenizer, [prompt for prompt in prompts if isinstance(prompt, str)]))
-        chats = iter(self._encode_chats([prompt for prompt in prompts if not isinstance(prompt, str)]))
+        preamble = f"{self.chats.tool_description}\n\n" if self.chats.tools else ""
+        plain = iter(tokenize(self.tokenizer, [preamble + prompt for prompt in prompts if isinstance(prompt, str)]))
+        chats = iter(self.chats([prompt for prompt in prompts if not isinstance(prompt, str)]))
         return [next(plain if isinstance(prompt, str) else chats) or [self._start_id()] for prompt in prompts]
 
     def surely_fits(self, prompt: Prompt) -> bool:
@@ -109,7 +113,8 @@ class PromptEncoder:
         # Tokens merge across the edges of a field, so only encoding the whole tells its length.
         n_fitting = bisect.bisect_right(deals, limit, key=lambda dealt: len(encode(dealt)))
         if n_fitting == 0:
-            raise _no_room("With its fields and messages empty, the prompt's template takes", len(encode(0)), limit)
+            fixed = "template and the tools' description take" if self.chats.tools else "template takes"
+            raise _no_room(f"With its fields and messages empty, the prompt's {fixed}", len(encode(0)), limit)
         return encode(n_fitting - 1)
 
     def _token_starts(self, text: str) -> Sequence[int]:

@@ -1,6 +1,9 @@
 """The environment."""
 
+import contextlib
 import functools
+import math
+import numbers
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,14 +15,16 @@ from gymnasium import spaces
 from tokenizers import Tokenizer
 
 from rl4text.data.prompts import PromptEncoder, fit
+from rl4text.envs.tools import Toolbox, assistant_message
+from rl4text.envs.transcript import Transcript, shortened
 from rl4text.envs.turns import Rules
 from rl4text.errors import UsageError
 from rl4text.models.tokenizer import Vocabulary, tokenizer_from
 from rl4text.rewards.base import Reward
 from rl4text.rewards.load import load_reward
 from rl4text.rewards.scoring import Scorer, number
-from rl4text.settings import Count, Section, listed
-from rl4text.types import Completion, Prompt, Sample, Score
+from rl4text.settings import Count, Positive, Section, listed
+from rl4text.types import Completion, Message, Prompt, Reply, Sample, Score
 from rl4text.workers.jobs import Failure, attempt
 from rl4text.workers.pool import Pool
 
@@ -27,9 +32,15 @@ Observation = dict[str, np.ndarray]
 Step = tuple[Observation, float, bool, bool, dict[str, Any]]
 
 
+ONE_TURN_ONLY = "{name} is an encoder-decoder model, which cannot have tools or replies. Use a causal model."
+
+
 class _Limits(Section):
     max_prompt_length: Count
     max_episode_length: Count
+    max_turns: Count | None
+    max_tool_output: Count
+    tool_timeout: Positive
 
 
 class TextGenEnv(gymnasium.Env[Observation, int]):
@@ -39,8 +50,12 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
     `prompt_length` says where the prompt ends. The last `info` has `prompt`, `output`, `completion` and `score`.
 
     `tokenizer` is a name, a folder or a Hugging Face tokenizer, and `reward_function` anything that `load_reward`
-    takes. An episode ends on the tokenizer's or its model's EOS ids, on `eos_token_ids`, on a `stop` text, or after
-    `max_episode_length` tokens. A subclass may override `make_sample`, and keep an episode's notes in `state`.
+    takes. A turn ends on the tokenizer's or its model's EOS ids, on `eos_token_ids`, or on a `stop` text. If it calls
+    `tools`, it gets their results, each within `tool_timeout` seconds and cut to `max_tool_output` tokens. Any other
+    turn goes to `reply`, which by default ends the episode. So do `max_turns` turns, and `max_episode_length` tokens
+    after the prompt, whoever wrote them.
+
+    A subclass may override `make_sample` and `reply`, and keep an episode's notes in `state`.
     """
 
     def __init__(
@@ -56,16 +71,34 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         eos_token_ids: Iterable[int] = (),
         stop: str | Sequence[str] = (),
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Any] = (),
+        max_turns: int | None = None,
+        max_tool_output: int = 256,
+        tool_timeout: float = 10,
     ) -> None:
-        limits = _Limits.parse({"max_prompt_length": max_prompt_length, "max_episode_length": max_episode_length})
+        limits = _Limits.parse(
+            {
+                "max_prompt_length": max_prompt_length,
+                "max_episode_length": max_episode_length,
+                "max_turns": max_turns,
+                "max_tool_output": max_tool_output,
+                "tool_timeout": tool_timeout,
+            }
+        )
         self.max_prompt_length, self.max_episode_length = limits.max_prompt_length, limits.max_episode_length
+        self.max_turns, self.max_tool_output = limits.max_turns, limits.max_tool_output
         self.terminate_on_eos = terminate_on_eos
         # The runner gives a bare vocabulary, and each prompt's ids at `reset`, so that its workers need no torch.
         self.tokenizer: Any
         self.tokenizer, vocabulary = (None, tokenizer) if isinstance(tokenizer, Vocabulary) else _open(tokenizer)
         self.vocabulary = vocabulary.ending_on(eos_token_ids, listed(stop))
+        self._toolbox = Toolbox(listed(tools), limits.tool_timeout)
+        self._converses = bool(self._toolbox.tools) or has_replies(type(self))
+        if self._converses and _is_for_encoder_decoder(self.tokenizer.name_or_path):
+            raise UsageError(ONE_TURN_ONLY.format(name=self.tokenizer.name_or_path))
+        self.chat_template_kwargs = kwargs = self._toolbox.described_in(chat_template_kwargs)
         self._encoder = PromptEncoder(
-            self.tokenizer, max_prompt_length, side=prompt_truncation_side, chat_template_kwargs=chat_template_kwargs
+            self.tokenizer, max_prompt_length, side=prompt_truncation_side, chat_template_kwargs=kwargs
         )
         self.samples = [sample if isinstance(sample, Sample) else Sample(sample) for sample in samples]
         self._encoded: dict[str, list[int]] = {}
@@ -87,6 +120,10 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             raise UsageError("The environment has no samples. Give it some, or override make_sample in a subclass.")
         return self.samples[rng.integers(len(self.samples))]
 
+    def reply(self, messages: Sequence[Message]) -> Reply:
+        """Answers a turn that calls no tool. `messages` is the chat so far, and ends with that turn."""
+        return Reply("", done=True)
+
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
@@ -95,9 +132,13 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         options = options or {}
         self.state = {}
         self.sample: Sample = options.get("sample") or self.make_sample(self.np_random)
-        self._prompt: Sequence[int] = options.get("prompt_ids") or self._encode(self.sample)
-        self._tokens: list[int] = []
+        # Whoever encoded the prompt may not know a subclass's tools. But only they can encode images.
+        given = None if self._toolbox.tools and not self.sample.images else options.get("prompt_ids")
+        self._prompt: Sequence[int] = given or self._encode(self.sample)
+        self._transcript = Transcript(self.sample.prompt)
+        self._tokens: list[int] = []  # Of the turn under way.
         self._end = len(self._prompt)
+        self._limit = self._end + self.max_episode_length
         self._ids = np.full(self.max_prompt_length + self.max_episode_length, self.vocabulary.pad_id, np.int64)
         self._ids[: self._end] = self._prompt
         self._mask = np.zeros(len(self._ids), np.int64)
@@ -119,12 +160,15 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self._end += 1
         self._ended = (self.terminate_on_eos and token in vocabulary.eos_ids) or vocabulary.stops(tokens)
         # SB3 adds a value estimate to truncated episodes, and one at the limit already has its final score.
-        self._over = self._ended or len(tokens) == self.max_episode_length
+        self._over = self._ended or self._end == self._limit
         if not (self._over or self._shaped):
             return self._observe(), 0.0, False, False, {}
 
+        reward = self._answer_turn() if self._ended and self._converses else 0.0
+        if not (self._over or self._shaped):
+            return self._observe(), reward, False, False, {}
         completion = self._completion()
-        reward = self._per_token(completion) if self._shaped else 0.0
+        reward += self._per_token(completion) if self._shaped else 0.0
         if not self._over:
             return self._observe(), reward, False, False, {}
         info = {"prompt": self.sample.prompt_text, "output": completion.text, "completion": completion}
@@ -140,24 +184,69 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             "prompt_length": self._prompt_length.copy(),
         }
 
-    def _completion(self) -> Completion:
-        """The episode so far."""
-        vocabulary, sample = self.vocabulary, self.sample
-        closed = self._over and self._tokens[-1] in vocabulary.eos_ids
-        written = self._tokens[:-1] if closed else self._tokens
-        before = self._prompt if isinstance(sample.prompt, str) else ()
+    def _answer_turn(self) -> float:
+        """Records the turn that has ended, appends the answer to it if the episode goes on, and returns its reward."""
+        transcript, chats, turn = self._transcript, self._encoder.chats, self._tokens
+        text, plain = self._turn_text()
+        content, calls = self._toolbox.parse(self.tokenizer, text, turn, self._ids[: self._end - len(turn)].tolist())
+        apart = any(calls) and transcript.is_chat and chats.template_has_tools
+        transcript.add_turn(turn, text, plain, assistant_message(content.strip() if apart else text, calls))
+        self._tokens = []
+        last, reward, answers = len(transcript.texts) == self.max_turns, 0.0, []
+
+        if not calls:
+            reply = _checked(self.reply(list(transcript.messages)))
+            last, reward = last or reply.done, float(reply.reward)
+            answers = [{"role": "user", "content": reply.content}] if reply.content or not last else []
+        elif not last and self._end < self._limit:
+            transcript.tool_calls += sum(call is not None for call in calls)
+            for answer in self._toolbox.answer(calls, self.tokenizer):
+                content = shortened(answer["content"], self.max_tool_output, chats, self.vocabulary)
+                answers.append({**answer, "content": content})
+        transcript.messages += answers
+        if not last:
+            self._open_turn(transcript.bridge(turn, answers, chats, self.vocabulary) if answers else [])
+        return reward
+
+    def _open_turn(self, bridge: Sequence[int]) -> None:
+        """Where the bridge leaves no room for a token, the episode is over, and was cut by the limit."""
+        end = self._end + len(bridge)
+        self._ended, self._over = False, end >= self._limit
+        if not self._over:
+            self._ids[self._end : end] = bridge
+            self._mask[self._end : end] = 1
+            self._end = end
+
+    def _turn_text(self) -> tuple[str, str]:
+        """Of the turn under way: with special tokens, and without."""
+        vocabulary, start = self.vocabulary, self._end - len(self._tokens)
+        written = self._tokens[:-1] if self._closed() else self._tokens
+        before = () if self._transcript.is_chat else self._ids[start - 1 : start].tolist()
         text = plain = vocabulary.continuation(before, written)
         if not vocabulary.special_ids.isdisjoint(written):
             plain = vocabulary.continuation(before, written, skip_special=True)
-        messages = () if isinstance(sample.prompt, str) else (*sample.prompt, {"role": "assistant", "content": text})
+        return text, plain
+
+    def _closed(self) -> bool:
+        return self._over and bool(self._tokens) and self._tokens[-1] in self.vocabulary.eos_ids
+
+    def _completion(self) -> Completion:
+        """The episode so far."""
+        past = self._transcript
+        texts, plain_texts, messages = past.texts, past.plain_texts, past.messages
+        if self._tokens:
+            text, plain = self._turn_text()
+            texts, plain_texts = [*texts, text], [*plain_texts, plain]
+            messages = [*messages, {"role": "assistant", "content": text}]
         return Completion(
-            sample,
-            text,
-            token_ids=tuple(self._tokens),
-            finished=self._ended or closed,
-            messages=messages,
+            self.sample,
+            "\n".join(texts),
+            token_ids=(*past.token_ids, *self._tokens),
+            finished=self._ended or self._closed(),
+            messages=tuple(messages) if past.is_chat or self._converses else (),
+            tool_calls=past.tool_calls,
             state=dict(self.state),
-            plain_text=plain,
+            plain_text="\n".join(plain_texts),
             done=self._over,
         )
 
@@ -199,6 +288,10 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         return {**vars(self), "_scorer": None}
 
 
+def has_replies(env_class: type[TextGenEnv]) -> bool:
+    return env_class.reply is not TextGenEnv.reply
+
+
 def spaces_for(n_tokens: int, max_prompt_length: int, max_episode_length: int) -> tuple[Any, Any]:
     """The observation space and the action space."""
     width = max_prompt_length + max_episode_length
@@ -217,6 +310,23 @@ def limits_of(observation_space: Any) -> tuple[int, int]:
     boxes: Mapping[str, Any] = observation_space.spaces
     max_prompt_length = int(boxes["prompt_length"].high[0])
     return max_prompt_length, boxes["input_ids"].shape[0] - max_prompt_length
+
+
+def _checked(reply: Any) -> Reply:
+    if not (isinstance(reply, Reply) and isinstance(reply.content, str)):
+        raise UsageError(f"reply should return an rl4text.Reply of a text, not {reply!r}.")
+    if not (isinstance(reply.reward, numbers.Real | np.bool_) and math.isfinite(reply.reward)):
+        raise UsageError(f"A Reply's reward should be a finite number, not {reply.reward!r}.")
+    return reply
+
+
+def _is_for_encoder_decoder(tokenizer_name: str) -> bool:
+    from transformers import AutoConfig
+
+    with contextlib.suppress(OSError, ValueError):
+        options = {"local_files_only": True, "trust_remote_code": False}
+        return bool(tokenizer_name) and AutoConfig.from_pretrained(tokenizer_name, **options).is_encoder_decoder
+    return False
 
 
 def _open(tokenizer: Any) -> tuple[Any, Vocabulary]:

@@ -13,7 +13,8 @@ from typing import Any
 from rl4text.data.load import load_data
 from rl4text.data.prompts import PromptEncoder, fit
 from rl4text.environ import expand
-from rl4text.envs.text_gen import TextGenEnv
+from rl4text.envs.text_gen import ONE_TURN_ONLY, TextGenEnv, has_replies
+from rl4text.envs.tools import Tool, Toolbox
 from rl4text.errors import UsageError
 from rl4text.experiment.config import Config
 from rl4text.models.tokenizer import Vocabulary, check_context, load_config, load_tokenizer
@@ -29,6 +30,7 @@ logger = logging.getLogger("rl4text")
 DEFAULT_ITERATIONS = 20
 REFERENCE_PERPLEXITY = "reference_perplexity"
 """The one metric that needs the policy, and so is no reward."""
+_TURN_KEYS = {"max_turns", "max_tool_output", "tool_timeout"}
 
 
 class Plan:
@@ -48,6 +50,9 @@ class Plan:
             if isinstance(spec, str):
                 with _at(*key):
                     load_object(spec)
+        for index, tool in enumerate(config.env.tools):
+            with _at("env", "tools", index):
+                Tool(tool)
 
         from rl4text.models.load import check_lora, choose_device
 
@@ -58,7 +63,13 @@ class Plan:
         if self.tokenizer is None:
             raise SettingError(["model", "tokenizer"], "{key} is required for a model that was not loaded by name.")
         check_context(model_config, config.env.max_prompt_length, config.env.max_episode_length)
-        side, kwargs = config.data.truncation_side, config.data.chat_template_kwargs
+        if model_config.is_encoder_decoder and (config.env.tools or has_replies(self.env_class)):
+            name = model_config.name_or_path or model_config.model_type
+            raise SettingError(["env", "tools" if config.env.tools else "id"], ONE_TURN_ONLY.format(name=name))
+        with _at("env", "tools"):
+            toolbox = Toolbox(config.env.tools, config.env.tool_timeout)
+        self.chat_template_kwargs = toolbox.described_in(config.data.chat_template_kwargs)
+        side, kwargs = config.data.truncation_side, self.chat_template_kwargs
         self.encoder = PromptEncoder(
             self.tokenizer, config.env.max_prompt_length, side=side, chat_template_kwargs=kwargs
         )
@@ -93,7 +104,7 @@ class Plan:
         return digest.hexdigest()
 
     def env_fns(self) -> list[Callable[[], TextGenEnv]]:
-        config, plain = self.config, self.env_class is TextGenEnv
+        config, plain = self.config, self.env_class is TextGenEnv and not self.config.env.tools
         kwargs = {
             "tokenizer": Vocabulary.of(self.tokenizer) if plain else self.tokenizer,
             "reward_function": self.reward if config.rewards else load_reward(_nothing_more),
@@ -101,6 +112,9 @@ class Plan:
             "max_episode_length": config.env.max_episode_length,
             "prompt_truncation_side": config.data.truncation_side,
             "chat_template_kwargs": config.data.chat_template_kwargs,
+            # Those that are left at their defaults are a subclass's to set.
+            **config.env.model_dump(include=_TURN_KEYS, exclude_defaults=True),
+            **({"tools": config.env.tools} if config.env.tools else {}),
         }
         return [functools.partial(self.env_class, **kwargs | expand(config.env.args))] * config.env.n_envs
 
@@ -120,6 +134,10 @@ class Plan:
             raise SettingError(["env", "id"], f"{{key}} should be a subclass of rl4text.TextGenEnv, not {found!r}.")
         constructors = [vars(base)["__init__"] for base in found.__mro__[:-1] if "__init__" in vars(base)]
         known = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
+        if "tools" in settings.args and found is TextGenEnv:
+            raise SettingError(["env", "args", "tools"], "{key} belongs in env.tools.")
+        if settings.tools and settings.n_workers != 0 and settings.tool_timeout >= settings.timeout:
+            raise SettingError(["env", "tool_timeout"], "{key} should be below env.timeout, a whole turn's deadline.")
         for name in settings.args.keys() - known:
             raise SettingError(["env", "args", name], f"unknown key {{key}}: {found.__name__} takes no such argument.")
         return found

@@ -1,6 +1,8 @@
 """The configs and the README's example, each for a step with a tiny model and a local file."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,9 @@ LOCAL = {
     "e2e-grpo": E2E,
     "e2e-bleurt": [*E2E, "rewards.0.args.checkpoint={data}/bleurt/wordpiece", "env.n_workers=1"],
     "sums": [],
+    "calculator-sft": ["data.train=rows.jsonl", "data.eval=rows.jsonl", "rewards=math", "env.max_prompt_length=59"],
+    "calculator": [],
+    "guessing-game": [],
     "gsm8k": ["data.train={data}/gsm8k/train.jsonl", "data.eval={data}/gsm8k/test.jsonl"],
 }
 SMALL = ["env.n_envs=8", "env.n_workers=0", "env.max_prompt_length=56", "env.max_episode_length=5", "eval.limit=2"]
@@ -27,6 +32,8 @@ def test_every_config_is_tried():
 def test_a_config_takes_a_local_file_and_trains(name, project, tiny_folder, shared_data):
     keys = [f"model={tiny_folder}", "run.iterations=1", f"run.output={project.out}", *SMALL]
     local = [key.replace("{data}", str(shared_data)) for key in LOCAL[name]]
+    if name == "calculator-sft":
+        Path("rows.jsonl").write_bytes(subprocess.check_output([sys.executable, ROOT / "envs/calculator_rows.py"]))
     status, _, errors = project.run("train", ROOT / f"configs/{name}.yaml", *keys, *local)
     assert status == 0, errors
     last = project.read("metrics.jsonl")[-1]

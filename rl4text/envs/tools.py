@@ -1,0 +1,282 @@
+"""Plain functions as tools: their schemas, the calls in a turn, and running those. No call ever raises."""
+
+import asyncio
+import contextlib
+import ctypes
+import functools
+import inspect
+import json
+import os
+import re
+import signal
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from typing import Any, NamedTuple
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from rl4text.data.chats import CALL_FORM, as_tool_call
+from rl4text.errors import UsageError
+from rl4text.rewards.functions import name_of
+from rl4text.types import Message
+from rl4text.user_code import load_object, make_portable
+
+_OPEN = "<tool_call>"
+_CLOSE = re.compile(r"\s*(</tool_call>|\Z)")
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+
+class Parsed(NamedTuple):
+    content: str
+    """The turn's text without its calls."""
+    calls: list[Call | None]
+    """None for one that is malformed."""
+
+
+def parse_tags(text: str) -> Parsed:
+    """Calls in the `<tool_call>` JSON form. The turn's end may stand for the last closing tag."""
+    content, calls, position = "", [], 0
+    while (start := text.find(_OPEN, position)) >= 0:
+        call, end = _call_at(text, start + len(_OPEN))
+        content += text[position : start if call else end]
+        calls.append(call)
+        position = end
+    return Parsed(content + text[position:], calls)
+
+
+def _call_at(text: str, start: int) -> tuple[Call | None, int]:
+    """The call after an opening tag, and where it ends. The JSON is read first, as its strings may hold tags."""
+    with contextlib.suppress(ValueError, RecursionError):
+        value, end = json.JSONDecoder(strict=False).raw_decode(text, len(text) - len(text[start:].lstrip()))
+        if closed := _CLOSE.match(text, end):
+            return _as_call(value), closed.end()
+    return None, start
+
+
+def _as_call(value: Any) -> Call | None:
+    if not isinstance(value, Mapping) or not isinstance(value.get("name"), str):
+        return None
+    arguments = value.get("arguments", value.get("parameters"))
+    if isinstance(arguments, str):  # As OpenAI's API writes them.
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    return Call(value["name"], arguments or {}) if isinstance(arguments, dict | None) else None
+
+
+class Tool:
+    """A function, or `file.py:function`. Its type hints check and convert the arguments."""
+
+    def __init__(self, source: Any) -> None:
+        self.function = load_object(source) if isinstance(source, str) else source
+        if not callable(self.function):
+            raise UsageError(f"A tool should be a function or file.py:function, not {source!r}.")
+        make_portable(self.function)
+        self.name, self.signature = name_of(self.function), _signature(self.function)
+        self.types = {name: _adapter(p.annotation) for name, p in self.signature.parameters.items()}
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        """What transformers makes of the function, or else as much as its hints and docstring say."""
+        from transformers.utils import chat_template_utils as hf
+
+        with contextlib.suppress(hf.DocstringParsingException, hf.TypeHintParsingException, NameError, TypeError):
+            if inspect.isroutine(self.function):
+                return hf.get_json_schema(self.function)
+        described = self.function.func if isinstance(self.function, functools.partial) else self.function
+        summary, notes, _ = hf.parse_google_format_docstring(inspect.getdoc(described) or "")
+        named = [p for p in self.signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        properties = {
+            p.name: self.types[p.name].json_schema() | {"description": (notes or {}).get(p.name, p.name)} for p in named
+        }
+        required = [p.name for p in named if p.default is p.empty]
+        parameters = {"type": "object", "properties": properties, "required": required}
+        return {
+            "type": "function",
+            "function": {"name": self.name, "description": summary or self.name, "parameters": parameters},
+        }
+
+    def bind(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
+        """Raises TypeError for arguments that do not fit."""
+        bound = self.signature.bind(**arguments)
+        for name in [name for name in bound.arguments if name in arguments]:
+            try:
+                bound.arguments[name] = self.types[name].validate_python(bound.arguments[name])
+            except ValidationError as error:
+                raise TypeError(f"{name}: {error.errors()[0]['msg']}") from None
+        return functools.partial(self.function, *bound.args, **bound.kwargs)
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    """What the model may give, by name. A partial's keywords are the user's, and may be secrets."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        raise UsageError(f"The tool {name_of(function)} has no signature. Wrap it in a function.") from None
+    with contextlib.suppress(NameError):
+        signature = inspect.signature(function, eval_str=True)
+    fixed = function.keywords if isinstance(function, functools.partial) else {}
+    free = [p for p in signature.parameters.values() if p.name not in fixed and not (fixed and p.kind is p.VAR_KEYWORD)]
+    by_name = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) if p.kind is p.POSITIONAL_ONLY else p for p in free]
+    return signature.replace(parameters=by_name)
+
+
+def _adapter(hint: Any) -> TypeAdapter[Any]:
+    """One that takes anything, where the hint is missing or has no form in JSON."""
+    with contextlib.suppress(PydanticUserError):
+        adapter: TypeAdapter[Any] = TypeAdapter(hint)
+        adapter.json_schema()
+        return adapter
+    return TypeAdapter(Any)
+
+
+class Toolbox:
+    def __init__(self, sources: Iterable[Any], timeout: float) -> None:
+        self.timeout = timeout
+        self.tools: dict[str, Tool] = {}
+        for tool in map(Tool, sources):
+            if self.tools.setdefault(tool.name, tool) is not tool:
+                raise UsageError(f"Two tools are called {tool.name}, and the model could not tell them apart.")
+        self.schemas = [tool.schema for tool in self.tools.values()]
+
+    def described_in(self, template_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+        """A chat template's keyword arguments, with these tools among them."""
+        return {**(template_kwargs or {}), **({"tools": self.schemas} if self.schemas else {})}
+
+    def parse(self, tokenizer: Any, text: str, ids: Sequence[int], before: Sequence[int]) -> Parsed:
+        """The turn that has this `text` and these `ids`, and follows the ids `before`."""
+        if not self.tools:
+            return Parsed(text, [])
+        if not _has_own_form(tokenizer):
+            return parse_tags(text)
+        try:
+            message = tokenizer.parse_response(list(ids), prefix=list(before), tools=self.schemas)
+            found = message.get("tool_calls") or []
+            calls = [_as_call(call.get("function", call)) for call in (found if isinstance(found, list) else [found])]
+        except Exception:  # What a response template raises depends on the parsers that it names.
+            return Parsed(text, [None])
+        return Parsed(message.get("content") or "", calls)
+
+    def answer(self, calls: Sequence[Call | None], tokenizer: Any) -> list[Message]:
+        """A message for each call. None is run after one that hung, so that a turn's wait has a bound."""
+        messages: list[Message] = []
+        hung = False
+        for call in calls:
+            if call is None:
+                hint = "" if _has_own_form(tokenizer) else f" Write {CALL_FORM}"
+                messages.append({"role": "tool", "name": "error", "content": f"Error: malformed call.{hint}"})
+                continue
+            try:
+                content = "Error: not run, as an earlier call timed out." if hung else self._run(call)
+            except _Overdue:
+                content, hung = f"Error: {call.name} timed out after {self.timeout:g} s.", True
+            messages.append({"role": "tool", "name": call.name, "content": content})
+        return messages
+
+    def _run(self, call: Call) -> str:
+        if call.name not in self.tools:
+            return f"Error: there is no tool {call.name}. Choose from: {', '.join(self.tools)}."
+        try:
+            bound = self.tools[call.name].bind(call.arguments)
+        except TypeError as error:
+            return f"Error: bad arguments for {call.name}: {error}."
+        try:
+            result = _within(self.timeout, bound)
+            return result if isinstance(result, str) else _as_text(result)
+        except (Exception, SystemExit) as error:
+            return f"Error: {call.name} raised {type(error).__name__}: {error}"
+
+
+def assistant_message(content: str, calls: Sequence[Call | None]) -> Message:
+    listed = [as_tool_call(*call) for call in calls if call]
+    return {"role": "assistant", "content": content, **({"tool_calls": listed} if listed else {})}
+
+
+def _has_own_form(tokenizer: Any) -> bool:
+    return "tool_calls" in (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
+
+
+def _as_text(result: Any) -> str:
+    with contextlib.suppress(TypeError, ValueError):
+        return json.dumps(result, ensure_ascii=False)
+    return str(result)
+
+
+class _Overdue(BaseException):
+    """Not an Exception, which the tool might catch."""
+
+
+def _within(seconds: float, function: Callable[[], Any]) -> Any:
+    deadline = time.monotonic() + seconds
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    result = (_under_alarm if on_main_thread else _on_thread)(seconds, function)
+    return _awaited(deadline - time.monotonic(), result) if inspect.isawaitable(result) else result
+
+
+def _under_alarm(seconds: float, function: Callable[[], Any]) -> Any:
+    """A signal also stops what holds the GIL, such as 9**9**9 or a regular expression, which no thread could."""
+    running = True
+
+    def ring(*_: Any) -> None:
+        if running:
+            raise _Overdue
+
+    handler, start = signal.signal(signal.SIGALRM, ring), time.monotonic()
+    delay, interval = signal.setitimer(signal.ITIMER_REAL, 0)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, seconds, 0.1)  # It rings again for a tool that swallows everything.
+        return function()
+    finally:
+        running = False
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)
+        if delay:
+            signal.setitimer(signal.ITIMER_REAL, max(delay - (time.monotonic() - start), 1e-3), interval)
+
+
+def _on_thread(seconds: float, function: Callable[[], Any]) -> Any:
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    thread = threading.Thread(target=run, name="rl4text-tool", daemon=True)
+    thread.start()
+    if not wait([future], seconds).done:
+        # Left alone, an endless loop would take its share of the GIL for the rest of the run.
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_Overdue))
+        raise _Overdue
+    return future.result()
+
+
+def _awaited(seconds: float, awaitable: Awaitable[Any]) -> Any:
+    async def outcome() -> Any:
+        try:
+            return await awaitable
+        except (SystemExit, asyncio.CancelledError) as error:  # The first would end the loop.
+            raise RuntimeError(repr(error)) from None
+
+    loop = _event_loop(os.getpid())
+    future = asyncio.run_coroutine_threadsafe(outcome(), loop)
+    if wait([future], seconds).done:
+        return future.result()
+    future.cancel()
+    if not wait([asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop)], 0.5).done:  # The tool blocks it.
+        _event_loop.cache_clear()
+    raise _Overdue
+
+
+@functools.cache
+def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """One for all of a process's calls, so that they may share a client."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="rl4text-tools", daemon=True).start()
+    return loop
