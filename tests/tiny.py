@@ -124,3 +124,23 @@ def plain_logits(net, prompt, tokens):
 
 def plain_logp(net, prompt, tokens, temperature=1.0):
     return (plain_logits(net, prompt, tokens) / temperature).log_softmax(-1)[range(len(tokens)), list(tokens)]
+
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def byte_tokenizer(template=CHATML, **options):
+    """One that can spell anything, a token a byte. `<think>` and the tool tags are added, but not special."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    tokens = ["<|im_end|>", "<|im_start|>", "<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
+    backend = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, [("a", "b")]))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special = {"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>", "extra_special_tokens": ["<|im_start|>"]}
+    made = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special | options)
+    made.add_tokens([f"<{slash}{tag}>" for tag in ("think", "tool_call", "tool_response") for slash in ("", "/")])
+    return made

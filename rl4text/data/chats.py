@@ -18,6 +18,7 @@ _BREAK = "\ufdd0"
 """One of Unicode's noncharacters, which marks the text of a special token as coming from a message."""
 _PROBE = "rl4textProbe"
 """A word to look for in what a template writes."""
+_TAG = re.compile(r"<.+>|\[.+\]")
 _QUESTION = {"role": "user", "content": "?"}
 
 
@@ -53,24 +54,29 @@ class ChatEncoder:
         if answers[0]["role"] == "tool" and self.template_has_tools:
             # Some templates show a result only after its call, and end such a turn on an EOS of its own.
             results = [{**answer, "tool_call_id": f"call{index:05}"} for index, answer in enumerate(answers)]
-            calls = [{**as_tool_call(result["name"], {"x": "x"}), "id": result["tool_call_id"]} for result in results]
+            marked = map(self._mark, results)
+            calls = [{**as_tool_call(result["name"], {"x": "x"}), "id": result["tool_call_id"]} for result in marked]
             calls[-1]["function"]["arguments"] = {"x": _PROBE}
             with contextlib.suppress(UsageError):
-                chat = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+                turn = {"role": "assistant", "content": "", "tool_calls": calls}
+                chat: list[Message] = [_QUESTION, turn, *results]
                 rest = self._render(chat, **turn_follows).partition(_PROBE)[2]
                 # An EOS that is not the call's own comes after the results.
                 call_end = self._render(chat[:2], add_generation_prompt=False).partition(_PROBE)[2]
                 if ends := [rest.index(eos) for eos in eos_texts if eos in rest[: len(call_end) + len(eos)]]:
                     return self._encode([rest[min(ends) :]])[0]
-        chat = [_QUESTION, {"role": "assistant", "content": _PROBE}, *answers]
-        for form in chat, _in_parts(chat):
-            if _PROBE in (text := self._render(form, **turn_follows)):
-                return self._encode([text.partition(_PROBE)[2]])[0]
-        raise UsageError("The chat template leaves out the model's earlier turns, so an episode cannot have several.")
+        text = self._render([_QUESTION, {"role": "assistant", "content": _PROBE}, *answers], **turn_follows)
+        if _PROBE not in text:
+            raise UsageError("The chat template leaves out the model's turns, so an episode cannot have several.")
+        return self._encode([text.partition(_PROBE)[2]])[0]
 
     def as_text(self, text: str) -> list[int]:
         """With no special token, whatever the text spells."""
         return self._encode_as_text(_marked(self._control_text, text))
+
+    @property
+    def template(self) -> str:
+        return str(self.options.get("chat_template") or self.tokenizer.chat_template or "")
 
     @cached_property
     def tool_description(self) -> str:
@@ -82,11 +88,18 @@ class ChatEncoder:
 
     @cached_property
     def template_has_tools(self) -> bool:
-        return self._shows([_QUESTION]) != self._shows([_QUESTION], tools=None)
+        chat = self._in_own_form([_QUESTION])
+        return self._shows(chat) != self._shows(chat, tools=None)
 
     @cached_property
     def _template_has_system(self) -> bool:
-        return _PROBE in self._shows([{"role": "system", "content": _PROBE}, _QUESTION])
+        return _PROBE in self._shows(self._in_own_form([{"role": "system", "content": _PROBE}, _QUESTION]))
+
+    @cached_property
+    def _template_wants_parts(self) -> bool:
+        """As those of vision-language models do, which show nothing of a content that is a text."""
+        message = {"role": "user", "content": _PROBE}
+        return _PROBE not in self._shows([message]) and _PROBE in self._shows([_in_parts(message)])
 
     @cached_property
     def _special_ids(self) -> dict[str, int]:
@@ -95,11 +108,8 @@ class ChatEncoder:
     @cached_property
     def _control_ids(self) -> dict[str, int]:
         """Also the tags that the template writes and that are not called special, as Qwen's `</tool_response>`."""
-        template = str(self.options.get("chat_template") or self.tokenizer.chat_template)
         added = {token.content: index for index, token in self.tokenizer.added_tokens_decoder.items()}
-        tags = {
-            text: index for text, index in added.items() if re.fullmatch(r"[<\[].+[>\]]", text) and text in template
-        }
+        tags = {text: index for text, index in added.items() if _TAG.fullmatch(text) and text in self.template}
         return self._special_ids | tags
 
     @cached_property
@@ -114,12 +124,15 @@ class ChatEncoder:
         marked = [self._mark(message) for message in chat]
         if self.tools and not self.template_has_tools:
             marked = self._with_description(_without_tool_keys(marked))
-        return self._apply(marked, **options)
+        return self._apply(self._in_own_form(marked), **options)
+
+    def _in_own_form(self, chat: Sequence[Message]) -> Sequence[Message]:
+        return [_in_parts(message) for message in chat] if self._template_wants_parts else chat
 
     def _apply(self, chat: Sequence[Message], **options: Any) -> str:
         from jinja2 import TemplateError
 
-        if not (self.tokenizer.chat_template or "chat_template" in self.options):
+        if not self.template:
             name = self.tokenizer.name_or_path or "the tokenizer"
             raise UsageError(f"A prompt is a chat, but {name} has no chat template. Give one in model.chat_template.")
         try:
@@ -179,16 +192,19 @@ def _marked(tokens: re.Pattern[str], text: str) -> str:
     return tokens.sub(lambda match: _BREAK.join(match[0]), text)
 
 
-def _in_parts(chat: Sequence[Message]) -> list[Message]:
-    """As the templates of vision-language models want their messages."""
-    return [{**message, "content": [{"type": "text", "text": message["content"]}]} for message in chat]
+def _in_parts(message: Message) -> Message:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _without_tool_keys(chat: Sequence[Message]) -> list[Message]:
     """With calls in the model's content, and their results in a message from the user."""
     plain: list[Message] = []
     for by_tools, messages in itertools.groupby(chat, lambda message: message.get("role") == "tool"):
-        plain += [{"role": "user", "content": as_tool_responses(messages)}] if by_tools else map(_spelt_out, messages)
+        if by_tools:
+            plain.append({"role": "user", "content": as_tool_responses(messages)})
+        else:
+            plain += map(_spelt_out, messages)
     return plain
 
 

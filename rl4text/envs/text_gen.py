@@ -100,6 +100,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self._encoder = PromptEncoder(
             self.tokenizer, max_prompt_length, side=prompt_truncation_side, chat_template_kwargs=kwargs
         )
+        self._toolbox.warn_if_unreadable(self._encoder.chats)
         self.samples = [sample if isinstance(sample, Sample) else Sample(sample) for sample in samples]
         self._encoded: dict[str, list[int]] = {}
         self.reward_function = load_reward(reward_function)

@@ -11,13 +11,14 @@ import re
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from rl4text.data.chats import CALL_FORM, as_tool_call
+from rl4text.data.chats import CALL_FORM, ChatEncoder, as_tool_call
 from rl4text.errors import UsageError
 from rl4text.rewards.functions import name_of
 from rl4text.types import Message
@@ -63,9 +64,11 @@ def _as_call(value: Any) -> Call | None:
     if not isinstance(value, Mapping) or not isinstance(value.get("name"), str):
         return None
     arguments = value.get("arguments", value.get("parameters"))
-    if isinstance(arguments, str):  # As OpenAI's API writes them.
-        with contextlib.suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments  # As OpenAI's API has them.
+        json.dumps([value["name"], arguments], ensure_ascii=False).encode()  # JSON can spell a lone surrogate.
+    except (ValueError, RecursionError):
+        return None
     return Call(value["name"], arguments or {}) if isinstance(arguments, dict | None) else None
 
 
@@ -147,6 +150,15 @@ class Toolbox:
     def described_in(self, template_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
         """A chat template's keyword arguments, with these tools among them."""
         return {**(template_kwargs or {}), **({"tools": self.schemas} if self.schemas else {})}
+
+    def warn_if_unreadable(self, chats: ChatEncoder) -> None:
+        """Of a template that asks for calls in a form of its own, where nothing says how to parse that."""
+        if self.tools and chats.template_has_tools and not (_has_own_form(chats.tokenizer) or _OPEN in chats.template):
+            warnings.warn(
+                f"The chat template does not ask for calls as {CALL_FORM}, and the tokenizer has no "
+                "response_template to parse another form by. Set one, or the model's calls will go unanswered.",
+                stacklevel=3,
+            )
 
     def parse(self, tokenizer: Any, text: str, ids: Sequence[int], before: Sequence[int]) -> Parsed:
         """The turn that has this `text` and these `ids`, and follows the ids `before`."""

@@ -12,6 +12,8 @@ from rl4text.types import Completion, Message
 Getter = Callable[[Completion], Any]
 
 GROUND_TRUTH_PARAMETERS = frozenset({"ground_truth", "ground_truths", "references"})
+TRANSCRIPT: Mapping[str, Getter] = {name: attrgetter(name) for name in ("messages", "tool_calls")}
+"""For a function of any convention that names them. The peers put neither in `**kwargs`, so neither do we."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class Convention:
     takes_lists: bool = False
     fills_kwargs: bool = True
     """Whether `**kwargs` gets the parameters that the function does not name."""
+
+    @property
+    def names(self) -> set[str]:
+        return {*self.getters, *TRANSCRIPT}
 
 
 def plain_text(completion: Completion) -> str:
@@ -40,7 +46,9 @@ def _trl_completion(completion: Completion) -> str | list[Message]:
     if isinstance(prompt, str):
         return plain_text(completion)
     turns = list(completion.messages[len(prompt) :])
-    return turns if len(turns) > 1 else [{"role": "assistant", "content": plain_text(completion)}]
+    if len(turns) > 1 or any("tool_calls" in turn for turn in turns):
+        return turns
+    return [{"role": "assistant", "content": plain_text(completion)}]
 
 
 OURS = Convention(
@@ -109,10 +117,8 @@ def recognise(signature: Signature, given: Collection[str], owner: str) -> Conve
     # TRL's other parameters are columns, which may bear any name, another convention's too.
     if trl_names & (names if "completions" in names else set(required)):
         return TRL
-    nearest = max(
-        (OURS, VERL, VERL_BATCHED), key=lambda c: (len(c.getters.keys() & required), len(names & {*c.getters}))
-    )
-    unknown = [name for name in required if name not in nearest.getters]
+    nearest = max((OURS, VERL, VERL_BATCHED), key=lambda c: (len(c.names & {*required}), len(c.names & names)))
+    unknown = [name for name in required if name not in nearest.names]
     if names & nearest.getters.keys() and not unknown:
         return nearest
     if names & trl_names:

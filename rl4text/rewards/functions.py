@@ -10,7 +10,7 @@ from rl4text.errors import UsageError, suggestion
 from rl4text.rewards import trl
 from rl4text.rewards.asynchronous import AsyncReward
 from rl4text.rewards.base import Reward, Scope, as_score, as_scores
-from rl4text.rewards.conventions import GROUND_TRUTH_PARAMETERS, TRL, TRL_HOOKS, Signature, recognise
+from rl4text.rewards.conventions import GROUND_TRUTH_PARAMETERS, TRANSCRIPT, TRL, TRL_HOOKS, Signature, recognise
 from rl4text.types import Completion, Sample, Score
 from rl4text.user_code import load_object, make_portable
 
@@ -56,7 +56,8 @@ class Plan:
         self._given = {*args, *(function.keywords if isinstance(function, functools.partial) else ())}
         self.convention = recognise(self._signature, self._given, name)
         self.required = [key for key in self._signature.required if key not in self._given]
-        self.getters = [(key, get) for key, get in self.convention.getters.items() if self.takes(key)]
+        named = {key: get for key, get in TRANSCRIPT.items() if key in self._signature.names}
+        self.getters = [(key, get) for key, get in {**self.convention.getters, **named}.items() if self.takes(key)]
 
     def takes(self, key: str) -> bool:
         """Whether the function is to be passed a value that is on offer as `key`."""
@@ -124,7 +125,7 @@ class ListFunction(_Function):
             super().prepare(samples)
         elif samples:
             self._columns |= trl.column_names(samples)
-            offered = sorted({*self._columns, *TRL.getters, *TRL_HOOKS})
+            offered = sorted({*self._columns, *TRL.names, *TRL_HOOKS})
             if missing := [key for key in self.plan.required if key not in offered]:
                 raise UsageError(
                     f"The reward {self.name} needs {missing[0]}, which is neither a column of the data nor in its "
@@ -135,8 +136,10 @@ class ListFunction(_Function):
         values = {key: [get(completion) for completion in completions] for key, get in self.plan.getters}
         if self.plan.convention is TRL:
             samples = [completion.sample for completion in completions]
-            names = {*self._columns, *trl.column_names(samples), *self.plan.required}
-            offered = {name: trl.column(name, samples) for name in sorted(names)} | log.hooks()
+            columns = {*self._columns, *trl.column_names(samples)}
+            values = {key: value for key, value in values.items() if not (key in TRANSCRIPT and key in columns)}
+            offered = {name: trl.column(name, samples) for name in sorted({*columns, *self.plan.required})}
+            offered |= log.hooks()
             values = {key: value for key, value in offered.items() if self.plan.takes(key)} | values
         return self.plan.call(**values)
 
