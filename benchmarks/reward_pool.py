@@ -1,7 +1,11 @@
-"""`reward-pool`: `RewardPool` beside `ProcessPoolExecutor`, what a worker costs, and the rate of `math`."""
+"""`reward-pool`: `RewardPool` beside `ProcessPoolExecutor`, what a worker costs, and the rate of `math`.
+
+With the argument `ray`, it also starts a local Ray, and compares the pool on that with the pool of local workers.
+"""
 
 import functools
 import json
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -46,6 +50,12 @@ def against_one_worker(completions: list[Completion]) -> None:
     print(f"  5 ms, 2 workers: {both:.0f}/s, {both / single:.2f} times one worker's {single:.0f}")
 
 
+def ray_against_local(completions: list[Completion]) -> None:
+    with RewardPool(busy, n_workers=2, backend="ray") as on_ray, RewardPool(busy, n_workers=2) as local:
+        far, near = rates([functools.partial(through, pool, completions) for pool in (on_ray, local)], rounds=5)
+    print(f"  5 ms, 2 workers on Ray: {far:.0f}/s, {far / near:.0%} of the local pool's {near:.0f} (target: 80%)")
+
+
 def rule_worker() -> None:
     lines = (SHARED / "data/gsm8k/model_solutions.jsonl").read_text().splitlines()
     solutions = [
@@ -71,3 +81,5 @@ if __name__ == "__main__":
     rule_worker()
     against_the_executor(completions)
     against_one_worker(completions[:300])
+    if "ray" in sys.argv[1:]:
+        ray_against_local(completions[:300])

@@ -65,7 +65,12 @@ def score(arguments: argparse.Namespace) -> Iterator[str]:
 
     reward = load_reward(arguments.reward, **dict(map(key_and_value, arguments.arg)))
     pool = RewardPool(
-        reward, n_workers=arguments.workers, timeout=arguments.timeout, backend=arguments.backend, scope=arguments.scope
+        reward,
+        n_workers=arguments.workers,
+        timeout=arguments.timeout,
+        backend=arguments.backend,
+        address=arguments.address,
+        scope=arguments.scope,
     )
     n_rows = n_failed = 0
     for n_rows, (completion, result) in enumerate(score_file(arguments.file, pool), 1):
@@ -123,7 +128,8 @@ def make_parser() -> argparse.ArgumentParser:
     scoring.add_argument("--workers", type=int, default=2, metavar="N", help="default: 2")
     scoring.add_argument("--timeout", type=float, default=30, metavar="S", help="for one call; default: 30")
     scoring.add_argument("--scope", choices=["completion", "group", "iteration"], help="what one call must see")
-    scoring.add_argument("--backend", default="process")
+    scoring.add_argument("--backend", default="process", help="process (the default) or ray")
+    scoring.add_argument("--address", metavar="HOST:PORT", help="a Ray cluster to join; default: start Ray here")
     add("report", report).add_argument("runs", nargs="+", type=Path, metavar="RUN")
     add("convert", convert)
     return parser

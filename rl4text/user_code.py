@@ -33,7 +33,7 @@ def load_object(spec: str) -> Any:
 def absolute_spec(spec: str, folder: Path | None = None) -> str:
     """`spec` with its file, if it names one, fixed relative to `folder` or else to the working directory."""
     where, _, name = spec.rpartition(":")
-    return f"{((folder or Path()) / Path(where).expanduser()).resolve()}:{name}" if _is_file(where) else spec
+    return f"{user_files.original((folder or Path()) / Path(where).expanduser())}:{name}" if _is_file(where) else spec
 
 
 def make_portable(value: Any) -> bool:
@@ -79,7 +79,7 @@ def _is_file(where: str) -> bool:
 
 def _load_module(where: str) -> ModuleType:
     file = Path(where).expanduser() if _is_file(where) else None
-    if file and not (file.suffix == ".py" and file.is_file()):
+    if file and not (file.suffix == ".py" and user_files.located(user_files.original(file)).is_file()):
         others = sorted(other.name for other in file.parent.glob("*.py"))
         hint = suggestion(file.name, others) if others else ""
         raise UsageError(f"There is no Python file {file.absolute()}. {hint}".rstrip())

@@ -3,6 +3,9 @@
 `/home/ada/score.py` becomes the module `rl4text.user_files./home/ada.score`. As the name says where the file is, two
 files never clash, and plain `pickle` finds the file's functions again: importing the name first imports this module,
 which installs the finder. `sys.path` is left alone.
+
+A machine that lacks the files is sent copies. Names and paths here are always the originals', so that a pickle means
+the same on both machines, and a copy shows only where a file is looked for or read.
 """
 
 import ast
@@ -10,6 +13,7 @@ import builtins
 import functools
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -20,14 +24,40 @@ from urllib.parse import quote, unquote
 
 __path__: list[str] = []  # Only a package may have modules below it.
 
+COPIES = "RL4TEXT_SIDE_FILES"
+"""The environment variable that names the folder of copies, in which each has its original's whole path."""
+
+_asked_for: set[Path] = set()
 _modules: dict[Path, ModuleType] = {}
 """By file, since one file can be reached by several names."""
 
 
 def import_file(file: Path) -> ModuleType:
     """The module in `file`, which runs at most once in this process."""
-    file = file.resolve()
+    file = original(file)
+    _asked_for.add(file)
     return _imported(file) or importlib.import_module(_module_name(file))
+
+
+def loaded() -> set[Path]:
+    """The files that this process has imported by path."""
+    return {*_asked_for, *_modules}
+
+
+def copy_of(path: Path) -> Path:
+    """Where a copy of the absolute `path` would be: at `path` itself, in a process that is sent none."""
+    return Path(os.environ.get(COPIES, path.anchor), *path.parts[1:])
+
+
+def original(path: Path) -> Path:
+    """`path` resolved, as the machine that it came from knows it."""
+    path, copies = path.resolve(), os.environ.get(COPIES)
+    return path.anchor / path.relative_to(copies) if copies and path.is_relative_to(copies) else path
+
+
+def located(path: Path) -> Path:
+    """Where an original is to be read on this machine."""
+    return copy if (copy := copy_of(path)).exists() else path
 
 
 def _imported(file: Path) -> ModuleType | None:
@@ -41,17 +71,17 @@ def _imported(file: Path) -> ModuleType | None:
 
 def _file_of(module: ModuleType | None) -> Path | None:
     file = getattr(module, "__file__", None)
-    return Path(file).resolve() if file else None
+    return original(Path(file)) if file else None
 
 
 def _module_name(file: Path) -> str:
     """A name from the file's own folder or, if it has relative imports, from the folder above its packages."""
-    nodes = ast.walk(ast.parse(file.read_bytes(), file))
+    nodes = ast.walk(ast.parse(located(file).read_bytes(), file))
     levels = max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)
     root = file.parent
     if levels or file.stem == "__init__":
         root = file.parents[min(max(levels, 1), len(file.parents)) - 1]
-        while (root / "__init__.py").is_file() and root != root.parent:
+        while located(root / "__init__.py").is_file() and root != root.parent:
             root = root.parent
     parts = list(file.parent.relative_to(root).parts)
     if file.stem != "__init__":
@@ -69,7 +99,12 @@ def _escape(part: str) -> str:
 
 def _source(folder: Path, name: str) -> Path | None:
     """The file that `import name` means in `folder`."""
-    return next((file for file in (folder / name / "__init__.py", folder / f"{name}.py") if file.is_file()), None)
+    files = folder / name / "__init__.py", folder / f"{name}.py"
+    return next((file for file in files if located(file).is_file()), None)
+
+
+def _search_path(folder: Path) -> list[str]:
+    return list(dict.fromkeys([str(copy_of(folder)), str(folder)]))
 
 
 class _Finder:
@@ -80,18 +115,22 @@ class _Finder:
         part = unquote(part)
         if parent == __name__:
             spec = ModuleSpec(name, None)
-            spec.submodule_search_locations = [part]
+            spec.submodule_search_locations = _search_path(Path(part))
             return spec
-        for folder in map(Path, path or ()):
+        for folder in (original(Path(entry)) for entry in path or ()):
             file = _source(folder, part) or folder / part
-            if file.suffix == ".py" and file.is_file():
-                return importlib.util.spec_from_file_location(name, file, loader=_Loader(name, str(file)))
+            if file.suffix == ".py" and (here := located(file)).is_file():
+                below = _search_path(file.parent) if file.parent != folder else None
+                loader = _Loader(name, str(here))
+                return importlib.util.spec_from_file_location(
+                    name, here, loader=loader, submodule_search_locations=below
+                )
         return None
 
 
 class _Loader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        file = Path(self.path).resolve()
+        file = original(Path(self.path))
         if earlier := _imported(file):
             sys.modules[self.name] = earlier
             return
@@ -124,7 +163,7 @@ def _folder_with(name: str, file: Path, root: Path) -> Path | None:
     if name in sys.modules or importlib.util.find_spec(name):
         return None
     folders = [file.parent, root, *(folder.parent for folder in file.parents if folder.name == name)]
-    return next((folder for folder in folders if _source(folder, name) or (folder / name).is_dir()), None)
+    return next((folder for folder in folders if _source(folder, name) or located(folder / name).is_dir()), None)
 
 
 sys.meta_path.insert(0, _Finder())

@@ -15,6 +15,7 @@ from rl4text.rewards.scoring import Scorer
 from rl4text.types import Completion, Score
 from rl4text.workers.jobs import Call, Failure, Service
 from rl4text.workers.pool import Pool
+from rl4text.workers.settings import WorkerSettings
 from rl4text.workers.threads import cores
 
 
@@ -26,13 +27,13 @@ class WorkerStage:
         env_fns: Sequence[Callable[[], gymnasium.Env]],
         n_workers: int | None,
         timeout: float | None,
-        backend: str = "process",
+        settings: WorkerSettings | None = None,
     ) -> None:
         if not env_fns:
             raise UsageError("There must be at least one environment.")
         self.n_envs, self.timeout = len(env_fns), timeout
         # Each worker holds a copy of the reward's model, so by default there are few, with several threads each.
-        self.pool = Pool(min(self.n_envs, max(1, cores() // 2), 4) if n_workers is None else n_workers, backend)
+        self.pool = Pool(min(self.n_envs, max(1, cores() // 2), 4) if n_workers is None else n_workers, settings)
         self._n_slots = max(1, self.pool.n_workers)
         self._histories = [History() for _ in env_fns]
         self._hosts = Service(functools.partial(Host, list(env_fns), self._histories, self._n_slots), "The environment")

@@ -16,6 +16,7 @@ from rl4text.envs.turns import Played, Rules, Stage, Start, add_score, replay
 from rl4text.errors import UsageError
 from rl4text.rewards.scoring import number
 from rl4text.types import Completion, Score
+from rl4text.workers.settings import WorkerSettings
 
 
 class TextVecEnv(SubprocVecEnv):
@@ -24,6 +25,8 @@ class TextVecEnv(SubprocVecEnv):
     Finished completions are scored in batches. `timeout` is seconds for one call of the reward, or one turn of an
     environment. `n_workers=0` stays in this process, and has no deadlines. A worker is always a fresh interpreter,
     whatever `start_method` says, as a fork is unsafe once torch or TensorFlow has threads.
+
+    `backend` and the arguments after it are as in `RewardPool`.
     """
 
     def __init__(
@@ -34,9 +37,24 @@ class TextVecEnv(SubprocVecEnv):
         n_workers: int | None = None,
         timeout: float | None = 60,
         backend: str = "process",
+        address: str | None = None,
+        cpus_per_worker: float | None = None,
+        gpus_per_worker: float | None = None,
+        runtime_env: dict[str, Any] | None = None,
+        dispatch_size: int | None = None,
     ) -> None:
+        settings = WorkerSettings.parse(
+            {
+                "backend": backend,
+                "address": address,
+                "cpus_per_worker": cpus_per_worker,
+                "gpus_per_worker": gpus_per_worker,
+                "runtime_env": runtime_env,
+                "dispatch_size": dispatch_size,
+            }
+        )
         self.waiting = self.closed = False
-        self._stage = WorkerStage(env_fns, n_workers, timeout, backend)
+        self._stage = WorkerStage(env_fns, n_workers, timeout, settings)
         try:
             spaces = self._stage.ask("get", [(0, "observation_space"), (0, "action_space")])
             VecEnv.__init__(self, len(env_fns), *spaces)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import PurePath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -13,11 +13,12 @@ from rl4text.models.settings import EvalSampling, ModelSettings, Sampling
 from rl4text.rewards.mixture import RewardSettings
 from rl4text.settings import Count, Number, Positive, Section, SettingError, Share, Whole, listed
 from rl4text.types import Sample
+from rl4text.workers.settings import WorkerSettings
 
 _MOST_ROWS_SAVED, _MOST_CHARACTERS_SAVED = 2000, 100_000
 
 
-class EnvSettings(Section):
+class EnvSettings(WorkerSettings):
     id: Any = None
     """A subclass of `TextGenEnv`, or `file.py:Class`."""
     args: dict[str, Any] = {}
@@ -31,12 +32,16 @@ class EnvSettings(Section):
     max_tool_output: Count = 256
     tool_timeout: Positive = 10
     timeout: Positive = 60
-    backend: Literal["process"] = "process"
+
+    @model_validator(mode="after")
+    def _enough_workers(self) -> "EnvSettings":
+        self.check_count(self.n_workers)
+        return self
 
     @property
     def for_workers(self) -> dict[str, Any]:
         """`TextVecEnv`'s keyword arguments."""
-        return {"n_workers": self.n_workers, "timeout": self.timeout, "backend": self.backend}
+        return {key: getattr(self, key) for key in ("n_workers", "timeout", *WorkerSettings.model_fields)}
 
 
 class EvalSettings(Section):

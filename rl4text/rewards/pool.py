@@ -10,6 +10,7 @@ from rl4text.rewards.scoring import Scorer
 from rl4text.types import Completion, Sample, Score
 from rl4text.workers import pickling
 from rl4text.workers.pool import Pool
+from rl4text.workers.settings import WorkerSettings
 
 
 class RewardPool(Reward):
@@ -18,11 +19,36 @@ class RewardPool(Reward):
     `reward` is anything that `load_reward` takes. `timeout` is seconds for one call of it, without loading or
     queueing. `options` are `scope`, `on_failure` and `concurrency`. The workers start on first use and end with
     `close`, or with the `with` block.
+
+    With `backend="ray"` they run on the cluster at `address`, or on a local Ray, each with `cpus_per_worker` (1),
+    `gpus_per_worker` (0) and `runtime_env`. `dispatch_size` is the completions that go to a worker at a time.
     """
 
     def __init__(
-        self, reward: Any, *, n_workers: int = 2, timeout: float | None = 30, backend: str = "process", **options: Any
+        self,
+        reward: Any,
+        *,
+        n_workers: int = 2,
+        timeout: float | None = 30,
+        backend: str = "process",
+        address: str | None = None,
+        cpus_per_worker: float | None = None,
+        gpus_per_worker: float | None = None,
+        runtime_env: dict[str, Any] | None = None,
+        dispatch_size: int | None = None,
+        **options: Any,
     ) -> None:
+        self._settings = WorkerSettings.parse(
+            {
+                "backend": backend,
+                "address": address,
+                "cpus_per_worker": cpus_per_worker,
+                "gpus_per_worker": gpus_per_worker,
+                "runtime_env": runtime_env,
+                "dispatch_size": dispatch_size,
+            }
+        )
+        self._settings.check_count(n_workers)
         self.reward = load_reward(reward).with_options(**options)
         self.name, self.n_workers, self.backend = self.reward.name, n_workers, backend
         self._timeout = Options.parse({"timeout": timeout}).timeout
@@ -70,7 +96,7 @@ class RewardPool(Reward):
 
     def _own_scorer(self) -> Scorer:
         if self._scorer is None:
-            self._scorer = Scorer(Pool(self.n_workers, self.backend), self.reward, self._timeout)
+            self._scorer = Scorer(Pool(self.n_workers, self._settings), self.reward, self._timeout)
         return self._scorer
 
     def _has_per_token(self) -> bool:

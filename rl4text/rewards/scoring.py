@@ -61,7 +61,7 @@ class Scorer:
             part.load()
         if self._mixture is None:
             slots = range(max(1, self.pool.n_workers))
-            self._map(Call("traits"), slots, slots=slots)
+            self._ask_traits(slots, slots=slots)
 
     def score(self, completions: Sequence[Completion], groups: Sequence[Hashable] | None = None) -> list[Score]:
         """A score each, in order, and no exception for a call that fails. `groups` is given by group algorithms."""
@@ -77,7 +77,7 @@ class Scorer:
         scope = traits.scope if traits.scope != "auto" else "group" if groups else "completion"
         timeout = traits.timeout or self.timeout
         if scope == "completion":
-            scores = self._score_batches(completions, timeout)
+            scores = self._score_batches(completions, groups, timeout)
         else:
             scores = self._score_scopes(completions, _scopes(completions, scope, groups), timeout)
         if traits.on_failure is None:
@@ -95,15 +95,23 @@ class Scorer:
 
     @functools.cached_property
     def _traits(self) -> _Traits:
-        return self._map(Call("traits"), [None])[0]
+        return self._ask_traits([None])
 
-    def _score_batches(self, completions: Sequence[Completion], timeout: float | None) -> list[Score]:
+    def _ask_traits(self, items: Sequence[Any], **how: Any) -> _Traits:
+        answers = self._map(Call("traits"), items, **how)
+        for failure in filter(_failed, answers):
+            raise RewardError(f"{self._service.name} cannot load: {failure.message}")
+        return answers[0]
+
+    def _score_batches(
+        self, completions: Sequence[Completion], groups: Sequence[Hashable] | None, timeout: float | None
+    ) -> list[Score]:
         """The batches do not depend on the number of workers. One that fails is scored again, a completion a call."""
         size = self._traits.batch_size
         if size == 1 or len(completions) == 1:
-            return [scores[0] for scores in self._call([[completion] for completion in completions], timeout)]
+            return [scores[0] for scores in self._call([[completion] for completion in completions], timeout, groups)]
         batches = [completions[start : start + size] for start in range(0, len(completions), size)]
-        results = self._send(batches, timeout and timeout * _BATCH_SHARE)
+        results = self._send(batches, timeout and timeout * _BATCH_SHARE, groups)
         again = [[one] for batch, result in zip(batches, results, strict=True) if _failed(result) for one in batch]
         retried = (scores[0] for scores in self._call(again, timeout))
         return [
@@ -122,21 +130,26 @@ class Scorer:
             by_row.update(zip(rows, [Score(None, error=error) for _ in rows] if error else scores, strict=True))
         return [by_row[row] for row in range(len(completions))]
 
-    def _call(self, calls: Sequence[Sequence[Completion]], timeout: float | None) -> list[list[Score]]:
+    def _call(
+        self, calls: Sequence[Sequence[Completion]], timeout: float | None, groups: Sequence[Hashable] | None = None
+    ) -> list[list[Score]]:
         return [
             [Score(None, error=result.message) for _ in call] if _failed(result) else result
-            for call, result in zip(calls, self._send(calls, timeout), strict=True)
+            for call, result in zip(calls, self._send(calls, timeout, groups), strict=True)
         ]
 
-    def _send(self, calls: Sequence[Sequence[Completion]], timeout: float | None) -> list[Any]:
-        """Each call's scores, or its `Failure`."""
-        concurrency = self._traits.concurrency
+    def _send(
+        self, calls: Sequence[Sequence[Completion]], timeout: float | None, groups: Sequence[Hashable] | None
+    ) -> list[Any]:
+        """Each call's scores, or its `Failure`. `groups` has a key a completion, where calls may part a group."""
+        concurrency, size = self._traits.concurrency, self.pool.settings.dispatch_size
+        shares = _dispatches(calls, groups, size) if size else None
         if concurrency is None:
-            results = self._map(Call("score", (progress,)), calls, timeout=timeout)
+            results = self._map(Call("score", (progress,)), calls, timeout=timeout, shares=shares)
         else:
             lanes = max(1, min(self.pool.n_workers, concurrency))
             call = Call("overlap", (progress, concurrency // lanes, timeout), overlap=concurrency // lanes)
-            results = self._map(call, calls, timeout=timeout and timeout + _ASYNC_GRACE, lanes=lanes)
+            results = self._map(call, calls, timeout=timeout and timeout + _ASYNC_GRACE, lanes=lanes, shares=shares)
         return [
             rows if _failed(rows) else [Score(value, extras=extras, error=error) for value, extras, error in rows]
             for rows in results
@@ -184,6 +197,18 @@ def _scopes(completions: Sequence[Completion], scope: Scope, groups: Sequence[Ha
         return [list(rows)]
     keys: Sequence[Any] = groups or [completion.sample.prompt for completion in completions]
     return [list(group) for _, group in itertools.groupby(rows, keys.__getitem__)]
+
+
+def _dispatches(calls: Sequence[Sequence[Completion]], groups: Sequence[Hashable] | None, size: int) -> Iterator[range]:
+    """The calls that go to a worker together: at most `size` completions, unless that would part a call or a group."""
+    rows = [0, *itertools.accumulate(map(len, calls))]
+    cuts = [i for i in range(1, len(calls)) if not groups or groups[rows[i] - 1] != groups[rows[i]]]
+    start = 0
+    for cut, following in itertools.pairwise([*cuts, len(calls)]):
+        if rows[following] - rows[start] > size:
+            yield range(start, cut)
+            start = cut
+    yield range(start, len(calls))
 
 
 class _LoadedReward:

@@ -3,12 +3,29 @@
 import pickle
 import struct
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 from rl4text.workers import pickling
+from rl4text.workers.jobs import Order, RawReply
 
 HEADER = struct.Struct("<qQ")
 """A reply's position, and the length of the pickle that follows."""
+
+
+_ORDER_HEADER = struct.Struct("<qqQQ")
+"""An order's key and slot, and the lengths of the recipe and the body that follow."""
+
+
+def pack_order(order: Order) -> bytes:
+    recipe = order.recipe or b""
+    return b"".join([_ORDER_HEADER.pack(order.key, order.slot, len(recipe), len(order.body)), recipe, order.body])
+
+
+def read_orders(file: BinaryIO) -> Iterator[tuple[int, int, bytes, bytes]]:
+    """Each one's key, slot, recipe and body, until the file ends."""
+    while header := file.read(_ORDER_HEADER.size):
+        key, slot, recipe_length, body_length = _ORDER_HEADER.unpack(header)
+        yield key, slot, file.read(recipe_length), file.read(body_length)
 
 
 def pack(position: int, value: Any, name: str) -> bytes:
@@ -19,7 +36,7 @@ def pack(position: int, value: Any, name: str) -> bytes:
     return HEADER.pack(position, len(body)) + body
 
 
-def take(buffer: bytearray) -> Iterator[tuple[int, bytes]]:
+def take(buffer: bytearray) -> Iterator[RawReply]:
     """Removes the whole frames from the front of `buffer`, and yields each one's position and pickle."""
     while len(buffer) >= HEADER.size:
         position, length = HEADER.unpack_from(buffer)

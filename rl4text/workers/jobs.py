@@ -2,7 +2,7 @@
 
 import itertools
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -16,12 +16,18 @@ READY = -1
 Reply = tuple[int, Any]
 """An item's position in its job, and its result or `Failure`."""
 
+RawReply = tuple[int, bytes]
+"""A reply that is still pickled."""
+
 _PACKAGE = str(Path(__file__).parents[1])
 _keys = itertools.count()
 
 
 class Service:
-    """An object that each worker builds for itself, once, by calling `build` with its own number."""
+    """An object that each worker builds for itself, once, by calling `build` with its own number.
+
+    A worker that stands in for a lost one builds a second, with that one's number.
+    """
 
     def __init__(self, build: Callable[[int], Any], name: str) -> None:
         self.build, self.name, self.key = build, name, next(_keys)
@@ -42,6 +48,27 @@ class Call:
     method: str
     args: tuple[Any, ...] = ()
     overlap: int = 0
+
+
+@dataclass(frozen=True)
+class Order:
+    """A job as it travels."""
+
+    key: int
+    """The service's."""
+    slot: int
+    """The number that the service is built with."""
+    recipe: bytes | None
+    """Given where the service is to be built first."""
+    body: bytes
+    """The call and its items, pickled."""
+    count: int
+    timeout: float | None
+    """Seconds that the worker may go without a result, once its service is built."""
+
+
+class Lost(Exception):
+    """A worker is out of reach, with its machine perhaps, and nothing says that its job is to blame."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +94,7 @@ class Failure:
 
 
 def run(
-    services: dict[int, Any], key: int, build: Callable[[], Any], call: Call, items: Sequence[Any]
+    services: dict[Any, Any], key: Hashable, build: Callable[[], Any], call: Call, items: Sequence[Any]
 ) -> Iterator[Reply]:
     """A job's replies. `services` are those that this worker has built so far."""
     if key not in services:

@@ -1,72 +1,90 @@
-"""Hands out work, keeps its order, enforces deadlines and replaces workers."""
+"""Hands out work, keeps its order, and replaces workers that die, hang or are lost."""
 
 import math
+import pickle
 import threading
 import time
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from rl4text.errors import RunError, UsageError, suggestion
-from rl4text.workers import jobs
-from rl4text.workers.jobs import Call, Failure, Service
-from rl4text.workers.process import ProcessWorker
+from rl4text.errors import RunError, UsageError
+from rl4text.workers import jobs, pickling
+from rl4text.workers.jobs import Call, Failure, Lost, Order, Service
+from rl4text.workers.process import ProcessBackend
+from rl4text.workers.settings import WorkerSettings
 
 _LARGEST_JOB = 512
-_NAP = 0.001
-"""Seconds in which results may pile up while many are still to come. Waking for each costs more than a quick one."""
 
 
 class Worker(Protocol):
     """One job at a time, somewhere else."""
 
-    built: set[int]
-    """The keys of the services that it holds."""
+    def send(self, order: Order) -> None: ...
 
-    def send(self, service: Service, call: Call, items: Sequence[Any], timeout: float | None) -> None: ...
-
-    @staticmethod
-    def wait(workers: Sequence[Any], seconds: float | None) -> None:
-        """Returns when one of `workers` has replies or has died, or after `seconds`."""
-
-    def receive(self) -> list[jobs.Reply]:
-        """The replies that have arrived. Raises `EOFError`, with the cause, if the worker is gone."""
+    def receive(self) -> list[jobs.RawReply]:
+        """The replies that have arrived. Raises `EOFError`, with the cause, if it died or is overdue, or `Lost`."""
 
     def stop(self, grace: float = 0) -> None:
         """Ends the worker and all that it started, after up to `grace` seconds in which it may exit by itself."""
 
 
-BACKENDS: dict[str, Callable[[int, int], Worker]] = {"process": ProcessWorker}
+class Backend(Protocol):
+    """Where a pool's workers run."""
+
+    def worker(self, number: int) -> Worker:
+        """A new one, for a number that is present."""
+
+    def present(self) -> Sequence[int]:
+        """The numbers of the workers for which there is room now. Waits for at least one, or raises."""
+
+    def wait(self, workers: Sequence[Any]) -> Sequence[Worker]:
+        """Waits until one of `workers` has something to say, and returns those to `receive` from."""
+
+    def close(self) -> None: ...
+
+
+def _ray_backend(n_workers: int, settings: WorkerSettings) -> Backend:
+    from rl4text.workers.ray import RayBackend
+
+    return RayBackend(n_workers, settings)
+
+
+BACKENDS: dict[str, Callable[[int, WorkerSettings], Backend]] = {"process": ProcessBackend, "ray": _ray_backend}
 
 
 @dataclass
 class _Job:
     indices: Sequence[int]
     slot: int | None = None
-    """The worker that must take it, if any."""
+    """The worker whose state it needs, if any."""
     second_try: bool = False
+    losses: int = 0
     started: bool = False
-    deadline: float = math.inf
     finished: set[int] = field(default_factory=set)
+
+    @property
+    def left(self) -> list[int]:
+        return [index for position, index in enumerate(self.indices) if position not in self.finished]
 
 
 class Pool:
     """`n_workers` supervised workers. With none, all work is done in this process, and has no deadlines."""
 
-    def __init__(self, n_workers: int, backend: str = "process") -> None:
-        if backend not in BACKENDS:
-            raise UsageError(f"Unknown backend {backend!r}. {suggestion(backend, BACKENDS)}")
-        if n_workers < 0:
-            raise UsageError(f"n_workers must be 0 or more, not {n_workers}.")
-        self.n_workers, self._backend = n_workers, BACKENDS[backend]
+    def __init__(self, n_workers: int, settings: WorkerSettings | None = None) -> None:
+        self.n_workers, self.settings = n_workers, settings or WorkerSettings()
+        self.settings.check_count(n_workers)
+        self._backend = BACKENDS[self.settings.backend](n_workers, self.settings)
         self._local_services: dict[int, Any] = {}
         self._lock = threading.RLock()
         self._workers: dict[int, Worker] = {}
-        self._finalizer = weakref.finalize(self, _stop_all, self._workers)
-        for slot in range(n_workers):
-            self._worker(slot)
+        self._built: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        """By a service's key and a slot, the worker that holds it. That is the slot's own, unless it was lost."""
+        self._finalizer = weakref.finalize(self, _stop_all, self._workers, self._backend)
+        for number in range(n_workers):
+            self._worker(number)
 
     def map(
         self,
@@ -77,11 +95,13 @@ class Pool:
         timeout: float | None = None,
         slots: Sequence[int] | None = None,
         lanes: int | None = None,
+        shares: Iterable[range] | None = None,
     ) -> list[Any]:
         """Each item's result or `Failure`, in order. Raises only if the service cannot be built.
 
         `timeout` is the seconds that a worker may go without a result, once its service is built.
         An item goes to the worker that `slots` names for it, or else to any free one of the first `lanes`.
+        `shares` are the items that go out together, where that is not left to the pool.
         """
         if not self._finalizer.alive:
             raise RunError("The workers have been closed.")
@@ -92,6 +112,8 @@ class Pool:
         lanes = lanes or self.n_workers
         if slots is not None:
             queue = [_Job([i for i, slot in enumerate(slots) if slot == own], own) for own in sorted(set(slots))]
+        elif shares is not None:
+            queue = [_Job(share) for share in shares]
         elif call.overlap:
             queue = [_Job(range(lane, len(items), lanes)) for lane in range(min(lanes, len(items)))]
         else:
@@ -100,9 +122,8 @@ class Pool:
             return _Round(self, service, call, items, timeout, lanes).finish(queue)
 
     def holders(self, service: Service) -> set[int]:
-        """The workers that have built `service`."""
-        here = {0} if service.key in self._local_services else set()
-        return here | {slot for slot, worker in self._workers.items() if service.key in worker.built}
+        """The slots for which `service` is built."""
+        return {0} if service.key in self._local_services else set(self._built[service.key])
 
     def close(self) -> None:
         self._finalizer()
@@ -117,13 +138,16 @@ class Pool:
                 raise _unbuilt(service, result)
         return results
 
-    def _worker(self, slot: int) -> Worker:
-        if slot not in self._workers:
-            self._workers[slot] = self._backend(slot, self.n_workers)
-        return self._workers[slot]
+    def _worker(self, number: int) -> Worker:
+        if number not in self._workers:
+            self._workers[number] = self._backend.worker(number)
+        return self._workers[number]
 
-    def _discard(self, slot: int) -> None:
-        self._workers.pop(slot).stop()
+    def _discard(self, number: int) -> None:
+        for holders in self._built.values():
+            for slot in [slot for slot, holder in holders.items() if holder == number]:
+                del holders[slot]
+        self._workers.pop(number).stop()
 
 
 class _Round:
@@ -137,69 +161,71 @@ class _Round:
         self.results: list[Any] = [None] * len(items)
         self.queue: deque[_Job] = deque()
         self.running: dict[int, _Job] = {}
+        self.holders = pool._built[service.key]
 
     def finish(self, queue: Iterable[_Job]) -> list[Any]:
         self.queue.extend(queue)
         try:
             while self.queue or self.running:
                 self._hand_out()
-                self._wait()
-                for slot, job in list(self.running.items()):
-                    self._hear(slot, job)
+                numbers = {self.pool._worker(number): number for number in self.running}
+                for worker in self.pool._backend.wait(list(numbers)):
+                    self._hear(numbers[worker])
         finally:
-            for slot in self.running:  # Their replies would be taken for the next round's.
-                self.pool._discard(slot)
+            for number in self.running:  # Their replies would be taken for the next round's.
+                self.pool._discard(number)
         return self.results
 
     def _hand_out(self) -> None:
-        for slot in range(self.lanes):
-            job = None if slot in self.running else next((j for j in self.queue if j.slot in (slot, None)), None)
+        present = self.pool._backend.present() if self.queue else ()
+        for number in present[: self.lanes]:
+            if number in self.running or len(self.running) == self.lanes:
+                continue
+            job = next((j for j in self.queue if j.slot is None or self._home(j.slot, present) == number), None)
             if job is not None:
                 self.queue.remove(job)
-                worker = self.pool._worker(slot)
-                self.running[slot] = job
-                timeout = self.timeout if self.service.key in worker.built else None
-                worker.send(self.service, self.call, [self.items[index] for index in job.indices], timeout)
-                job.deadline = time.monotonic() + (timeout or math.inf)
+                worker = self.pool._worker(number)
+                self.running[number] = job
+                worker.send(self._order(number, job))
 
-    def _wait(self) -> None:
-        workers = [self.pool._worker(slot) for slot in self.running]
-        if all(len(job.indices) - len(job.finished) > 64 for job in self.running.values()):
-            time.sleep(_NAP)
-        seconds = min(job.deadline for job in self.running.values()) - time.monotonic()
-        workers[0].wait(workers, None if seconds == math.inf else max(seconds, 0))
+    def _home(self, slot: int, present: Sequence[int]) -> int:
+        """The worker for a slot's jobs: its own, or a stand-in for as long as there is no room for that."""
+        return slot if slot in present else self.holders.get(slot, present[slot % len(present)])
 
-    def _hear(self, slot: int, job: _Job) -> None:
-        worker = self.pool._worker(slot)
+    def _order(self, number: int, job: _Job) -> Order:
+        slot = number if job.slot is None else job.slot
+        recipe = None if self.holders.get(slot) == number else self.service.recipe()
+        body = pickling.dumps((self.call, [self.items[index] for index in job.indices]), "A worker's input")
+        return Order(self.service.key, slot, recipe, body, len(job.indices), self.timeout)
+
+    def _hear(self, number: int) -> None:
+        job = self.running[number]
         try:
-            replies = worker.receive()
-        except EOFError as death:
-            self._recover(slot, job, str(death))
+            replies = self.pool._worker(number).receive()
+        except (EOFError, Lost) as end:
+            del self.running[number]
+            self.pool._discard(number)
+            (self._redo if isinstance(end, Lost) else self._recover)(job, str(end))
             return
-        for position, result in replies:
+        for position, pickled in replies:
+            result = jobs.attempt(pickle.loads, pickled)
             if position != jobs.READY:
                 self.results[job.indices[position]] = result
                 job.finished.add(position)
             elif result is None:
                 job.started = True
-                worker.built.add(self.service.key)
+                self.holders[number if job.slot is None else job.slot] = number
             else:
-                del self.running[slot]
+                del self.running[number]
                 raise _unbuilt(self.service, result)
         if len(job.finished) == len(job.indices):
-            del self.running[slot]
+            del self.running[number]
             if any(isinstance(self.results[index], Failure) and self.results[index].lingers for index in job.indices):
-                self.pool._discard(slot)
-        elif replies:
-            job.deadline = time.monotonic() + (self.timeout or math.inf)
-        elif time.monotonic() >= job.deadline:
-            self._recover(slot, job, f"timed out after {self.timeout:.3g} s")
+                self.pool._discard(number)
 
-    def _recover(self, slot: int, job: _Job, cause: str) -> None:
-        """Replaces the worker, fails the item that was to blame, and queues the rest of its job again."""
-        del self.running[slot]
-        self.pool._discard(slot)
-        left = [index for position, index in enumerate(job.indices) if position not in job.finished]
+    def _recover(self, job: _Job, cause: str) -> None:
+        """Fails the item that was to blame for its worker's end, and queues the rest of its job again."""
+        left = job.left
         if not job.started:
             if job.second_try:
                 raise _unbuilt(self.service, Failure(cause))
@@ -212,6 +238,18 @@ class _Round:
             self.results[suspects[0]] = Failure(cause)
         else:
             self.queue.extend(_Job([index], job.slot) for index in suspects)
+
+    def _redo(self, job: _Job, cause: str) -> None:
+        """Queues a lost worker's job again. Only one that goes on to bring down new workers too is to blame."""
+        # What a slot's finished items changed is lost as well, and its recipe does not know of them yet.
+        left = job.left if job.slot is None else job.indices
+        if job.losses <= self.pool.n_workers:
+            self.queue.appendleft(_Job(left, job.slot, losses=job.losses + 1))
+        elif len(left) > 1 and job.slot is None:
+            self.queue.extend(_Job([index]) for index in left)
+        else:
+            for index in left:
+                self.results[index] = Failure(f"its worker was lost {job.losses + 1} times in a row. {cause}")
 
 
 def _shrinking_shares(count: int, lanes: int) -> Iterator[range]:
@@ -229,7 +267,10 @@ def _unbuilt(service: Service, failure: Failure) -> Exception:
     return failure.kind(f"{service.name} cannot load: {failure.message}")
 
 
-def _stop_all(workers: dict[int, Worker]) -> None:
+def _stop_all(workers: dict[int, Worker], backend: Backend) -> None:
     deadline = time.monotonic() + 2
-    while workers:
-        workers.popitem()[1].stop(grace=max(0, deadline - time.monotonic()))
+    try:
+        while workers:
+            workers.popitem()[1].stop(grace=max(0, deadline - time.monotonic()))
+    finally:
+        backend.close()

@@ -1,31 +1,38 @@
 """A worker in a process of its own."""
 
 import contextlib
+import math
 import os
-import pickle
 import selectors
 import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
-from typing import Any
+from pathlib import Path
 
 import psutil
 
-from rl4text.workers import frames, jobs, pickling
+from rl4text.workers import frames
+from rl4text.workers.jobs import Order, RawReply
+from rl4text.workers.settings import WorkerSettings
 from rl4text.workers.threads import thread_environment
 
 _STANDARD_ERROR = 2
+_NAP = 0.001
+"""Seconds in which results may pile up while many are still to come. Waking for each costs more than a quick one."""
 
 
 class ProcessWorker:
     """A fresh interpreter. It is never a fork, which is unsafe once torch or TensorFlow has threads, and it does not
     import the user's script, which therefore needs no `__main__` guard and costs the worker no memory."""
 
-    def __init__(self, slot: int, n_workers: int) -> None:
-        self.slot = slot
-        self.built: set[int] = set()
+    def __init__(self, n_workers: int, python_path: Sequence[str], folder: Path | None = None) -> None:
+        """It shares the cores with `n_workers` in all, and works in `folder`, or else where this process does."""
+        self.owed = 0
+        """The replies that its job has still to give."""
+        self._timeout = self._deadline = math.inf
         self._buffer = bytearray()
         self._socket, theirs = socket.socketpair()
         environment = {
@@ -33,7 +40,7 @@ class ProcessWorker:
             "TF_FORCE_GPU_ALLOW_GROWTH": "true",
             **os.environ,
             **thread_environment(n_workers),
-            "PYTHONPATH": os.pathsep.join(os.fspath(entry) or os.curdir for entry in sys.path),
+            "PYTHONPATH": os.pathsep.join(os.fspath(entry) or os.curdir for entry in python_path),
         }
         with theirs:
             self._process = subprocess.Popen(
@@ -47,6 +54,7 @@ class ProcessWorker:
                     os.environ.get("PYTHONPATH", ""),
                 ],
                 env=environment,
+                cwd=folder,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=_STANDARD_ERROR,
@@ -61,32 +69,35 @@ class ProcessWorker:
             process_group=self._process.pid,
         )
 
-    def send(self, service: jobs.Service, call: jobs.Call, items: Sequence[Any], timeout: float | None) -> None:
-        recipe = None if service.key in self.built else service.recipe()
-        body = pickling.dumps((recipe, self.slot, call, items), "A worker's input")
+    def send(self, order: Order) -> None:
+        self.owed, self._timeout = 1 + order.count, order.timeout or math.inf
+        timeout = None if order.recipe else order.timeout
         self._socket.settimeout(timeout)
-        with contextlib.suppress(OSError):  # `receive`, or the deadline, finds that it is dead or stuck.
-            self._socket.sendall(frames.HEADER.pack(service.key, len(body)) + body)
+        with contextlib.suppress(OSError):  # `receive` finds that it is dead or stuck.
+            self._socket.sendall(frames.pack_order(order))
         self._socket.setblocking(False)
+        self._deadline = time.monotonic() + (timeout or math.inf)
 
     @staticmethod
-    def wait(workers: Sequence["ProcessWorker"], seconds: float | None) -> None:
+    def wait(workers: Sequence["ProcessWorker"], until: float = math.inf) -> None:
+        """Returns when one of `workers` has replies, has died or is overdue, or else at the time `until`."""
+        if all(worker.owed > 64 for worker in workers):
+            time.sleep(_NAP)
+        seconds = min(until, *(worker._deadline for worker in workers)) - time.monotonic()
         with selectors.PollSelector() as selector:
             for worker in workers:
                 selector.register(worker._socket, selectors.EVENT_READ)
-            selector.select(seconds)
+            selector.select(None if seconds == math.inf else max(seconds, 0))
 
-    def receive(self) -> list[jobs.Reply]:
-        try:
-            data = self._socket.recv(1 << 18)
-        except BlockingIOError:
-            return []
-        except ConnectionError:
-            data = b""
-        if not data:
-            raise EOFError(self._cause_of_death())
-        self._buffer += data
-        return [(position, jobs.attempt(pickle.loads, body)) for position, body in frames.take(self._buffer)]
+    def receive(self) -> list[RawReply]:
+        self._buffer += self._read()
+        replies = list(frames.take(self._buffer))
+        if replies:
+            self.owed -= len(replies)
+            self._deadline = time.monotonic() + self._timeout
+        elif time.monotonic() >= self._deadline:
+            raise EOFError(f"timed out after {self._timeout:.3g} s")
+        return replies
 
     def stop(self, grace: float = 0) -> None:
         descendants = []
@@ -105,6 +116,17 @@ class ProcessWorker:
         self._process.wait()
         self._guard.communicate()
 
+    def _read(self) -> bytes:
+        try:
+            data = self._socket.recv(1 << 18)
+        except BlockingIOError:
+            return b""
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise EOFError(self._cause_of_death())
+        return data
+
     def _cause_of_death(self) -> str:
         try:
             status = self._process.wait(1)
@@ -114,3 +136,23 @@ class ProcessWorker:
             return f"the worker exited with status {status}"
         hint = ", as happens when memory runs out" if -status == signal.SIGKILL else ""
         return f"the worker died of signal {-status} ({signal.strsignal(-status)}){hint}"
+
+
+class ProcessBackend:
+    """Workers on this machine, where there is always room for another."""
+
+    def __init__(self, n_workers: int, _settings: WorkerSettings) -> None:
+        self._n_workers = n_workers
+
+    def worker(self, number: int) -> ProcessWorker:
+        return ProcessWorker(self._n_workers, sys.path)
+
+    def present(self) -> Sequence[int]:
+        return range(self._n_workers)
+
+    def wait(self, workers: Sequence[ProcessWorker]) -> Sequence[ProcessWorker]:
+        ProcessWorker.wait(workers)
+        return workers
+
+    def close(self) -> None:
+        """It holds nothing but its workers."""

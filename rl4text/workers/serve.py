@@ -15,11 +15,9 @@ from rl4text.workers import frames, jobs
 
 def serve(parent: socket.socket) -> None:
     """Does jobs until the parent hangs up. Each result leaves at once, so that a crash loses none that is finished."""
-    services: dict[int, Any] = {}
-    incoming = parent.makefile("rb")
-    while header := incoming.read(frames.HEADER.size):
-        key, length = frames.HEADER.unpack(header)
-        for position, result in _replies(services, key, incoming.read(length)):
+    services: dict[tuple[int, int], Any] = {}
+    for order in frames.read_orders(parent.makefile("rb")):
+        for position, result in _replies(services, *order):
             try:
                 frame = frames.pack(position, result, "The result")
             except Exception as error:
@@ -27,12 +25,15 @@ def serve(parent: socket.socket) -> None:
             parent.sendall(frame)
 
 
-def _replies(services: dict[int, Any], key: int, body: bytes) -> Iterator[jobs.Reply]:
+def _replies(
+    services: dict[tuple[int, int], Any], key: int, slot: int, recipe: bytes, body: bytes
+) -> Iterator[jobs.Reply]:
     job = jobs.attempt(pickle.loads, body)
     if isinstance(job, jobs.Failure):
         return iter([(jobs.READY, job)])
-    recipe, slot, call, items = job
-    return jobs.run(services, key, functools.partial(_build, recipe, slot), call, items)
+    if recipe:  # Any that is here is out of date, as another worker has had the slot since.
+        services.pop((key, slot), None)
+    return jobs.run(services, (key, slot), functools.partial(_build, recipe, slot), *job)
 
 
 def _build(recipe: bytes, slot: int) -> Any:

@@ -1,9 +1,11 @@
 """RewardPool, and through it the supervised workers."""
 
 import asyncio
+import contextlib
 import json
 import multiprocessing
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -17,7 +19,9 @@ import pytest
 
 from rl4text import Completion, RewardError, Sample, Score, UsageError
 from rl4text.rewards import LazyReward, Mixture, Reward, RewardPool, load_reward
+from rl4text.workers.process import ProcessWorker
 from rl4text.workers.threads import cores
+from tests.backends import each_backend  # noqa: F401
 from tests.processes import alive, descendants, wait_until
 from tests.rewards import unruly
 
@@ -36,9 +40,9 @@ def note(path, text):
 
 
 @pytest.mark.parametrize("function", [unruly.single, unruly.batched])
-def test_of_a_thousand_exactly_the_faulty_fail(function):
+def test_of_a_thousand_exactly_the_faulty_fail(function, backend):
     faults = dict(zip([0, 333, 334, 500, 777, 999], unruly.FAULTS, strict=True))
-    with RewardPool(function, timeout=1) as pool:
+    with RewardPool(function, timeout=1, **backend) as pool:
         scores = pool(completions(*(faults.get(row, row) for row in range(1000))))
     assert values(scores) == [None if row in faults else row for row in range(1000)]
     assert {row for row, score in enumerate(scores) if score.error} == faults.keys()
@@ -46,8 +50,8 @@ def test_of_a_thousand_exactly_the_faulty_fail(function):
         assert unruly.FAULTS[fault] in scores[row].error
 
 
-def test_faults_among_overlapping_async_calls_fail_alone():
-    with RewardPool(unruly.waiting, timeout=0.5) as pool:
+def test_faults_among_overlapping_async_calls_fail_alone(backend):
+    with RewardPool(unruly.waiting, timeout=0.5, **backend) as pool:
         scores = pool(completions(1, "raise", 2, "spin", 3, "die", "exit", "nan", 4))
     assert values(scores) == [1, None, 2, None, 3, None, None, None, 4]
 
@@ -60,13 +64,13 @@ def test_an_error_has_the_rewards_own_traceback():
     assert "scoring.py" not in score.error
 
 
-def test_no_finished_score_is_computed_again(tmp_path):
+def test_no_finished_score_is_computed_again(tmp_path, backend):
     def noted(completion):
         note(tmp_path / "calls", completion)
         return unruly.misbehave(completion)
 
     texts = [*range(20), "die", *range(20, 40), "spin", 40]
-    with RewardPool(noted, n_workers=1, timeout=0.5) as pool:
+    with RewardPool(noted, n_workers=1, timeout=0.5, **backend) as pool:
         pool(completions(*texts))
     assert (tmp_path / "calls").read_text().split() == [str(text) for text in texts]
 
@@ -80,12 +84,13 @@ def test_a_batch_that_hides_a_hang_gets_under_twice_the_timeout_in_all():
     assert 0.6 < sum(sent) < 1.2
 
 
-def test_the_deadline_is_for_each_call_and_excludes_loading():
+def test_the_deadline_is_for_each_call_and_excludes_loading(backend):
     def make():
         time.sleep(1.5)
         return lambda completion: time.sleep(0.3) or 1
 
-    assert values(RewardPool(LazyReward(make), n_workers=1, timeout=1)(completions(*range(5)))) == [1] * 5
+    with contextlib.closing(RewardPool(LazyReward(make), n_workers=1, timeout=1, **backend)) as pool:
+        assert values(pool(completions(*range(5)))) == [1] * 5
 
 
 def test_on_failure_gives_a_number_and_keeps_the_error():
@@ -95,21 +100,21 @@ def test_on_failure_gives_a_number_and_keeps_the_error():
     assert [score.error is not None for score in scores] == [True, False, True]
 
 
-def test_a_worker_killed_while_idle_costs_no_score():
-    with RewardPool(lambda completion: os.getpid(), n_workers=1) as pool:
+def test_a_worker_killed_while_idle_costs_no_score(backend):
+    with RewardPool(lambda completion: os.getpid(), n_workers=1, **backend) as pool:
         first = int(pool(completions(1))[0].value)
         os.kill(first, signal.SIGKILL)
         scores = pool(completions(1, 2))
     assert all(score.error is None and score.value != first for score in scores)
 
 
-def test_a_deadline_kills_the_processes_that_a_reward_started(tmp_path):
+def test_a_deadline_kills_the_processes_that_a_reward_started(tmp_path, backend):
     def spawner(completion):
         for own_session in False, True:
             note(tmp_path / "pids", subprocess.Popen(["sleep", "600"], start_new_session=own_session).pid)
         time.sleep(600)
 
-    with RewardPool(spawner, n_workers=1, timeout=1) as pool:
+    with RewardPool(spawner, n_workers=1, timeout=1, **backend) as pool:
         assert "timed out" in pool(completions(1))[0].error
         pids = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
         assert len(pids) == 2
@@ -135,7 +140,7 @@ def test_closing_leaves_no_process_even_if_a_worker_will_not_exit():
     assert not any(map(alive, started))
 
 
-def test_a_script_needs_no_main_guard_and_its_death_leaves_no_worker(tmp_path):
+def test_a_script_needs_no_main_guard_and_its_death_leaves_no_worker(tmp_path, backend):
     script = f"""
         import ctypes, os, pathlib
         from rl4text import Completion, Sample
@@ -145,13 +150,13 @@ def test_a_script_needs_no_main_guard_and_its_death_leaves_no_worker(tmp_path):
             pathlib.Path({str(tmp_path)!r}, str(os.getpid()) + ".pid").touch()
             ctypes.PyDLL(None).sleep(600)
 
-        RewardPool(hang, timeout=600)([Completion(Sample("p"), "a"), Completion(Sample("p"), "b")])
+        RewardPool(hang, timeout=600, **{backend})([Completion(Sample("p"), "a"), Completion(Sample("p"), "b")])
     """
     (tmp_path / "script.py").write_text(textwrap.dedent(script))
     with subprocess.Popen([sys.executable, tmp_path / "script.py"]) as parent:
         try:
             wait_until(lambda: len(list(tmp_path.glob("*.pid"))) == 2)
-            workers = descendants(parent.pid)
+            workers = descendants(parent.pid) | {int(file.stem) for file in tmp_path.glob("*.pid")}
         finally:
             parent.kill()
     wait_until(lambda: not any(map(alive, workers)), 10)
@@ -192,10 +197,28 @@ def test_no_score_depends_on_the_number_of_workers(scope):
     assert max(found[0]) == {"completion": 15, "group": 4, "iteration": 99}[scope]
 
 
-def test_a_fault_fails_its_whole_group_and_no_other():
+def test_a_fault_fails_its_whole_group_and_no_other(backend):
     batch = completions(1, "nan", prompt="a") + completions(2, 3, prompt="b") + completions("die", 4, prompt="c")
-    with RewardPool(unruly.batched, scope="group") as pool:
+    with RewardPool(unruly.batched, scope="group", **backend) as pool:
         assert values(pool(batch)) == [None, None, 2, 3, None, None]
+
+
+@pytest.mark.parametrize(
+    ("size", "scope", "groups", "expected"),
+    [
+        (4, "completion", None, [4, 4, 4]),
+        (7, "completion", "aaabbbcccddd", [6, 6]),
+        (2, "completion", "aaaaabcddddd", [5, 2, 5]),
+        (7, "group", "aaaabbbbbbcd", [4, 7, 1]),
+    ],
+)
+def test_a_dispatch_holds_whole_groups_up_to_its_size(monkeypatch, size, scope, groups, expected):
+    sent, send = [], ProcessWorker.send
+    monkeypatch.setattr(ProcessWorker, "send", lambda self, order: sent.append(order) or send(self, order))
+    with RewardPool(unruly.single, scope=scope, dispatch_size=size, n_workers=1) as pool:
+        assert values(pool._scorer.score(completions(*range(12)), groups)) == list(range(12))
+    jobs = [pickle.loads(order.body) for order in sent]
+    assert [sum(map(len, calls)) for call, calls in jobs if call.method == "score"] == expected
 
 
 @pytest.mark.parametrize("concurrency", [1, 6])
@@ -251,9 +274,10 @@ def test_a_closures_variable_that_cannot_be_pickled_is_named():
 
 
 @pytest.mark.parametrize(("order", "cause"), [("raise", "ZeroDivisionError"), ("die", "exited with status 3")])
-def test_a_reward_that_cannot_load_raises(order, cause):
-    with pytest.raises(RewardError, match=f"(?s)cannot load.*{cause}"):
-        RewardPool(LazyReward(unruly.misbehave, order), on_failure=0)(completions(1))
+def test_a_reward_that_cannot_load_raises(order, cause, backend):
+    pool = RewardPool(LazyReward(unruly.misbehave, order), on_failure=0, **backend)
+    with contextlib.closing(pool), pytest.raises(RewardError, match=f"(?s)cannot load.*{cause}"):
+        pool(completions(1))
 
 
 def test_an_extra_that_cannot_come_back_fails_only_its_completion():
@@ -278,14 +302,14 @@ def test_bleurt_in_workers_gives_googles_scores(shared_data):
         assert [score.extras[name] for score in scores] == pytest.approx([row[name] for row in rows], abs=1e-4)
 
 
-def test_an_async_deadline_ends_the_threads_and_processes_that_the_call_started(tmp_path):
+def test_an_async_deadline_ends_the_threads_and_processes_that_the_call_started(tmp_path, backend):
     async def leaky(completion):
         if completion == "hang":
             note(tmp_path / "pid", (await asyncio.create_subprocess_exec("sleep", "600")).pid)
             await asyncio.to_thread(time.sleep, 600)
         return os.getpid()
 
-    with RewardPool(leaky, n_workers=1, timeout=0.5) as pool:
+    with RewardPool(leaky, n_workers=1, timeout=0.5, **backend) as pool:
         first, late = pool(completions("fine", "hang"))
         assert late.error == "timed out after 0.5 s"
         wait_until(lambda: not alive(int((tmp_path / "pid").read_text())), 10)

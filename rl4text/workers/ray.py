@@ -1,0 +1,188 @@
+"""Workers on the nodes of a Ray cluster, each behind an actor: see `relay`."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from rl4text import user_files
+from rl4text.errors import RunError, UsageError
+from rl4text.workers import cluster, side_files
+from rl4text.workers.jobs import Lost, Order, RawReply
+from rl4text.workers.relay import Relay
+from rl4text.workers.settings import WorkerSettings
+
+_PATIENCE = 30.0
+"""Seconds for which a cluster may have no room. It may be busy, or growing."""
+_CLOSING = 5.0
+
+
+class _Seat:
+    """One worker's CPUs and GPUs, and the actor on them. Ray finds them again elsewhere if their node is lost."""
+
+    def __init__(self, resources: dict[str, float], runtime_env: dict[str, Any] | None, folder: Path | None) -> None:
+        # Unlike an actor, a placement group tells a lack of room from a `runtime_env` that takes long to install.
+        self.group = ray.util.placement_group([{name: amount for name, amount in resources.items() if amount}])
+        self._options = {
+            "num_cpus": resources["CPU"],
+            "num_gpus": resources["GPU"],
+            "runtime_env": runtime_env,
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group),
+        }
+        self._arguments = [str(Path(entry).absolute()) for entry in sys.path], folder
+        self.actor: Any = None
+        self.arrival: Any = None
+        """The answer that is awaited from an actor that has yet to start."""
+        self.failure: str | None = None
+        """Why the last one did not start."""
+
+    def renew(self) -> None:
+        if self.actor is not None:
+            ray.kill(self.actor)  # One that is only unavailable may come back, and would keep the resources.
+        self.actor = ray.remote(Relay).options(**self._options).remote(*self._arguments)
+        self.arrival = self.actor.ping.remote()
+
+    def greet(self) -> None:
+        try:
+            ray.get(self.arrival)
+        except RayError as error:
+            self.failure = str(error)
+            self.renew()
+        else:
+            self.arrival = self.failure = None
+
+    def is_promising(self) -> bool:
+        return self.failure is None and ray.util.placement_group_table(self.group)["state"] == "CREATED"
+
+
+class _Luggage:
+    """The side files that every worker gets. They are read again only when there is a new one."""
+
+    def __init__(self) -> None:
+        self._sources: set[Path] = set()
+        self._files: side_files.Files | None = None
+
+    def for_order(self, order: Order) -> side_files.Files | None:
+        sources = user_files.loaded() | side_files.named_in(order.recipe or b"")
+        if not sources <= self._sources:
+            self._sources |= sources
+            self._files = side_files.with_neighbours(self._sources)
+        return self._files
+
+
+class RayWorker:
+    def __init__(self, seat: _Seat, luggage: _Luggage) -> None:
+        self._seat, self._actor, self._luggage = seat, seat.actor, luggage
+        self._files: side_files.Files | None = None
+        self._answer: Any = None
+
+    def send(self, order: Order) -> None:
+        sent, self._files = self._files, self._luggage.for_order(order)
+        self._answer = self._actor.begin.remote(order, None if self._files is sent else self._files)
+
+    def answer(self) -> Any:
+        self._answer = self._answer or self._actor.listen.remote()
+        return self._answer
+
+    def receive(self) -> list[RawReply]:
+        answer, self._answer = self._answer, None
+        try:
+            replies = ray.get(answer)
+        except RayTaskError as error:
+            raise RunError(f"A Ray actor cannot run its worker: {error.cause}") from error
+        except RayError as error:
+            self._seat.renew()
+            raise Lost(str(error)) from None
+        if isinstance(replies, str):
+            raise EOFError(replies)
+        return replies
+
+    def stop(self, grace: float = 0) -> None:
+        """The actor stays for the next worker, and takes its calls in order."""
+        if self._actor is self._seat.actor and ray.is_initialized():
+            self._actor.stop.remote(grace)
+
+
+class RayBackend:
+    def __init__(self, n_workers: int, settings: WorkerSettings) -> None:
+        self._resources = {"CPU": settings.cpus_per_worker or 1, "GPU": settings.gpus_per_worker or 0}
+        self._luggage = _Luggage()
+        self._seats: list[_Seat] = []
+        with contextlib.ExitStack() as closing:
+            connection = closing.enter_context(cluster.connected(settings.address, settings.runtime_env))
+            closing.callback(self._vacate)
+            self._take_seats(n_workers, settings.runtime_env, connection)
+            self._closing = closing.pop_all()
+
+    def worker(self, number: int) -> RayWorker:
+        return RayWorker(self._seats[number], self._luggage)
+
+    def present(self) -> list[int]:
+        if not ray.is_initialized():
+            raise RunError("Ray was shut down while its workers were in use.")
+        deadline = time.monotonic() + _PATIENCE
+        present = self._arrived(0)
+        while not present:
+            if any(seat.is_promising() for seat in self._seats):
+                deadline = time.monotonic() + _PATIENCE
+            elif time.monotonic() > deadline:
+                cause = next((seat.failure for seat in self._seats if seat.failure), None) or self._lack(1)
+                raise RunError(f"Every Ray worker is lost, and no new one has started. {cause}")
+            present = self._arrived(0.2)
+        return present
+
+    def wait(self, workers: Sequence[RayWorker]) -> Sequence[RayWorker]:
+        by_answer = {worker.answer(): worker for worker in workers}
+        return [by_answer[answer] for answer in ray.wait(list(by_answer))[0]]
+
+    def close(self) -> None:
+        self._closing.close()
+
+    def _take_seats(self, count: int, runtime_env: dict[str, Any] | None, connection: cluster.Connection) -> None:
+        if connection.address == cluster.LOCAL:  # It will not grow, so there is nothing to wait for.
+            total = ray.cluster_resources()
+            if any(count * amount > total.get(name, 0) + 1e-6 for name, amount in self._resources.items()):
+                raise UsageError(self._lack(count))
+        has_folder = "working_dir" in (runtime_env or {}) or "working_dir" in ray.get_runtime_context().runtime_env
+        own_env = None if runtime_env == connection.runtime_env else runtime_env
+        try:
+            for _ in range(count):
+                self._seats.append(_Seat(self._resources, own_env, None if has_folder else Path.cwd()))
+                self._seats[-1].renew()
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"Ray refuses the workers' settings: {error}") from None
+        deadline = time.monotonic() + _PATIENCE
+        while len(self._arrived(0.2)) < count:
+            if failure := next((seat.failure for seat in self._seats if seat.failure), None):
+                raise UsageError(f"A Ray worker cannot start. Each node needs rl4text, and runtime_env. {failure}")
+            if time.monotonic() > deadline and not all(seat.is_promising() for seat in self._seats):
+                raise UsageError(self._lack(count))
+
+    def _arrived(self, seconds: float) -> list[int]:
+        if awaited := {seat.arrival: seat for seat in self._seats if seat.arrival is not None}:
+            for arrival in ray.wait(list(awaited), num_returns=len(awaited), timeout=seconds)[0]:
+                awaited[arrival].greet()
+        return [number for number, seat in enumerate(self._seats) if seat.arrival is None]
+
+    def _lack(self, count: int) -> str:
+        total = ray.cluster_resources()
+        each = " and ".join(f"{amount:g} {name}" for name, amount in self._resources.items() if amount)
+        has = " and ".join(f"{total.get(name, 0):g} {name}" for name in self._resources)
+        return (
+            f"The Ray cluster has no room for {count} worker(s) of {each}. It has {has} in all, used or not. "
+            "Lower n_workers, cpus_per_worker or gpus_per_worker, or add nodes."
+        )
+
+    def _vacate(self) -> None:
+        if not ray.is_initialized():  # Any call would start it again.
+            return
+        farewells = [seat.actor.close.remote() for seat in self._seats if seat.actor and seat.arrival is None]
+        ray.wait(farewells, num_returns=len(farewells), timeout=_CLOSING)
+        for seat in self._seats:
+            ray.util.remove_placement_group(seat.group)  # This ends its actor too.

@@ -1,0 +1,74 @@
+"""What a Ray actor does: it runs an ordinary worker process on its node, and passes on orders and replies.
+
+No code of the user's runs in the actor itself. So a crash or a hang is seen and timed on the node, as a local worker's
+is, and an actor that stops answering says nothing against the work that it held.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from rl4text import user_files
+from rl4text.workers import side_files
+from rl4text.workers.jobs import Order, RawReply
+from rl4text.workers.process import ProcessWorker
+
+_LONGEST_CALL = 0.25
+"""Seconds. An actor takes one call at a time, so this is also how long `stop` may have to queue."""
+
+
+class Relay:
+    def __init__(self, python_path: Sequence[str], folder: Path | None) -> None:
+        """The arguments are the parent's `sys.path` and working directory, which this node may or may not have."""
+        self._python_path, self._folder = python_path, folder
+        self._worker: ProcessWorker | None = None
+        self._copies = Path(tempfile.gettempdir(), f"rl4text-{uuid.uuid4().hex}").resolve()
+        os.environ[user_files.COPIES] = str(self._copies)
+
+    def ping(self) -> None:
+        """Its answer shows that the actor has started."""
+
+    def begin(self, order: Order, files: side_files.Files | None) -> list[RawReply] | str:
+        """Starts on a job, and listens."""
+        if files and (self._copies.exists() or not files.are_here()):
+            self._copies.mkdir(0o700, exist_ok=True)
+            files.write_copies()
+        self._worker = self._worker or self._start()
+        self._worker.send(order)
+        return self.listen()
+
+    def listen(self) -> list[RawReply] | str:
+        """The replies of the next moment, or else why there will be no more."""
+        assert self._worker is not None
+        replies: list[RawReply] = []
+        end = time.monotonic() + _LONGEST_CALL
+        try:
+            while self._worker.owed and time.monotonic() < end:
+                ProcessWorker.wait([self._worker], end)
+                replies += self._worker.receive()
+        except EOFError as death:
+            return replies or str(death)  # The next call finds the death again.
+        return replies
+
+    def stop(self, grace: float) -> None:
+        if self._worker is not None:
+            self._worker.stop(grace)
+            self._worker = None
+
+    def close(self) -> None:
+        shutil.rmtree(self._copies, ignore_errors=True)
+
+    def _start(self) -> ProcessWorker:
+        folder = self._folder
+        if folder is not None and not os.access(folder, os.X_OK):
+            self._copies.mkdir(0o700, exist_ok=True)
+            folder = user_files.copy_of(folder)
+            folder.mkdir(parents=True, exist_ok=True)
+        copies = [str(user_files.copy_of(Path(entry))) for entry in self._python_path]
+        # Ray has set OMP_NUM_THREADS to this actor's CPUs, and they are all for the one worker.
+        return ProcessWorker(1, list(dict.fromkeys([*sys.path, *copies, *self._python_path])), folder)

@@ -1,0 +1,24 @@
+import pytest
+
+from tests.backends import cluster
+
+
+@pytest.mark.cluster
+def test_a_run_on_ray_has_the_metrics_and_rollouts_of_a_local_one(project):
+    project.add_code(
+        "def flaky(completion):\n"
+        "    assert completion.split()[:1] != ['bad']\n"
+        "    return {'score': goodness(completion), 'letters': len(completion)}\n"
+    )
+    common = "algorithm.id=grpo", "algorithm.group_size=4", "rewards=" + str(project.folder / "mine.py:flaky")
+    on_ray = "env.backend=ray", f"env.address={cluster().address}", "env.dispatch_size=4", "env.n_workers=2"
+    runs = []
+    for name, keys in ("local", ["env.n_workers=1"]), ("ray", on_ray):
+        project.out = project.folder / name
+        project.train(*common, *keys, "run.max_failure_rate=1", f"run.output={project.out}")
+        metrics = [
+            {k: v for k, v in line.items() if not k.startswith("time/")} for line in project.read("metrics.jsonl")
+        ]
+        runs.append((metrics, [project.read(f"rollouts/{step}.jsonl") for step in range(1, 5)]))
+    assert runs[0] == runs[1]
+    assert all(any(line.get(key) for line in runs[0][0]) for key in ("grad_norm", "reward/failed", "reward/mean"))
