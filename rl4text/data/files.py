@@ -14,8 +14,6 @@ from rl4text.data.tables import read_csv, read_tsv
 from rl4text.errors import UsageError
 from rl4text.imports import require
 
-__all__ = ["READERS", "Row", "is_table", "read_rows"]
-
 Reader = Callable[[str, Sequence[str], Sequence[str]], Iterator[Row]]
 
 _JSON_ERROR = re.compile(r"(.*) at line (\d+) column (\d+)")

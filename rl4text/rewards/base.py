@@ -64,6 +64,7 @@ class Reward:
     concurrency: int = 32
     """For an async reward, the most calls in flight over all workers."""
     needs_ground_truth: bool = False
+    """Whether `prepare` refuses a data set in which no sample has one."""
 
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
         """A score for each completion, in order."""
@@ -125,12 +126,12 @@ class SingleReward(Reward):
 
     batch_size = 1
 
-    def score(self, completion: Completion) -> Any:
+    def _score(self, completion: Completion) -> Any:
         """Anything that `as_score` takes."""
         raise NotImplementedError
 
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
-        return [as_score(self.score(completion), self) for completion in completions]
+        return [as_score(self._score(completion), self) for completion in completions]
 
 
 def as_score(result: Any, reward: Reward) -> Score:

@@ -24,10 +24,13 @@ class LazyReward(Reward):
     """
 
     def __init__(self, factory: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-        self.factory, self.args, self.kwargs = factory, args, kwargs
+        self._factory, self._args, self._kwargs = factory, args, kwargs
         self._samples: Sequence[Sample] | None = None
         self._vocabulary: Vocabulary | None = None
+        self._shared: Reward | None = None
+        """What the factory built. It is held here, since `_built` keeps nothing alive."""
         self._reward: Reward | None = None
+        """A copy of that, with this one's name and options."""
         if type(self) is LazyReward:
             self.name = name_of(factory)
             make_portable((factory, args, kwargs))
@@ -56,12 +59,12 @@ class LazyReward(Reward):
 
     @property
     def _class(self) -> type[Reward] | None:
-        return reward_class(self.factory)
+        return reward_class(self._factory)
 
     def _load(self) -> Reward:
         if self._reward is None:
             options = {key: vars(self)[key] for key in Options.model_fields if key in vars(self)}
-            self._shared = self._build_once()  # Held, since `_built` keeps nothing alive.
+            self._shared = self._build_once()
             self._reward = self._shared.with_options(**options)
             self._reward.name = self.name
             if self._vocabulary is not None:
@@ -71,10 +74,10 @@ class LazyReward(Reward):
     def _build_once(self) -> Reward:
         recipe = None
         with contextlib.suppress(pickling.PicklingError):  # It may never need to leave this process.
-            recipe = pickling.dumps((self.factory, self.args, self.kwargs, self._samples), self.name)
+            recipe = pickling.dumps((self._factory, self._args, self._kwargs, self._samples), self.name)
         reward = _built.get(recipe) if recipe else None
         if reward is None:
-            reward = adapt(self.factory(*expand(list(self.args)), **expand(self.kwargs)), name=self.name)._load()
+            reward = adapt(self._factory(*expand(list(self._args)), **expand(self._kwargs)), name=self.name)._load()
             if self._samples is not None:
                 reward.prepare(self._samples)
             if recipe:

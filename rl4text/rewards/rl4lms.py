@@ -51,10 +51,10 @@ class PerTokenAdapter(SingleReward):
     """Runs a `RewardFunction`."""
 
     def __init__(self, function: RewardFunction) -> None:
-        self.function = function
+        self._function = function
         self._vocabulary: Vocabulary | None = None
 
-    def score(self, completion: Completion) -> Any:
+    def _score(self, completion: Completion) -> Any:
         return self._step(completion, done=True)
 
     def per_token(self, completion: Completion) -> float:
@@ -72,7 +72,7 @@ class PerTokenAdapter(SingleReward):
             tokens = text.split()
             earlier = " ".join(tokens[:-1])
         before, after = _observe(sample, earlier, tokens[:-1]), _observe(sample, text, tokens)
-        return self.function(before, int(ids[-1]) if ids else -1, after, done, sample.meta)
+        return self._function(before, int(ids[-1]) if ids else -1, after, done, sample.meta)
 
 
 def _observe(sample: Sample, text: str, tokens: list[str]) -> Observation:
@@ -85,13 +85,13 @@ class BatchedAdapter(Reward):
     scope: Scope = "auto"
 
     def __init__(self, function: BatchedRewardFunction) -> None:
-        self.function = function
+        self._function = function
 
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
         if not completions:
             return []
         samples = [completion.sample for completion in completions]
-        results = self.function(
+        results = self._function(
             [sample.prompt_text for sample in samples],
             [plain_text(completion) for completion in completions],
             [sample.references for sample in samples],

@@ -1,16 +1,20 @@
 """A frozen Hugging Face model with its tokenizer. Importing this loads torch, so only workers do."""
 
+import contextlib
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 from transformers.utils import logging
 
 from rl4text.errors import UsageError
+from rl4text.models.load import choose_device
+from rl4text.settings import SettingError
 from rl4text.workers.threads import threads_in_foreign_worker
 
 Row = Mapping[str, Sequence[int]]
@@ -25,7 +29,10 @@ class Pretrained:
     def __init__(self, auto_class: Any, name: str, device: str, batch_size: int, max_length: int | None = None) -> None:
         if threads := threads_in_foreign_worker():
             torch.set_num_threads(threads)
-        self.device = _pick_device(device)
+        try:
+            self.device = choose_device(device)
+        except SettingError as error:  # The key at fault is the reward's, not the policy's.
+            raise SettingError(["device"], error.problem) from None
         self.model = _load_weights(auto_class, name, self.device)
         self.config = self.model.config.get_text_config()
         self.tokenizer = AutoTokenizer.from_pretrained(name)
@@ -61,27 +68,27 @@ class Pretrained:
         return positions - (0 if offset is None else offset + 1) if positions > 0 else None
 
 
-def _pick_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    device = torch.device(name)
-    module = torch.get_device_module(device)
-    if not module.is_available() or (device.index or 0) >= module.device_count():
-        raise UsageError(f"device is {name}, which torch does not find on this machine.")
-    return device
-
-
-def _load_weights(auto_class: Any, name: str, device: torch.device) -> Any:
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Each worker would draw its own bar and report over the run's."""
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()  # Each worker would draw its own bar and report over the run's.
-    logging.disable_progress_bar()
+    downloads_had_bars = not are_progress_bars_disabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()  # The hub's too.
     try:
-        dtype = torch.float32 if device.type == "cpu" else "auto"
-        model, report = auto_class.from_pretrained(name, dtype=dtype, output_loading_info=True)
+        yield
     finally:
         logging.set_verbosity(verbosity)
         if had_bars:
             logging.enable_progress_bar()
+        elif downloads_had_bars:
+            enable_progress_bars()
+
+
+def _load_weights(auto_class: Any, name: str, device: torch.device) -> Any:
+    dtype = torch.float32 if device.type == "cpu" else "auto"
+    with _quietly():
+        model, report = auto_class.from_pretrained(name, dtype=dtype, output_loading_info=True)
     # A bare encoder's pooler is often left out of its checkpoint, and nothing here reads it.
     if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
         raise UsageError(f"The model {name} has no weights for {missing[0]}, so its scores would be random.")

@@ -11,10 +11,10 @@ class ReferenceMetric(SingleReward):
 
     needs_ground_truth = True
 
-    def compare(self, text: str, references: list[str]) -> Any:
+    def _compare(self, text: str, references: list[str]) -> Any:
         """Anything that `as_score` takes."""
         raise NotImplementedError
 
-    def score(self, completion: Completion) -> Any:
+    def _score(self, completion: Completion) -> Any:
         references = completion.sample.references
-        return self.compare(completion.text, references) if references else None
+        return self._compare(completion.text, references) if references else None

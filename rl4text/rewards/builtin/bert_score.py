@@ -41,11 +41,11 @@ class BertScore(LazyReward):
         batch_size: Count = 16,
     ) -> None:
         super().__init__(_LoadedBertScore, model, layer, device, batch_size)
-        self.model, self.layer, self.batch_size = model, layer, batch_size
+        self._model, self._layer, self.batch_size = model, layer, batch_size
 
     def prepare(self, samples: Sequence[Sample]) -> None:
         super().prepare(samples)
-        _find_layer(self.model, self.layer)
+        _find_layer(self._model, self._layer)
 
 
 class _Embedded(NamedTuple):

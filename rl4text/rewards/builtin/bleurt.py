@@ -38,12 +38,12 @@ class Bleurt(LazyReward):
             _check_folder(folder)
             checkpoint = str(folder)
         super().__init__(_LoadedBleurt, checkpoint, max_length, device, batch_size)
-        self.checkpoint, self.batch_size = checkpoint, batch_size
+        self._checkpoint, self.batch_size = checkpoint, batch_size
 
     def prepare(self, samples: Sequence[Sample]) -> None:
         super().prepare(samples)
-        if self.checkpoint.startswith(HUB):
-            _check_torch_model(self.checkpoint.removeprefix(HUB))
+        if self._checkpoint.startswith(HUB):
+            _check_torch_model(self._checkpoint.removeprefix(HUB))
 
 
 class _LoadedBleurt(Reward):

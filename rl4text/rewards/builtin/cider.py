@@ -23,26 +23,26 @@ class Cider(ReferenceMetric):
 
     @checked
     def __init__(self, *, max_order: Count = 4, sigma: Positive = 6.0) -> None:
-        self.orders, self.sigma = range(1, max_order + 1), sigma
-        self.documents = 0
-        self.frequencies: Counter[Ngram] = Counter()
+        self._orders, self._sigma = range(1, max_order + 1), sigma
+        self._documents = 0
+        self._frequencies: Counter[Ngram] = Counter()
 
     def prepare(self, samples: Sequence[Sample]) -> None:
         super().prepare(samples)
         documents = [list(map(words, sample.references)) for sample in samples if sample.references]
-        self.documents, self.frequencies = len(documents), Counter()
+        self._documents, self._frequencies = len(documents), Counter()
         for texts in documents:
-            self.frequencies.update({ngram for text in texts for n in self.orders for ngram in count_ngrams(text, n)})
+            self._frequencies.update({ngram for text in texts for n in self._orders for ngram in count_ngrams(text, n)})
         if samples:
             self._check_prepared()
 
-    def compare(self, text: str, references: list[str]) -> float:
+    def _compare(self, text: str, references: list[str]) -> float:
         self._check_prepared()
         candidate = words(text)
         vectors = self._vectors(candidate)
         return 10 * statistics.fmean(
             statistics.fmean(map(_clipped_cosine, vectors, self._vectors(reference)))
-            * math.exp(-((len(candidate) - len(reference)) ** 2) / (2 * self.sigma**2))
+            * math.exp(-((len(candidate) - len(reference)) ** 2) / (2 * self._sigma**2))
             for reference in map(words, references)
         )
 
@@ -50,16 +50,16 @@ class Cider(ReferenceMetric):
         """The tf-idf weights of each order's n-grams."""
         return [
             {
-                ngram: count * math.log(self.documents / max(1, self.frequencies[ngram]))
+                ngram: count * math.log(self._documents / max(1, self._frequencies[ngram]))
                 for ngram, count in count_ngrams(text, n).items()
             }
-            for n in self.orders
+            for n in self._orders
         ]
 
     def _check_prepared(self) -> None:
-        if self.documents < 2:
+        if self._documents < 2:
             raise UsageError(
-                f"cider weighs words by how rare they are in the data set, and has seen {self.documents} samples with "
+                f"cider weighs words by how rare they are in the data set, and has seen {self._documents} samples with "
                 "references. It needs at least 2; from Python, pass them to its prepare(samples) first."
             )
 

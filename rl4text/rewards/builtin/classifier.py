@@ -39,11 +39,11 @@ class Classifier(LazyReward):
         batch_size: Count = 16,
     ) -> None:
         super().__init__(_LoadedClassifier, model, label, output, include_prompt, max_length, device, batch_size)
-        self.model, self.label, self.batch_size = model, label, batch_size
+        self._model, self._label, self.batch_size = model, label, batch_size
 
     def prepare(self, samples: Sequence[Sample]) -> None:
         super().prepare(samples)
-        _find_label(self.model, read_config(self.model), self.label)
+        _find_label(self._model, read_config(self._model), self._label)
 
 
 class _LoadedClassifier(Reward):

@@ -15,13 +15,13 @@ class Diversity(SingleReward):
 
     @checked
     def __init__(self, *, n: Count = 2) -> None:
-        self.n = n
+        self._n = n
 
-    def score(self, completion: Completion) -> float:
+    def _score(self, completion: Completion) -> float:
         return self.corpus([completion])
 
     def corpus(self, completions: Sequence[Completion]) -> float:
         counts: Counter[Ngram] = Counter()
         for completion in completions:
-            counts.update(count_ngrams(words(completion.text), self.n))
+            counts.update(count_ngrams(words(completion.text), self._n))
         return len(counts) / max(1, counts.total())

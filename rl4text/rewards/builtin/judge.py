@@ -60,9 +60,9 @@ class Judge(AsyncReward):
         require("openai", "judge")
         if scale[0] >= scale[1]:
             raise UsageError(f"scale should be the lowest grade and then the highest, not {list(scale)}.")
-        self.model, self.scale, self.request = model, scale, request or {}
-        self.base_url, self.api_key, self.max_retries = base_url, api_key, max_retries
-        self.instructions = INSTRUCTIONS.format(rubric=rubric, low=scale[0], high=scale[1])
+        self._model, self._scale, self._request = model, scale, request or {}
+        self._base_url, self._api_key, self._max_retries = base_url, api_key, max_retries
+        self._instructions = INSTRUCTIONS.format(rubric=rubric, low=scale[0], high=scale[1])
 
     def prepare(self, samples: Sequence[Sample]) -> None:
         super().prepare(samples)
@@ -76,13 +76,13 @@ class Judge(AsyncReward):
 
         base_url, api_key = self._endpoint()
         try:
-            response = await _client(base_url, api_key, self.max_retries, os.getpid()).chat.completions.create(
-                model=expand(self.model),
+            response = await _client(base_url, api_key, self._max_retries, os.getpid()).chat.completions.create(
+                model=expand(self._model),
                 messages=[
-                    {"role": "system", "content": self.instructions},
+                    {"role": "system", "content": self._instructions},
                     {"role": "user", "content": _quote(completion)},
                 ],
-                extra_body=expand(self.request),
+                extra_body=expand(self._request),
             )
         except APIError as error:
             # Errors go into the run's files, and some servers repeat the key that they refuse.
@@ -95,7 +95,7 @@ class Judge(AsyncReward):
         return self._read(response.choices[0].message.content or "")
 
     def _read(self, reply: str) -> Score:
-        low, high = self.scale
+        low, high = self._scale
         if grades := GRADE.findall(reply.strip()):
             grade, out_of = (float(number or high) for number in grades[-1])
             if low <= grade <= high == out_of:
@@ -104,16 +104,16 @@ class Judge(AsyncReward):
 
     def _endpoint(self) -> tuple[str | None, str]:
         """The URL, or None for OpenAI's, and the key."""
-        base_url = expand(self.base_url) or os.environ.get("OPENAI_BASE_URL")
-        api_key = expand(self.api_key) or os.environ.get("OPENAI_API_KEY")
+        base_url = expand(self._base_url) or os.environ.get("OPENAI_BASE_URL")
+        api_key = expand(self._api_key) or os.environ.get("OPENAI_API_KEY")
         if base_url and not base_url.startswith(("http://", "https://")):
-            raise UsageError(f"base_url should start with http:// or https://, not {self.base_url or base_url!r}.")
+            raise UsageError(f"base_url should start with http:// or https://, not {self._base_url or base_url!r}.")
         if not (base_url or api_key):
             raise UsageError("judge needs a base_url, or for OpenAI's own endpoint an api_key or OPENAI_API_KEY.")
         return base_url, api_key or "no-key"  # The client insists on one, though local servers seldom do.
 
     def _load(self) -> Reward:
-        _client(*self._endpoint(), self.max_retries, os.getpid())
+        _client(*self._endpoint(), self._max_retries, os.getpid())
         return self
 
 

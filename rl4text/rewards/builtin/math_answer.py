@@ -42,33 +42,33 @@ class Math(SingleReward):
         tool_bonus: NonNegative = 0.0,
         time_limit: Positive = 3.0,
     ) -> None:
-        self.marker, self.strict, self.require = marker, strict, require
-        self.correct, self.wrong, self.missing = correct, wrong, missing
-        self.tool_bonus, self.time_limit = tool_bonus, time_limit
+        self._marker, self._strict, self._require = marker, strict, require
+        self._correct, self._wrong, self._missing = correct, wrong, missing
+        self._tool_bonus, self._time_limit = tool_bonus, time_limit
 
-    def score(self, completion: Completion) -> Score | None:
+    def _score(self, completion: Completion) -> Score | None:
         truths = [self._truth(reference) for reference in completion.sample.references if reference.strip()]
         if not truths:
             return None
         answer = self._answer(completion.text)
         verdicts = [] if answer is None else [self._equal(truth, answer) for truth in truths]
-        value = self.correct if any(verdicts) else self.wrong if verdicts else self.missing
+        value = self._correct if any(verdicts) else self._wrong if verdicts else self._missing
         if value < 0:
-            value = min(0.0, value + self.tool_bonus * completion.tool_calls)
+            value = min(0.0, value + self._tool_bonus * completion.tool_calls)
         extras = {"accuracy": float(any(verdicts))}
         return Score(value, extras={**extras, "timed_out": 1.0} if None in verdicts else extras)
 
     def _answer(self, text: str) -> str | None:
         captured = None
-        if self.require is not None:
-            matches = list(re.finditer(self.require, text, re.DOTALL))
+        if self._require is not None:
+            matches = list(re.finditer(self._require, text, re.DOTALL))
             if not matches:
                 return None
             captured = matches[-1][matches[-1].lastindex] if matches[-1].lastindex else None
-        return marked_answer(text, self.marker) or captured or (None if self.strict else _unmarked_answer(text))
+        return marked_answer(text, self._marker) or captured or (None if self._strict else _unmarked_answer(text))
 
     def _truth(self, reference: str) -> str:
-        if marked := marked_answer(reference, self.marker):
+        if marked := marked_answer(reference, self._marker):
             return marked
         return reference if read_number(undecorated(reference)) else _unmarked_answer(reference) or reference
 
@@ -84,7 +84,7 @@ class Math(SingleReward):
             return bare_truth.casefold() == bare_answer.casefold()  # As products of letters, anagrams would be equal.
         if not bare_answer or len(answer) > MAX_LENGTH or _SPACED_NUMBERS.fullmatch(bare_answer):
             return False
-        return equivalent(_as_latex(truth), _as_latex(answer), self.time_limit)
+        return equivalent(_as_latex(truth), _as_latex(answer), self._time_limit)
 
 
 def _unmarked_answer(text: str) -> str | None:

@@ -19,9 +19,9 @@ class _SacreBleuMetric(ReferenceMetric):
 
     def __init__(self, kind: str, **settings: Any) -> None:
         require("sacrebleu", "metrics")
-        self.kind, self.settings = kind, settings
+        self._kind, self._settings = kind, settings
 
-    def compare(self, text: str, references: list[str]) -> float:
+    def _compare(self, text: str, references: list[str]) -> float:
         return self._metric(sentence=True).sentence_score(text, references).score / 100
 
     def corpus(self, completions: Sequence[Completion]) -> float | None:
@@ -32,7 +32,7 @@ class _SacreBleuMetric(ReferenceMetric):
         return self._metric(sentence=False).corpus_score([row.text for row in rows], streams).score
 
     def _metric(self, *, sentence: bool) -> Any:
-        return _sacrebleu(self.kind, **self.settings)
+        return _sacrebleu(self._kind, **self._settings)
 
     def _load(self) -> Reward:
         self._metric(sentence=True)
@@ -52,7 +52,7 @@ class Bleu(_SacreBleuMetric):
 
     def _metric(self, *, sentence: bool) -> Any:
         # Without the effective order, any sentence of under four words scores 0.
-        return _sacrebleu(self.kind, **self.settings, effective_order=sentence)
+        return _sacrebleu(self._kind, **self._settings, effective_order=sentence)
 
 
 class Chrf(_SacreBleuMetric):
@@ -72,8 +72,8 @@ class Ter(_SacreBleuMetric):
     def __init__(self, *, lowercase: bool = True, normalized: bool = False, asian_support: bool = False) -> None:
         super().__init__("TER", case_sensitive=not lowercase, normalized=normalized, asian_support=asian_support)
 
-    def compare(self, text: str, references: list[str]) -> float:
-        return 1 - super().compare(text, references)
+    def _compare(self, text: str, references: list[str]) -> float:
+        return 1 - super()._compare(text, references)
 
 
 class Rouge(ReferenceMetric):
@@ -89,11 +89,11 @@ class Rouge(ReferenceMetric):
         require("rouge_score", "metrics")
         from rouge_score import rouge_scorer, tokenizers
 
-        self.rouge_type = rouge_type
-        self.scorer = rouge_scorer.RougeScorer([rouge_type], tokenizer=tokenizers.DefaultTokenizer(use_stemmer))
+        self._rouge_type = rouge_type
+        self._scorer = rouge_scorer.RougeScorer([rouge_type], tokenizer=tokenizers.DefaultTokenizer(use_stemmer))
 
-    def compare(self, text: str, references: list[str]) -> dict[str, float]:
-        best = self.scorer.score_multi(references, text)[self.rouge_type]
+    def _compare(self, text: str, references: list[str]) -> dict[str, float]:
+        best = self._scorer.score_multi(references, text)[self._rouge_type]
         return {"score": best.fmeasure, "precision": best.precision, "recall": best.recall}
 
 
@@ -103,14 +103,14 @@ class Meteor(ReferenceMetric):
     @checked
     def __init__(self, *, alpha: Share = 0.9, beta: NonNegative = 3.0, gamma: Share = 0.5) -> None:
         require("nltk", "metrics")
-        self.settings = {"alpha": alpha, "beta": beta, "gamma": gamma}
+        self._settings = {"alpha": alpha, "beta": beta, "gamma": gamma}
         self._load()
 
-    def compare(self, text: str, references: list[str]) -> float:
+    def _compare(self, text: str, references: list[str]) -> float:
         from nltk.tokenize import wordpunct_tokenize as words
         from nltk.translate.meteor_score import meteor_score
 
-        return meteor_score(list(map(words, references)), words(text), wordnet=_wordnet(), **self.settings)
+        return meteor_score(list(map(words, references)), words(text), wordnet=_wordnet(), **self._settings)
 
     def _load(self) -> Reward:
         _wordnet()

@@ -34,11 +34,11 @@ class Perplexity(LazyReward):
         batch_size: Count = 8,
     ) -> None:
         super().__init__(_LoadedPerplexity, model, include_prompt, device, batch_size)
-        self.model, self.batch_size = model, batch_size
+        self._model, self.batch_size = model, batch_size
 
     def prepare(self, samples: Sequence[Sample]) -> None:
         super().prepare(samples)
-        _check_causal(self.model)
+        _check_causal(self._model)
 
 
 class _LoadedPerplexity(Reward):

@@ -35,17 +35,17 @@ class ThinkFormat(SingleReward):
         wrong: Number = 0.0,
         opened: bool | None = None,
     ) -> None:
-        self.answer, self.strict, self.wrong, self.opened = answer, strict, wrong, opened
+        self._answer, self._strict, self._wrong, self._opened = answer, strict, wrong, opened
 
-    def score(self, completion: Completion) -> float:
+    def _score(self, completion: Completion) -> float:
         text = completion.text.strip()
         if not text.startswith("<think>") and self._is_opened(completion.sample.prompt):
             text = f"<think>{text}"
-        return 1.0 if self._is_well_formed(text) else self.wrong
+        return 1.0 if self._is_well_formed(text) else self._wrong
 
     def _is_opened(self, prompt: Prompt) -> bool:
-        if self.opened is not None:
-            return self.opened
+        if self._opened is not None:
+            return self._opened
         return not isinstance(prompt, str) or prompt.rstrip().endswith("<think>")
 
     def _is_well_formed(self, text: str) -> bool:
@@ -53,12 +53,12 @@ class ThinkFormat(SingleReward):
         if not (closed and text.startswith("<think>")):
             return False
         tags = ["<think>", "</think>"]
-        if self.answer == "tags":
+        if self._answer == "tags":
             tags += ["<answer>", "</answer>"]
             well_formed = answer.lstrip().startswith("<answer>") and answer.endswith("</answer>")
         else:
             well_formed = any(boxes(answer))
-        if well_formed and self.strict:
+        if well_formed and self._strict:
             return all(text.count(tag) == 1 for tag in tags) and len(list(boxes(answer))) == 1
         return well_formed
 
@@ -71,7 +71,7 @@ class ReasoningSteps(SingleReward):
 
     @checked
     def __init__(self, *, steps: Count = 3) -> None:
-        self.steps = steps
+        self._steps = steps
 
-    def score(self, completion: Completion) -> float:
-        return min(1.0, len(_STEP.findall(completion.text)) / self.steps)
+    def _score(self, completion: Completion) -> float:
+        return min(1.0, len(_STEP.findall(completion.text)) / self._steps)

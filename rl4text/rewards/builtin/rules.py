@@ -11,6 +11,7 @@ from rl4text.errors import UsageError
 from rl4text.rewards.base import SingleReward
 from rl4text.rewards.builtin._answers import marked_answer
 from rl4text.rewards.builtin._checked import checked
+from rl4text.rewards.builtin._ngrams import count_ngrams
 from rl4text.rewards.builtin._numbers import undecorated
 from rl4text.rewards.builtin._patterns import Pattern
 from rl4text.settings import Count
@@ -26,19 +27,19 @@ class ExactMatch(SingleReward):
     def __init__(
         self, *, marker: str | None = None, ignore_case: bool = False, ignore_punctuation: bool = False
     ) -> None:
-        self.marker, self.ignore_case, self.ignore_punctuation = marker, ignore_case, ignore_punctuation
+        self._marker, self._ignore_case, self._ignore_punctuation = marker, ignore_case, ignore_punctuation
 
-    def score(self, completion: Completion) -> bool | None:
+    def _score(self, completion: Completion) -> bool | None:
         references = completion.sample.references
         if not references:
             return None
         return self._words(completion.text) in [self._words(reference) for reference in references]
 
     def _words(self, text: str) -> list[str]:
-        text = unicodedata.normalize("NFC", marked_answer(text, self.marker) or text)
-        if self.ignore_punctuation:
+        text = unicodedata.normalize("NFC", marked_answer(text, self._marker) or text)
+        if self._ignore_punctuation:
             text = "".join(char for char in text if not unicodedata.category(char).startswith("P"))
-        return (text.casefold() if self.ignore_case else text).split()
+        return (text.casefold() if self._ignore_case else text).split()
 
 
 class MultipleChoice(SingleReward):
@@ -54,32 +55,32 @@ class MultipleChoice(SingleReward):
     def __init__(
         self, *, choices: Annotated[str, Field(pattern="^[A-Z]+$")] = "ABCDEFGHIJ", marker: str | None = None
     ) -> None:
-        self.choices, self.marker = choices, marker
+        self._choices, self._marker = choices, marker
 
     def prepare(self, samples: Sequence[Sample]) -> None:
         super().prepare(samples)
         for sample in samples:
             self._right_letters(sample)
 
-    def score(self, completion: Completion) -> bool | None:
+    def _score(self, completion: Completion) -> bool | None:
         right = self._right_letters(completion.sample)
         return self._pick(completion.text) in right if right else None
 
     def _right_letters(self, sample: Sample) -> list[str]:
-        by_index = {str(index): letter for index, letter in enumerate(self.choices)}
+        by_index = {str(index): letter for index, letter in enumerate(self._choices)}
         letters = []
         for reference in sample.references:
             letter = by_index.get(reference) or self._pick(reference)
-            if letter is None or letter not in self.choices:
+            if letter is None or letter not in self._choices:
                 raise UsageError(
-                    f"The reward {self.name} needs one of {', '.join(self.choices)}, or an index from 0, "
+                    f"The reward {self.name} needs one of {', '.join(self._choices)}, or an index from 0, "
                     f"as the ground truth, not {reference[:80]!r}."
                 )
             letters.append(letter)
         return letters
 
     def _pick(self, text: str) -> str | None:
-        stated = self._STATEMENT.split(marked_answer(text, self.marker) or text)[-1]
+        stated = self._STATEMENT.split(marked_answer(text, self._marker) or text)[-1]
         answer = undecorated(stated)
         pick = self._PICK.match(answer)
         return pick[1].upper() if pick and not self._SECOND_PICK.match(answer, pick.end()) else None
@@ -90,10 +91,10 @@ class Regex(SingleReward):
 
     @checked
     def __init__(self, pattern: Pattern, *, full: bool = False) -> None:
-        self.pattern, self.full = pattern, full
+        self._pattern, self._full = pattern, full
 
-    def score(self, completion: Completion) -> bool:
-        return (re.fullmatch if self.full else re.search)(self.pattern, completion.text) is not None
+    def _score(self, completion: Completion) -> bool:
+        return (re.fullmatch if self._full else re.search)(self._pattern, completion.text) is not None
 
 
 class Length(SingleReward):
@@ -103,14 +104,14 @@ class Length(SingleReward):
     def __init__(
         self, *, target: Count | None = None, unit: Literal["words", "characters", "tokens"] = "words"
     ) -> None:
-        self.target, self.unit = target, unit
+        self._target, self._unit = target, unit
 
-    def score(self, completion: Completion) -> float:
+    def _score(self, completion: Completion) -> float:
         text = completion.text
-        if self.unit == "tokens" and text and not len(completion.token_ids):
+        if self._unit == "tokens" and text and not len(completion.token_ids):
             raise ValueError(f"{self.name} cannot count tokens in a completion that has only text. Set unit to words.")
-        length = len({"words": text.split(), "characters": text, "tokens": completion.token_ids}[self.unit])
-        return length if self.target is None else -abs(length - self.target) / self.target
+        length = len({"words": text.split(), "characters": text, "tokens": completion.token_ids}[self._unit])
+        return length if self._target is None else -abs(length - self._target) / self._target
 
 
 class Repetition(SingleReward):
@@ -118,9 +119,8 @@ class Repetition(SingleReward):
 
     @checked
     def __init__(self, *, n: Count = 3) -> None:
-        self.n = n
+        self._n = n
 
-    def score(self, completion: Completion) -> float:
-        words = completion.text.casefold().split()
-        grams = [tuple(words[start : start + self.n]) for start in range(len(words) - self.n + 1)]
-        return len(set(grams)) / len(grams) - 1 if grams else 0.0
+    def _score(self, completion: Completion) -> float:
+        counts = count_ngrams(completion.text.casefold().split(), self._n)
+        return len(counts) / counts.total() - 1 if counts else 0.0
