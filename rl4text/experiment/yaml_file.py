@@ -1,6 +1,8 @@
 """YAML in and out, with the line of each key."""
 
+import contextlib
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,9 @@ from rl4text.settings import Key
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**20, 50, 200_000
 
+_NO_BREAK = "\N{NO-BREAK SPACE}"
+_COLON = re.compile(r"\s*:.?")
+
 
 def read(path: Path) -> tuple[Any, dict[Key, int]]:
     """The file's tree, and the line of each key in it."""
@@ -23,15 +28,17 @@ def read(path: Path) -> tuple[Any, dict[Key, int]]:
         raise UsageError(f"{path}: cannot read the config: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise UsageError(f"{path}: a config may be at most {MAX_BYTES // 2**20} MiB. Put prompts in a data file.")
-    try:
+    _check_spaces(path, content.decode("utf-8-sig", errors="replace"))
+    with _explaining(path):
         _check_shape(path, _yaml().parse(content))
-        return _yaml().load(content), dict(_lines(_yaml().compose(content), ()))
-    except (YAMLError, ValueError, TypeError) as error:
-        if isinstance(error, UsageError):
-            raise
-        mark = getattr(error, "problem_mark", None)
-        problem = " ".join(filter(None, (getattr(error, name, None) for name in ("context", "problem")))) or error
-        raise UsageError(f"{path}{f':{mark.line + 1}' if mark else ''}: this is not valid YAML: {problem}") from None
+        lines = {key: start.start_mark.line + 1 for key, start in _starts(_yaml().compose(content), ())}
+    return load(path, content), lines
+
+
+def load(path: Path, content: str | bytes) -> Any:
+    """The tree of `content`, which came from `path`, however large it is."""
+    with _explaining(path):
+        return _yaml().load(content)
 
 
 def dump(tree: Any) -> str:
@@ -47,6 +54,18 @@ def _yaml() -> YAML:
     yaml = YAML(typ="safe", pure=True)  # Version 1.2, in which 5e-5 is a number and `no` is text.
     yaml.Constructor = _DatesAsText
     return yaml
+
+
+@contextlib.contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except (YAMLError, ValueError, TypeError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = " ".join(filter(None, (getattr(error, name, None) for name in ("context", "problem")))) or error
+        raise UsageError(f"{path}{f':{mark.line + 1}' if mark else ''}: this is not valid YAML: {problem}") from None
 
 
 class _DatesAsText(SafeConstructor):
@@ -75,12 +94,33 @@ def _check_shape(path: Path, stream: Iterator[Any]) -> None:
             raise UsageError(f"{path}:{event.start_mark.line + 1}: a config may have {limits}.")
 
 
-def _lines(node: Any, key: Key) -> Iterator[tuple[Key, int]]:
+def _check_spaces(path: Path, text: str) -> None:
+    """Web pages put no-break spaces into what is copied from them. To YAML those are letters, so a key is lost."""
+    if _NO_BREAK not in text:
+        return
+    meant = text.replace(_NO_BREAK, " ")
+    try:
+        _check_shape(path, _yaml().parse(meant))
+        starts = list(_starts(_yaml().compose(meant), ()))
+    except (YAMLError, ValueError):  # What is wrong, if anything, shows when the file is read as it is.
+        return
+    for key, start in starts:
+        mark = start.start_mark
+        before, after = text[mark.index - mark.column : mark.index], _COLON.match(text, start.end_mark.index)
+        if isinstance(key[-1], str) and after and _NO_BREAK in before[len(before.rstrip()) :] + after[0]:
+            raise UsageError(
+                f"{path}:{mark.line + 1}: there is a no-break space (U+00A0) beside the key {key[-1]}, "
+                "and YAML does not take it for a space. Type a plain one in its place."
+            )
+
+
+def _starts(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
+    """Each key below `node`, with the node at which it starts: its name, or a list's item."""
     children = []
     if isinstance(node, nodes.MappingNode):
         children = [(str(name.value), name, value) for name, value in node.value]
     elif isinstance(node, nodes.SequenceNode):
         children = [(index, value, value) for index, value in enumerate(node.value)]  # type: ignore[misc]
     for step, start, child in children:
-        yield (*key, step), start.start_mark.line + 1
-        yield from _lines(child, (*key, step))
+        yield (*key, step), start
+        yield from _starts(child, (*key, step))

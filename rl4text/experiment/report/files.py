@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
-
 from rl4text.errors import UsageError
+from rl4text.experiment import yaml_file
 
 Row = dict[str, Any]
 
@@ -37,10 +36,7 @@ def read_dumps(folder: Path) -> Iterator[tuple[int, Iterator[Row]]]:
 def read_config(path: Path) -> tuple[str, dict[str, Any]]:
     """The config's text and its tree. Both are empty where the file is missing."""
     text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
-    try:
-        tree = YAML(typ="safe").load(text)
-    except YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML: {error}") from None
+    tree = yaml_file.load(path, text)
     return text, tree if isinstance(tree, dict) else {}
 
 
