@@ -7,8 +7,8 @@ from tests.backends import cluster
 def test_a_run_on_ray_has_the_metrics_and_rollouts_of_a_local_one(project):
     project.add_code(
         "def flaky(completion):\n"
-        "    assert completion.split()[:1] != ['bad']\n"
-        "    return {'score': goodness(completion), 'letters': len(completion)}\n"
+        "    assert 'b' not in completion.split()\n"
+        "    return {'score': len(completion), 'good': goodness(completion)}\n"
     )
     common = "algorithm.id=grpo", "algorithm.group_size=4", "rewards=" + str(project.folder / "mine.py:flaky")
     on_ray = "env.backend=ray", f"env.address={cluster().address}", "env.dispatch_size=4", "env.n_workers=2"

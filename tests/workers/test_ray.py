@@ -209,9 +209,9 @@ def test_so_do_an_environment_and_the_tool_and_reward_that_only_the_worker_loads
     folder, settings = elsewhere
     write_side_files(folder)
     specs = {"reward_function": "other/late.py:score", "tools": ["other/tools.py:number"]}
-    make = env_fn(load_object("game/env.py:Game"), tokenizer=tiny.tokenizer(), **specs)
+    make = env_fn(load_object("game/env.py:Game"), tokenizer=tiny.tokenizer(), samples=["a"], **specs)
     with contextlib.closing(TextVecEnv([make], n_workers=1, **settings)) as env:
-        env.set_options({"sample": Sample("a")}), env.reset()
+        env.reset()
         assert env.step([EOS])[1].tolist() == [7]
         assert env.env_method("use", "number") == [8]
 
