@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig
+from transformers.utils import PROCESSOR_NAME
 
 from rl4text import storage
 from rl4text.algorithms.learner import Counters, Learner
@@ -24,7 +25,7 @@ from rl4text.environ import without_literal_secrets
 from rl4text.errors import RunError, UsageError
 from rl4text.models.load import auto_class_for
 from rl4text.models.settings import ModelSettings
-from rl4text.models.tokenizer import tokenizer_from
+from rl4text.models.tokenizer import is_processor, processor_from, tokenizer_from
 
 FORMAT = 1
 RECORD, WEIGHTS, OPTIMIZER = "checkpoint.json", "weights.safetensors", "optimizer.safetensors"
@@ -151,7 +152,11 @@ class Checkpoint:
             warnings.warn(message, stacklevel=5)
         settings["args"] = {key: value for key, value in settings["args"].items() if key in _HARMLESS_ARGS}
         settings["args"]["trust_remote_code"] = False
-        if (self.folder / "tokenizer").exists():
+        settings["processor_args"] = {**settings.get("processor_args", {})}
+        settings["processor_args"].pop("trust_remote_code", None)
+        if (self.folder / "tokenizer" / PROCESSOR_NAME).exists():
+            settings["tokenizer"] = processor_from(self.folder / "tokenizer", trust_remote_code=False)
+        elif (self.folder / "tokenizer").exists():
             settings["tokenizer"] = tokenizer_from(self.folder / "tokenizer", trust_remote_code=False)
         if settings["name"] is None:
             config = AutoConfig.from_pretrained(self.folder / "model", trust_remote_code=False)
@@ -170,6 +175,8 @@ def _write_folder(folder: Path, learner: Learner, record: Mapping[str, Any]) -> 
         policy.lm.net.config.save_pretrained(folder / "model")
         policy.lm.net.generation_config.save_pretrained(folder / "model")
     if policy.tokenizer is not None and not (named and isinstance(policy.settings.tokenizer, str | None)):
+        if is_processor(policy.settings.tokenizer):
+            policy.settings.tokenizer.save_pretrained(folder / "tokenizer")
         policy.tokenizer.save_pretrained(folder / "tokenizer")
     weights = _policy_weights(policy, whole=not named)
     for prefix, copy in _copies(learner, whole=not named).items():

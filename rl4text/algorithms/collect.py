@@ -14,6 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from rl4text.algorithms.policy import TextPolicy
 from rl4text.algorithms.rollouts import Rollouts, spread
 from rl4text.algorithms.schedules import derive_seed
+from rl4text.data.images import Pictured, followed_by
 from rl4text.envs.turns import Played, Stage, Start, add_score
 from rl4text.errors import UsageError
 from rl4text.models.sample import Sampler, TopMask, Turn
@@ -91,17 +92,26 @@ class Collector:
 
     def _play(self, starts: Sequence[Start], seeds: Sequence[int], sampler: Sampler, clock: Clock) -> list[_Episode]:
         with clock("sample"):
-            episodes = [_Episode(env, prompt) for env, prompt in enumerate(self.stage.start(starts))]
+            episodes = [_Episode(env, prompt) for env, prompt in enumerate(self._start(starts))]
         while going := [episode for episode in episodes if not episode.info]:
             with clock("sample"):
                 budgets = [self.rules.max_episode_length - len(episode.tokens) for episode in going]
                 luck = [derive_seed(seeds[episode.env], "turn", len(episode.columns)) for episode in going]
-                turns = sampler([episode.prompt + episode.tokens for episode in going], budgets, luck)
+                turns = sampler([followed_by(episode.prompt, episode.tokens) for episode in going], budgets, luck)
             with clock("reward"):
                 played = self.stage.play({episode.env: turn.tokens for episode, turn in zip(going, turns, strict=True)})
             for episode, turn, result in zip(going, turns, played, strict=True):
                 episode.extend(turn, result)
         return episodes
+
+    def _start(self, starts: Sequence[Start]) -> list[list[int]]:
+        """Each one's prompt. Pixels stay out of the workers, and a group's rows have the same ones, to compute once."""
+        bare = [replace(start, prompt_ids=start.prompt_ids and list(start.prompt_ids)) for start in starts]
+        prompts, pictured = self.stage.start(bare), {}
+        for row, start in enumerate(starts):
+            if isinstance(source := start.prompt_ids or prompts[row], Pictured):
+                prompts[row] = Pictured(prompts[row], pictured.setdefault(id(start), source).arrays)
+        return prompts
 
     def _score(self, episodes: Sequence[_Episode], groups: Sequence[int] | None) -> None:
         rows = [row for row, episode in enumerate(episodes) if "score" not in episode.info]
@@ -129,7 +139,9 @@ def demonstrations(starts: Sequence[Start], policy: TextPolicy, limit: int | Non
         completion = Completion(start.sample, text, token_ids=tuple(tokens), finished=len(tokens) == len(ids))
         info = {"completion": completion, "score": Score(None)}
         episodes.append(
-            _Episode(0, list(start.prompt_ids), tokens, [True] * len(tokens), [0.0] * len(tokens), [{}], info)
+            _Episode(
+                0, followed_by(start.prompt_ids, ()), tokens, [True] * len(tokens), [0.0] * len(tokens), [{}], info
+            )
         )
     return _as_rollouts(episodes, range(len(episodes)))
 

@@ -1,13 +1,13 @@
 """The loop of every algorithm: sample, score, compute advantages, update."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from rl4text.algorithms import advantages, passes, schedules, summary
+from rl4text.algorithms import advantages, distributed, passes, schedules, summary
 from rl4text.algorithms.collect import Clock, Collector, demonstrations
 from rl4text.algorithms.filtering import in_varied_group
 from rl4text.algorithms.policy import TextPolicy
@@ -15,6 +15,7 @@ from rl4text.algorithms.recipes import Algorithm
 from rl4text.algorithms.rollouts import Rollouts
 from rl4text.algorithms.schedules import Prompts
 from rl4text.algorithms.update import Update, a_value_a_token
+from rl4text.envs.turns import Start
 from rl4text.errors import UsageError
 from rl4text.models.load import twin
 from rl4text.models.sample import TopMask
@@ -57,71 +58,96 @@ class Learner:
             self.mask = TopMask(twin(policy.lm).requires_grad_(False), algorithm.top_mask, algorithm.min_tokens_to_keep)
 
     def gather(self, collector: Collector, prompts: Prompts | None) -> Batch:
-        """An iteration's episodes. With a filter, groups that do not vary are replaced, for some rounds."""
-        algorithm, counters = self.algorithm, self.counters
+        """Samples and scores an iteration. With a filter, groups that do not vary are replaced, for some rounds."""
+        algorithm = self.algorithm
         if algorithm.id == "sft":
             return self._demonstrate(prompts)
         sampled, kept, infos, clock = [], [], [], Clock()
-        first, missing = counters.prompts, self.n_episodes // algorithm.group_size
+        groups = range(self.n_episodes // algorithm.group_size)
         for _ in range(algorithm.filter_rounds if algorithm.filter_metric else 1):
-            starts = schedules.starts(prompts, range(first, first + missing), counters.seed, "train")
-            rollouts, round_infos = collector.collect(
-                starts, group_size=algorithm.group_size, mask=self.mask, clock=clock
-            )
-            sampled.append(replace(rollouts, group_B=rollouts.group_B + first - counters.prompts))
-            varied = sampled[-1].select(in_varied_group(rollouts, algorithm.filter_metric))
+            rollouts, last_infos = self._play(groups, collector, prompts, clock)
+            varied = rollouts.select(in_varied_group(rollouts, algorithm.filter_metric))
+            sampled.append(rollouts)
             kept.append(varied.select(varied.scored_B))
-            infos += round_infos
-            first, missing = first + missing, missing - len(varied) // algorithm.group_size
-            if missing == 0 or not rollouts.scored_B.any():
+            infos += last_infos
+            n_missing = len(groups) - len(varied) // algorithm.group_size
+            if n_missing == 0 or not rollouts.scored_B.any():
                 break
+            groups = range(groups.stop, groups.stop + n_missing)
         return Batch(Rollouts.concat(sampled), Rollouts.concat(kept), infos, clock)
 
     def improve(self, batch: Batch, learning_rate: float) -> summary.Metrics:
-        """Updates the policy, and returns the iteration's metrics."""
-        algorithm, counters = self.algorithm, self.counters
+        """Computes advantages, updates the policy, and returns the iteration's metrics."""
         with batch.clock("update"):
-            rollouts = batch.kept if algorithm.id == "sft" or not len(batch.kept) else self.annotate(batch.kept)
+            rollouts = self.annotate(batch.kept)
             kl = summary.kl(rollouts)
-            if algorithm.mask_unfinished:
-                rollouts = rollouts.select(torch.tensor([c.finished for c in rollouts.completions], dtype=torch.bool))
+            if self.algorithm.mask_unfinished:
+                rollouts = rollouts.select(rollouts.finished_B)
             self._say_if_nothing_to_learn(batch, rollouts)
-            for group in self.policy.optimizer.param_groups:
-                group["lr"] = learning_rate
-            update = Update(self.policy, algorithm, counters.kl_coef, self.own_loss)
-            generator = schedules.generator(counters.seed, "minibatches", counters.iterations)
-            statistics = update(rollouts, algorithm.rows_in_minibatch(self.n_episodes), generator)
-
+            statistics = self._update(rollouts, learning_rate)
         metrics = self._metrics(batch) | statistics | {"kl": kl, "learning_rate": learning_rate}
-        counters.iterations += 1
-        counters.prompts += len(batch.sampled) // algorithm.group_size
-        if algorithm.kl_target is not None and kl is not None:
-            counters.kl_coef = schedules.adapt_kl_coef(counters.kl_coef, kl, algorithm.kl_target)
-        if self.mask is not None and counters.iterations % algorithm.target_update_iterations == 0:
-            self.mask.model.load_state_dict(self.policy.lm.state_dict())
+        self._advance(batch, kl)
         return metrics
 
     def annotate(self, rollouts: Rollouts) -> Rollouts:
-        """Adds the columns that the update needs."""
-        policy, size = self.policy, self.algorithm.micro_batch_size
+        """Adds the columns that the update needs: the reference's log-probabilities, values and advantages."""
+        if self.algorithm.id == "sft" or not len(rollouts):
+            return rollouts
+        policy, reference, size = self.policy, self.reference, self.algorithm.micro_batch_size
         temperature = policy.sampling.training_temperature
-        if self.reference is not None:
-            rollouts = replace(rollouts, ref_logp_BT=passes.logprobs_under(self.reference, rollouts, temperature, size))
+        if reference is not None:
+            logp_BT = distributed.column(rollouts, lambda own: passes.logprobs_under(reference, own, temperature, size))
+            rollouts = replace(rollouts, ref_logp_BT=logp_BT)
         if policy.critic is not None:
-            rollouts = replace(rollouts, values_BT=passes.values_under(policy, rollouts, size))
+            values_BT = distributed.column(rollouts, lambda own: passes.values_under(policy, own, size))
+            rollouts = replace(rollouts, values_BT=values_BT)
         rollouts = advantages.estimate(rollouts, self.algorithm, self.counters.kl_coef, policy.max_episode_length)
         if self.own_advantage is None:
             return rollouts
         own_BT = a_value_a_token(self.own_advantage(rollouts), rollouts, "algorithm.advantage")
         return replace(rollouts, advantages_BT=own_BT.detach())
 
+    def parameters(self) -> Iterator[torch.nn.Parameter]:
+        """Of the policy and of its copies."""
+        models = self.policy, self.reference, self.mask.model if self.mask else None
+        return torch.nn.ModuleList(model for model in models if model is not None).parameters()
+
+    def _play(
+        self, groups: range, collector: Collector, prompts: Prompts | None, clock: Clock
+    ) -> tuple[Rollouts, list[dict[str, Any]]]:
+        """The groups with these numbers, which count from the iteration's first."""
+        rollouts, infos = distributed.collect(
+            collector, self._starts(groups, prompts), group_size=self.algorithm.group_size, mask=self.mask, clock=clock
+        )
+        return replace(rollouts, group_B=rollouts.group_B + groups.start), infos
+
+    def _starts(self, groups: range, prompts: Prompts | None) -> list[Start]:
+        used = self.counters.prompts
+        return schedules.starts(prompts, range(used + groups.start, used + groups.stop), self.counters.seed, "train")
+
+    def _update(self, rollouts: Rollouts, learning_rate: float) -> dict[str, float]:
+        for group in self.policy.optimizer.param_groups:
+            group["lr"] = learning_rate
+        update = Update(self.policy, self.algorithm, self.counters.kl_coef, self.own_loss)
+        generator = schedules.generator(self.counters.seed, "minibatches", self.counters.iterations)
+        return update(rollouts, self.algorithm.rows_in_minibatch(self.n_episodes), generator)
+
+    def _advance(self, batch: Batch, kl: float | None) -> None:
+        """Moves on all that changes between iterations: the counters, the KL coefficient and NLPO's mask model."""
+        algorithm, counters = self.algorithm, self.counters
+        counters.iterations += 1
+        counters.prompts += len(batch.sampled) // algorithm.group_size
+        if algorithm.kl_target is not None and kl is not None:
+            counters.kl_coef = schedules.adapt_kl_coef(counters.kl_coef, kl, algorithm.kl_target)
+        if self.mask is not None and counters.iterations % algorithm.target_update_iterations == 0:
+            self.mask.model.load_state_dict(self.policy.lm.state_dict())
+
     def _demonstrate(self, prompts: Prompts | None) -> Batch:
         if prompts is None:
             raise UsageError("sft learns from the references in data.train. Run it through rl4text.train.")
-        counts = range(self.counters.prompts, self.counters.prompts + self.n_episodes)
-        starts = schedules.starts(prompts, counts, self.counters.seed, "train")
+        starts = self._starts(range(self.n_episodes), prompts)
         rollouts = demonstrations(starts, self.policy, self.policy.max_episode_length)
-        return Batch(rollouts, rollouts, [{} for _ in counts])
+        return Batch(rollouts, rollouts, [{} for _ in starts])
 
     def _metrics(self, batch: Batch) -> summary.Metrics:
         algorithm, seconds = self.algorithm, batch.clock

@@ -11,7 +11,7 @@ from rl4text.models.lm import LanguageModel
 from rl4text.models.logprobs import token_logprobs
 
 TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 4096}
-"""In a micro-batch, with padding, unless `micro_batch_size` says how many rows."""
+"""In a micro-batch, with any padding, unless `micro_batch_size` says how many rows."""
 
 
 def micro_batches(rollouts: Rollouts, size: int | None, model: LanguageModel) -> Iterator[list[int]]:
@@ -20,15 +20,17 @@ def micro_batches(rollouts: Rollouts, size: int | None, model: LanguageModel) ->
     longest = {group: length for length, group in sorted(zip(lengths, groups, strict=True))}
     order = sorted(range(len(rollouts)), key=lambda row: (-longest[groups[row]], groups[row], -lengths[row]))
     budget = TOKENS_AT_ONCE.get(model.device.type, TOKENS_AT_ONCE["cpu"])
-    shares = model.encoder_decoder or (model.shares_prompts and not model.checkpointing)
+    shares, packed = model.shares(prompts), model.is_packed(prompts)
+
+    def cost(sizes: list[int]) -> int:
+        return sum(sizes) if packed else max(sizes) * len(sizes)
 
     def fits(rows: list[int]) -> bool:
         if size is not None:
             return len(rows) <= size
-        n_prompts = len({groups[row] for row in rows}) if shares else len(rows)
-        prompt_tokens = max(len(prompts[row]) for row in rows) * n_prompts
+        computed = list({groups[row] if shares else row: len(prompts[row]) for row in rows}.values())
         # One long prompt is not a reason to compute it again for each of its completions.
-        return max(lengths[row] for row in rows) * len(rows) + (prompt_tokens if n_prompts > 1 else 0) <= budget
+        return cost([lengths[row] for row in rows]) + (cost(computed) if len(computed) > 1 else 0) <= budget
 
     batch: list[int] = []
     for place, row in enumerate(order):
@@ -44,7 +46,7 @@ def micro_batches(rollouts: Rollouts, size: int | None, model: LanguageModel) ->
 
 def trained_states(model: LanguageModel, rollouts: Rollouts) -> Tensor:
     """NH: the hidden state that predicts each trained token."""
-    return model.hidden(rollouts.prompt_ids, rollouts.token_ids_BT)[rollouts.trained_BT]
+    return model.hidden(rollouts.prompt_ids, rollouts.token_ids_BT, rollouts.length_B.tolist())[rollouts.trained_BT]
 
 
 def logprobs(

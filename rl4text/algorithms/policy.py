@@ -1,5 +1,7 @@
 """A language model as an SB3 policy."""
 
+import functools
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,12 +17,13 @@ from torch import Tensor, nn
 from rl4text.data.prompts import PromptEncoder
 from rl4text.envs.text_gen import limits_of
 from rl4text.errors import UsageError
-from rl4text.models.lm import Ids, LanguageModel
+from rl4text.models.inputs import Ids, pad
+from rl4text.models.lm import LanguageModel
 from rl4text.models.load import choose_device, load_model, save_model, twin
 from rl4text.models.logprobs import entropy, log_distribution
 from rl4text.models.sample import Sampler, pick
 from rl4text.models.settings import EvalSampling, ModelSettings, Sampling
-from rl4text.models.tokenizer import Vocabulary, check_context, load_config, load_tokenizer
+from rl4text.models.tokenizer import Vocabulary, check_context, load_config, load_processor, load_tokenizer, sees_images
 from rl4text.settings import SettingError, listed
 from rl4text.types import Prompt, Sample
 
@@ -78,8 +81,11 @@ class TextPolicy(BasePolicy):
         settings = EvalSampling.parse({**self.sampling.model_dump(), **sampling})
         samples = [prompt if isinstance(prompt, Sample) else Sample(prompt) for prompt in listed(prompts)]
         budget = max_new_tokens or self.max_episode_length
-        encoder = PromptEncoder(self.tokenizer, None, chat_template_kwargs=self.chat_template_kwargs)
-        ids = encoder.encode_whole([sample.prompt for sample in samples])
+        processor = functools.partial(load_processor, self.settings)
+        encode = PromptEncoder(
+            self.tokenizer, None, chat_template_kwargs=self.chat_template_kwargs, load_processor=processor
+        )
+        ids = [encode(sample).ids for sample in samples]
         check_context(self.lm.net.config, max(map(len, ids), default=0), budget)
         vocabulary = replace(self.vocabulary, stop=tuple(settings.stop))
         turns = Sampler(self.lm, settings, vocabulary)(
@@ -87,14 +93,19 @@ class TextPolicy(BasePolicy):
         )
         return [
             vocabulary.continuation(
-                prompt if isinstance(sample.prompt, str) else (),
+                prompt if isinstance(sample.prompt, str) and not sample.images else (),
                 turn.tokens[:-1] if turn.tokens[-1] in vocabulary.eos_ids else turn.tokens,
             )
             for sample, prompt, turn in zip(samples, ids, turns, strict=True)
         ]
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the model and its tokenizer, for `from_pretrained`. LoRA is merged in."""
+        """Writes the model and its tokenizer or processor, for `from_pretrained`. LoRA is merged in."""
+        if sees_images(self.lm.net.config):
+            try:
+                load_processor(self.settings).save_pretrained(folder)
+            except UsageError as error:  # One that was trained on text alone has not needed it.
+                logging.getLogger("rl4text").warning("The model is saved without its processor. %s", error)
         save_model(self.lm, self.tokenizer, Path(folder))
 
     def values(self, hidden_NH: Tensor) -> Tensor:
@@ -156,7 +167,8 @@ class TextPolicy(BasePolicy):
         eos_ids = [id for id in listed(config.eos_token_id) if id is not None and id < n_actions]
         if self.settings.eos_token is not None:  # So that the saved model stops there too.
             config.eos_token_id = sorted(vocabulary.eos_ids.union(eos_ids))
-        return vocabulary.ending_on(eos_ids, self.sampling.stop)
+        image_ids = tuple(id for id in self.lm.image_ids if id < n_actions)
+        return replace(vocabulary, image_ids=image_ids).ending_on(eos_ids, self.sampling.stop)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return {
@@ -181,8 +193,11 @@ class _Rows:
 
     def hidden(self, model: LanguageModel) -> Tensor:
         """BH: the states that predict the next token."""
-        tokens_BT, _ = model.pad([[*written, 0] for written in self.written], "right")
-        return model.hidden(self.prompts, tokens_BT)[torch.arange(len(tokens_BT)), self.n_written_B]
+        if any(id in prompt for id in model.image_ids for prompt in self.prompts):
+            raise UsageError("An observation holds no pixels, so prompts with images need rl4text's own trainers.")
+        tokens_BT, _ = pad([[*written, 0] for written in self.written], "right", model.device)
+        hidden_BTH = model.hidden(self.prompts, tokens_BT, (self.n_written_B + 1).tolist())
+        return hidden_BTH[torch.arange(len(tokens_BT)), self.n_written_B]
 
 
 def _zero_linear(size: int, device: torch.device) -> nn.Linear:

@@ -43,6 +43,10 @@ class Rollouts:
         return torch.tensor([score.value is not None for score in self.scores], dtype=torch.bool)
 
     @property
+    def finished_B(self) -> Tensor:
+        return torch.tensor([completion.finished for completion in self.completions], dtype=torch.bool)
+
+    @property
     def length_B(self) -> Tensor:
         """Up to and including the last token that the model wrote."""
         return (self.trained_BT * torch.arange(1, self.trained_BT.shape[1] + 1, device=self.trained_BT.device)).amax(1)

@@ -17,7 +17,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import get_system_info, safe_mean
 
-from rl4text.algorithms import checkpoint, schedules
+from rl4text.algorithms import checkpoint, distributed, schedules
 from rl4text.algorithms.collect import Collector
 from rl4text.algorithms.failures import FailureWatch
 from rl4text.algorithms.learner import Batch, Learner
@@ -102,6 +102,11 @@ class Trainer(BaseAlgorithm):
         progress_bar: bool = False,
     ) -> Self:
         """Trains until `total_timesteps` tokens have been sampled, in whole iterations."""
+        if distributed.place().size > 1:
+            raise UsageError(
+                "Under torchrun, learn would train a separate model on each rank. Use rl4text.train, which shares one "
+                "run out over the ranks."
+            )
         name = tb_log_name or self.algorithm.id.upper()
         total_timesteps, callback = self._begin(total_timesteps, callback, reset_num_timesteps, name, progress_bar)
         if reset_num_timesteps:
@@ -122,8 +127,12 @@ class Trainer(BaseAlgorithm):
         callback.on_training_end()
         return self
 
+    @distributed.first_only
     def save(self, path: str | os.PathLike[str], exclude: Any = None, include: Any = None) -> None:  # type: ignore[override]
-        """Writes a checkpoint, whole or not at all: one file at a `.zip` path, and a folder at any other."""
+        """Writes a checkpoint, whole or not at all: one file at a `.zip` path, and a folder at any other.
+
+        Under torchrun all ranks hold the same weights, and only the first writes.
+        """
         settings = {
             "algorithm": self._learner.algorithm.applicable(),
             "schedules": list(self._schedules),

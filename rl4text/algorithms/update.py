@@ -9,7 +9,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from rl4text.algorithms import losses, passes
+from rl4text.algorithms import distributed, losses, passes
 from rl4text.algorithms.policy import TextPolicy
 from rl4text.algorithms.recipes import Algorithm
 from rl4text.algorithms.rollouts import Rollouts, spread
@@ -39,21 +39,22 @@ class Update:
         return {key: fmean(statistics[key] for statistics in history) for key in history[0]} if history else {}
 
     def backward(self, minibatch: Rollouts, *, only_update: bool = False) -> dict[str, float]:
-        """Adds the minibatch's gradient to the policy's, the same for any size of micro-batch."""
+        """Gives the policy the minibatch's gradient, the same for any size of micro-batch or number of ranks."""
         algorithm, model = self.algorithm, self.policy.lm
         n_tokens, limit = int(minibatch.trained_BT.sum()), self.policy.max_episode_length
         aggregation = losses.Aggregation.of(algorithm.loss_aggregation, len(minibatch), n_tokens, limit)
         needed = minibatch.select(self._has_gradient(minibatch))
+        own = distributed.own_share(needed)
         totals = dict.fromkeys(self._statistics(), 0.0)
-        for rows in passes.micro_batches(needed, algorithm.micro_batch_size, model):
-            part = needed.select(rows).to(model.device)
+        for rows in passes.micro_batches(own, algorithm.micro_batch_size, model):
+            part = own.select(rows).to(model.device)
             terms = self._terms(part, only_update)
             loss = aggregation.share(terms.pop("loss"), part.trained_BT)
             loss.backward()
             totals["loss"] += loss.item()
             for name, term_BT in terms.items():
                 totals[name] += term_BT[part.trained_BT].sum().item() / int(needed.trained_BT.sum())
-        return totals
+        return distributed.add_gradients(self.policy.parameters(), totals)
 
     def _terms(self, part: Rollouts, only_update: bool) -> dict[str, Tensor]:
         """The loss and its statistics, with a value a token."""
@@ -130,7 +131,9 @@ class Update:
         the very passes that the update will make."""
         needed_B, logp_BT = self._has_gradient(minibatch), minibatch.logp_BT.clone()
         temperature, size = self.policy.sampling.training_temperature, self.algorithm.micro_batch_size
-        own_BT = passes.logprobs_under(self.policy.lm, minibatch.select(needed_B), temperature, size)
+        own_BT = distributed.column(
+            minibatch.select(needed_B), lambda rows: passes.logprobs_under(self.policy.lm, rows, temperature, size)
+        )
         logp_BT[needed_B, : own_BT.shape[1]] = own_BT
         return replace(minibatch, logp_BT=logp_BT)
 

@@ -34,6 +34,12 @@ def open_dataset(source: Source, usual_splits: Sequence[str]) -> Any:
 
 
 def dataset_rows(dataset: Any, label: str) -> Iterator[Row]:
+    import datasets
+
+    encoded = datasets.Image(decode=False)  # Decoded, a data set's images would fill the memory.
+    for name, feature in (dataset.features or {}).items():
+        if isinstance(getattr(feature, "feature", feature), datasets.Image):
+            dataset = dataset.cast_column(name, datasets.List(encoded) if hasattr(feature, "feature") else encoded)
     # Batches are many times faster than rows, and no format gives plain Python values.
     batches = dataset.with_format(None).iter(batch_size=1024)
     rows = (dict(zip(batch, cells, strict=True)) for batch in batches for cells in zip(*batch.values(), strict=True))

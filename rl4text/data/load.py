@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from rl4text.data.files import is_table, read_rows
 from rl4text.data.hub import dataset_rows, open_dataset
+from rl4text.data.images import digest
 from rl4text.data.rows import Row, as_row
 from rl4text.data.samples import SampleMaker, expected_columns, ground_truth_columns
 from rl4text.data.settings import HUB, DataSettings, Source, sources_in
@@ -108,7 +109,9 @@ def _rows_in_memory(items: Any, label: str) -> Iterator[Row | Sample]:
 
 
 def _samples(rows: Iterable[Row | Sample], settings: DataSettings, label: str, id_prefix: str = "") -> list[Sample]:
-    make = SampleMaker(settings, table=is_table(label))
+    make = SampleMaker(
+        settings, table=is_table(label), folder=str(PurePath(label).parent) if Path(label).is_file() else ""
+    )
     rewrite = _load_map(settings)
     samples = []
     for number, row in enumerate(rows, 1):
@@ -151,7 +154,7 @@ def _merge_references(samples: list[Sample], settings: DataSettings) -> list[Sam
     """One sample a prompt: its first, with the ground truths of all in a list."""
     groups: dict[str, list[Sample]] = {}
     for sample in samples:
-        groups.setdefault(repr(sample.prompt), []).append(sample)
+        groups.setdefault(repr(sample.prompt) + digest(sample.images), []).append(sample)
     merged = [_merge(group, ground_truth_columns(settings)) for group in groups.values()]
     if merged and all(sample.ground_truth is None for sample in merged):
         raise UsageError("data.merge_references found no references. Name their column in data.ground_truth.")

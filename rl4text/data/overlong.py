@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from rl4text.data.images import open_images
 from rl4text.errors import UsageError, suggestion
 from rl4text.types import Sample
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 
 MAX_CHECKED = 1000
 MAX_CHECKED_CHARACTERS = 2_000_000
+MAX_CHECKED_WITH_IMAGES = 32
 BATCH_SIZE = 256
 
 
@@ -26,10 +28,13 @@ def fit(samples: list[Sample], encoder: "PromptEncoder", overlong: str) -> Fitte
     """Applies `truncate`, `drop` or `error`. The first changes nothing, and only counts on an even sample."""
     match overlong:
         case "truncate":
-            checked = _even_sample(samples)
+            pictured = [sample for sample in samples if sample.images]
+            for sample in pictured:
+                open_images(sample, header_only=True)
+            checked = _even_sample(_spread(samples, MAX_CHECKED_WITH_IMAGES) if pictured else samples)
             long = [index for index, _ in _too_long(checked, encoder)]
-            if long:
-                encoder(checked[long[0]])  # A template that cannot fit fails now, and not in the middle of a run.
+            for index in long if pictured else long[:1]:
+                encoder(checked[index])  # What cannot fit fails now, and not in the middle of a run.
             return Fitted(samples, len(long), len(checked))
         case "drop":
             dropped = {index for index, _ in _too_long(samples, encoder)}
@@ -62,9 +67,13 @@ def _spread(samples: list[Sample], count: int) -> list[Sample]:
 
 def _too_long(samples: Sequence[Sample], encoder: "PromptEncoder") -> Iterator[tuple[int, int]]:
     """The index and length of each prompt that is over the limit."""
-    doubtful = [index for index, sample in enumerate(samples) if not encoder.surely_fits(sample.prompt)]
+    limit = encoder.max_length or math.inf
+    for index, sample in enumerate(samples):
+        if sample.images and (length := encoder.length_with_images(sample)) > limit:
+            yield index, length
+    doubtful = [n for n, sample in enumerate(samples) if not (sample.images or encoder.surely_fits(sample.prompt))]
     for start in range(0, len(doubtful), BATCH_SIZE):
         batch = doubtful[start : start + BATCH_SIZE]
         for index, ids in zip(batch, encoder.encode_whole([samples[index].prompt for index in batch]), strict=True):
-            if len(ids) > (encoder.max_length or math.inf):
+            if len(ids) > limit:
                 yield index, len(ids)

@@ -2,11 +2,13 @@
 
 import bisect
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rl4text.data.chats import ChatEncoder, tokenize
 from rl4text.data.fields import Filled, fields_of, with_fields
+from rl4text.data.images import Prepared, chat_with_images, named
 from rl4text.data.overlong import Fitted, fit
 from rl4text.errors import UsageError
 from rl4text.types import Prompt, Sample
@@ -28,7 +30,8 @@ class EncodedPrompt(NamedTuple):
 class PromptEncoder:
     """Encodes a sample's prompt in at most `max_length` tokens, by cutting its longest fields on `side`.
 
-    Any `tools` in `chat_template_kwargs` are described in every prompt, a text too, and that is never cut.
+    Any `tools` in `chat_template_kwargs` are described in every prompt, a text too, and that is never cut. Nor are
+    images, whose processor is asked of `load_processor` when the first one comes.
     """
 
     def __init__(
@@ -38,6 +41,7 @@ class PromptEncoder:
         *,
         side: str = "left",
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        load_processor: Callable[[], Any] | None = None,
     ) -> None:
         if side not in ("left", "right"):
             raise UsageError(f"A prompt is cut on the left or the right side, not {side!r}.")
@@ -47,9 +51,12 @@ class PromptEncoder:
         self.max_length = max_length
         self.side = side
         self.chats = ChatEncoder(tokenizer, chat_template_kwargs or {})
+        self._load_processor = load_processor
         self._overheads: dict[tuple[str, ...] | None, int] = {}
 
     def __call__(self, sample: Sample) -> EncodedPrompt:
+        if sample.images:
+            return self._with_images(sample)
         [ids] = self.encode_whole([sample.prompt])
         if self.max_length is None or len(ids) <= self.max_length:
             return EncodedPrompt(ids, cut=False)
@@ -64,6 +71,10 @@ class PromptEncoder:
         chats = iter(self.chats([prompt for prompt in prompts if not isinstance(prompt, str)]))
         return [next(plain if isinstance(prompt, str) else chats) or [self._start_id()] for prompt in prompts]
 
+    def length_with_images(self, sample: Sample) -> int:
+        """Uncut."""
+        return Prepared.of(sample, self._processor).added_length + len(self.chats([chat_with_images(sample)])[0])
+
     def surely_fits(self, prompt: Prompt) -> bool:
         """Whether the prompt is so short that it need not be tokenised to tell."""
         if self.max_length is None:
@@ -74,6 +85,26 @@ class PromptEncoder:
             return False
         roles = tuple(message["role"] for message in prompt)
         return self._overhead(roles) + sum(_most_tokens(message["content"]) for message in prompt) <= self.max_length
+
+    @cached_property
+    def _processor(self) -> Any:
+        if self._load_processor is None:
+            raise UsageError("A sample has images, and there is no processor to prepare them.")
+        processor = self._load_processor()
+        if not self.chats.template:
+            self.chats = ChatEncoder(self.tokenizer, self.chats.options | {"chat_template": processor.chat_template})
+        return processor
+
+    def _with_images(self, sample: Sample) -> EncodedPrompt:
+        images, chat = Prepared.of(sample, self._processor), chat_with_images(sample)
+        [ids] = self.chats([chat])
+        if self.max_length is None or len(ids) + images.added_length <= self.max_length:
+            return EncodedPrompt(images.into(ids), cut=False)
+        bare = len(self.chats([with_fields(chat, [""] * len(fields_of(chat)))])[0]) + images.added_length
+        if bare > self.max_length:
+            error = _no_room(f"The images of {named(sample)}, with the template, take", bare, self.max_length)
+            raise UsageError(f"{error} Or make images smaller with model.processor_args.")
+        return EncodedPrompt(images.into(self._cut_fields(chat, self.max_length - images.added_length)), cut=True)
 
     def _overhead(self, roles: tuple[str, ...] | None) -> int:
         """The most tokens that are added to a plain prompt, or to a chat between `roles`."""

@@ -4,6 +4,7 @@ import logging
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from rl4text.data.fields import Filled
@@ -11,6 +12,7 @@ from rl4text.data.rows import Row, is_chat, respell
 from rl4text.data.settings import DataSettings
 from rl4text.data.template import Template, placeholders
 from rl4text.errors import UsageError, suggestion
+from rl4text.settings import listed
 from rl4text.types import Message, Prompt, Sample
 
 logger = logging.getLogger(__name__)
@@ -24,15 +26,23 @@ def ground_truth_columns(settings: DataSettings) -> Sequence[str]:
     return [settings.ground_truth] if settings.ground_truth else USUAL_GROUND_TRUTHS
 
 
+def image_columns(settings: DataSettings) -> Sequence[str]:
+    return [settings.images] if isinstance(settings.images, str) else ["images", "image"] * settings.images
+
+
 def expected_columns(settings: DataSettings) -> list[str]:
     """The columns that mean something to us, the prompt's first."""
-    return [*(placeholders(settings.prompt) or [settings.prompt]), *ground_truth_columns(settings), *USUAL_COLUMNS]
+    prompt = placeholders(settings.prompt) or [settings.prompt]
+    return [*prompt, *ground_truth_columns(settings), *image_columns(settings), *USUAL_COLUMNS]
 
 
 class SampleMaker:
     """Makes the samples of one source. In a `table`, an empty cell is the only way to give no value."""
 
-    def __init__(self, settings: DataSettings, *, table: bool = False) -> None:
+    def __init__(self, settings: DataSettings, *, table: bool = False, folder: str = "") -> None:
+        self.folder = folder
+        """What the paths of images are relative to."""
+        self.image_columns: set[str] = set()
         self.settings = settings
         self.table = table
         self.prompt_column = settings.prompt
@@ -54,8 +64,9 @@ class SampleMaker:
         truth = self._ground_truth(meta, truth_column) if truth_column else None
         prompt = self.template.fill(meta) if self.template else meta.pop(self.prompt_column)
         prompt = self._as_chat(_checked(prompt, row))
+        images = self._images(meta) if self.image_columns else ()
         # An emptied dict keeps its table, and a new one has none.
-        return Sample(prompt, truth, meta=meta or {}, id=_own_id(meta.get("id"), default_id))
+        return Sample(prompt, truth, meta=meta or {}, id=_own_id(meta.get("id"), default_id), images=images)
 
     def adopt(self, sample: Sample, default_id: str | int) -> Sample:
         """A ready-made sample, to which only `chat` and `system` apply."""
@@ -73,6 +84,12 @@ class SampleMaker:
         has_system = len(messages) > 0 and messages[0]["role"] == "system"
         return messages if self.system is None or has_system else [self.system, *messages]
 
+    def _images(self, values: dict[str, Any]) -> tuple[Any, ...]:
+        """Takes them out of the row."""
+        cells = [values.pop(column, None) for column in sorted(self.image_columns)]
+        images = [image for cell in cells for image in listed(cell) if image is not None and image != ""]
+        return tuple(str(Path(self.folder, image).absolute()) if isinstance(image, str) else image for image in images)
+
     def _ground_truth(self, values: Mapping[str, Any], column: str) -> Any:
         """The value of a column or, after a dot, of a key inside one."""
         if column not in values:
@@ -89,6 +106,9 @@ class SampleMaker:
             self._check_template(Template(self.settings.prompt, names), row, self.first)
         elif self.settings.prompt not in names:
             raise _missing(row, self.settings.prompt, "data.prompt")
+        if isinstance(self.settings.images, str) and self.first.line == row.line and self.settings.images not in names:
+            raise _missing(row, self.settings.images, "data.images")
+        self.image_columns |= {*names} & {*image_columns(self.settings)} - {self.prompt_column}
         truths = (name for name in ground_truth_columns(self.settings) if {name, name.partition(".")[0]} & {*names})
         return tuple(names), next(truths, None)
 

@@ -116,6 +116,8 @@ class DataSettings(Section):
     map_args: dict[str, Any] = Field(default_factory=dict)
     prompt: Annotated[str, Field(min_length=1)] = "prompt"
     ground_truth: str | None = None
+    images: bool | Annotated[str, Field(min_length=1)] = True
+    """A column, or whether to take the usual ones."""
     merge_references: bool = False
     shuffle: bool = True
 

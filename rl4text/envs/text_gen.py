@@ -19,7 +19,7 @@ from rl4text.envs.tools import Toolbox, assistant_message
 from rl4text.envs.transcript import Transcript, shortened
 from rl4text.envs.turns import Rules
 from rl4text.errors import UsageError
-from rl4text.models.tokenizer import Vocabulary, tokenizer_from
+from rl4text.models.tokenizer import Vocabulary, is_processor, processor_from, tokenizer_from
 from rl4text.rewards.base import Reward
 from rl4text.rewards.load import load_reward
 from rl4text.rewards.scoring import Scorer, number
@@ -49,8 +49,10 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
     An observation's `input_ids` are the prompt, then the tokens so far, then padding, which `attention_mask` marks.
     `prompt_length` says where the prompt ends. The last `info` has `prompt`, `output`, `completion` and `score`.
 
-    `tokenizer` is a name, a folder or a Hugging Face tokenizer, and `reward_function` anything that `load_reward`
-    takes. A turn ends on the tokenizer's or its model's EOS ids, on `eos_token_ids`, or on a `stop` text. If it calls
+    `tokenizer` is a name, a folder, or a Hugging Face tokenizer or processor. Without the last, images go through the
+    processor of that name, loaded with `processor_args`. `reward_function` is anything that `load_reward` takes.
+
+    A turn ends on the tokenizer's or its model's EOS ids, on `eos_token_ids`, or on a `stop` text. If it calls
     `tools`, it gets their results, each within `tool_timeout` seconds and cut to `max_tool_output` tokens. Any other
     turn goes to `reply`, which by default ends the episode. So do `max_turns` turns, and `max_episode_length` tokens
     after the prompt, whoever wrote them.
@@ -71,6 +73,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         eos_token_ids: Iterable[int] = (),
         stop: str | Sequence[str] = (),
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        processor_args: Mapping[str, Any] | None = None,
         tools: Sequence[Any] = (),
         max_turns: int | None = None,
         max_tool_output: int = 256,
@@ -98,7 +101,11 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             raise UsageError(ONE_TURN_ONLY.format(name=self.tokenizer.name_or_path))
         self.chat_template_kwargs = kwargs = self._toolbox.described_in(chat_template_kwargs)
         self._encoder = PromptEncoder(
-            self.tokenizer, max_prompt_length, side=prompt_truncation_side, chat_template_kwargs=kwargs
+            self.tokenizer,
+            max_prompt_length,
+            side=prompt_truncation_side,
+            chat_template_kwargs=kwargs,
+            load_processor=functools.partial(processor_from, tokenizer, **processor_args or {}),
         )
         self._toolbox.warn_if_unreadable(self._encoder.chats)
         self.samples = [sample if isinstance(sample, Sample) else Sample(sample) for sample in samples]
@@ -265,6 +272,8 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
 
     def _encode(self, sample: Sample) -> list[int]:
         """Prompts are encoded once, up to as many as the environment has samples of its own."""
+        if sample.images:  # Their pixels would fill the memory.
+            return self._encoder(sample).ids
         key = repr(sample.prompt)
         ids = self._encoded.get(key) or self._encoder(sample).ids
         if len(self._encoded) < len(self.samples):
@@ -333,6 +342,8 @@ def _is_for_encoder_decoder(tokenizer_name: str) -> bool:
 def _open(tokenizer: Any) -> tuple[Any, Vocabulary]:
     if isinstance(tokenizer, str | os.PathLike):
         return _open_named(os.fspath(tokenizer))
+    if is_processor(tokenizer):
+        tokenizer = tokenizer.tokenizer
     if isinstance(tokenizer, Tokenizer):
         from transformers import PreTrainedTokenizerFast
 

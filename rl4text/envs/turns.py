@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rl4text.data.images import Pictured
 from rl4text.types import Completion, Sample, Score
 
 
@@ -25,9 +26,10 @@ class Start:
     prompt_ids: Sequence[int] | None = None
 
     def reset(self, env: Any) -> list[int]:
-        """Resets `env`, and returns the prompt's ids."""
+        """Resets `env`, and returns the prompt's ids, with any images that the environment prepared."""
         options = {"sample": self.sample, "prompt_ids": self.prompt_ids} if self.sample else None
-        return _ids_in(env.reset(seed=self.seed, options=options)[0])
+        ids, own = _ids_in(env.reset(seed=self.seed, options=options)[0]), env.unwrapped._prompt
+        return Pictured(ids, own.arrays) if isinstance(own, Pictured) else ids
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from rl4text.algorithms import distributed
+
 _SHOWN = {"reward": "reward/mean", "KL": "kl", "loss": "loss", "held-out": "eval/reward"}
 
 
+@distributed.first_only
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
@@ -22,9 +25,8 @@ def progress(done: int, total: int) -> Iterator[Callable[[Mapping[str, Any]], No
     """Yields what to call with each iteration's metrics. A terminal gets a bar, and a log or a notebook lines."""
     console, started = Console(stderr=True), time.monotonic()
     columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-    with Progress(
-        *columns, console=console, disable=console.is_jupyter or not console.is_terminal, redirect_stdout=False
-    ) as bar:
+    with_bar = console.is_terminal and not console.is_jupyter and distributed.is_first()
+    with Progress(*columns, console=console, disable=not with_bar, redirect_stdout=False) as bar:
         task = bar.add_task("", total=total, completed=done)
 
         def show(metrics: Mapping[str, Any]) -> None:

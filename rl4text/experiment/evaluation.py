@@ -1,12 +1,13 @@
 """How well the policy does on held-out samples. Every evaluation of a run has the same prompts and the same luck."""
 
+import functools
 import logging
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rl4text.algorithms import passes, schedules
+from rl4text.algorithms import distributed, passes, schedules
 from rl4text.algorithms.collect import Collector, demonstrations
 from rl4text.algorithms.rollouts import Rollouts
 from rl4text.algorithms.summary import Metrics, mean, mean_extras
@@ -33,15 +34,16 @@ class Evaluation:
         prompts = schedules.Prompts(samples, plan.encoder, shuffle=False) if samples else None
         self.starts = schedules.starts(prompts, range(len(samples) or own), seed, "eval")
         self.metrics = [(part, Scorer.of(stage.pool, part.reward, stage.timeout)) for part in plan.metrics.parts]
-        for _, scorer in self.metrics if self.starts else ():
+        for _, scorer in self.metrics if self.starts and distributed.is_first() else ():
             scorer.load()
 
     def __call__(self, collector: Collector) -> tuple[Metrics, Rollouts]:
-        rollouts, _ = collector.collect(self.starts, group_size=self.config.eval.n, sampling=self.config.eval_sampling)
+        n, sampling = self.config.eval.n, self.config.eval_sampling
+        rollouts, _ = distributed.collect(collector, self.starts, group_size=n, sampling=sampling)
         figures: Metrics = {}
         for prefix, rows in self._subsets(rollouts).items():
             subset = rollouts.select(rows)
-            found = self._rewards(subset) | self._metrics(subset)
+            found = self._rewards(subset) | distributed.from_first(functools.partial(self._metrics, subset))
             if self.plan.wants_reference_perplexity:
                 found[REFERENCE_PERPLEXITY] = self._reference_perplexity(collector, subset)
             figures |= {f"{prefix}/{name}": value for name, value in found.items()}
@@ -101,5 +103,6 @@ class Evaluation:
             return None
         policy = collector.policy
         shown = demonstrations(starts, policy, room_after(policy.lm.net.config, policy.max_prompt_length))
-        logp_BT = passes.logprobs_under(policy.lm, shown, 1.0, self.config.algorithm.micro_batch_size)
+        size = self.config.algorithm.micro_batch_size
+        logp_BT = distributed.column(shown, lambda own: passes.logprobs_under(policy.lm, own, 1.0, size))
         return math.exp(-logp_BT[shown.trained_BT].mean().item())

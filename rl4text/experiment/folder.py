@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock, Timeout
 
 from rl4text import storage
+from rl4text.algorithms import distributed
 from rl4text.errors import UsageError
 from rl4text.experiment import yaml_file
 from rl4text.settings import Key, SettingError
@@ -37,6 +38,8 @@ _MAY_CHANGE = {
 
 
 class RunFolder:
+    """Under torchrun the first rank holds the lock and writes. On the others, writing does nothing."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._metrics = path / "metrics.jsonl"
@@ -46,6 +49,12 @@ class RunFolder:
     @contextlib.contextmanager
     def claim(cls, output: str | None, name: str, *, resume: bool) -> Iterator["RunFolder"]:
         """Locks the folder. Without `output` it is the next free `runs/NAME[-N]`, or on resume the last used."""
+        with contextlib.ExitStack() as held:
+            yield cls(distributed.from_first(lambda: held.enter_context(cls._lock(output, name, resume))))
+
+    @classmethod
+    @contextlib.contextmanager
+    def _lock(cls, output: str | None, name: str, resume: bool) -> Iterator[Path]:
         for path in [Path(output)] if output else _default_paths(name, resume):
             try:
                 path.mkdir(parents=True, exist_ok=True)
@@ -55,9 +64,8 @@ class RunFolder:
             except OSError as error:
                 raise SettingError(["run", "output"], f"{{key}} {path} cannot be written: {error.strerror}.") from None
             with lock:
-                folder = cls(path)
-                folder.check_free(resume=resume)
-                yield folder
+                cls(path).check_free(resume=resume)
+                yield path
             return
         raise UsageError(f"{path} is in use by a run that is still going. Choose another run.output.")
 
@@ -67,20 +75,23 @@ class RunFolder:
         if self.last_saved is None and (self.path / "model").exists():
             raise UsageError(f"{self.path} has a trained model, but its checkpoints are gone, so it cannot be resumed.")
 
+    @distributed.first_only
     def check_config(self, config: Mapping[str, Any]) -> None:
         """Refuses a config that differs from the folder's in a way that would spoil the run."""
         if (self.path / "config.yaml").exists():
             saved, _ = yaml_file.read(self.path / "config.yaml")
-            for key, before, now in _differences(saved if isinstance(saved, dict) else {}, config, ()):
+            for key, before, now in differences(saved if isinstance(saved, dict) else {}, config):
                 names = [part for part in key if isinstance(part, str)]
                 if names[0] != "metrics" and (names[1:] or [""])[0] not in _MAY_CHANGE.get(names[0], "").split():
                     problem = f"was {before!r} in the run at {self.path}, and cannot become {now!r} on resume."
                     raise SettingError(key, f"{{key}} {problem} To start anew, choose another run.output.")
 
+    @distributed.first_only
     def write_config(self, config: Mapping[str, Any]) -> None:
         with storage.replacing(self.path / "config.yaml") as scratch:
             scratch.write_text(yaml_file.dump(config), encoding="utf-8")
 
+    @distributed.first_only
     def record(self, metrics: Mapping[str, Any]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(storage.json_line(metrics) + "\n")
@@ -96,11 +107,13 @@ class RunFolder:
         except ValueError as error:
             raise UsageError(f"{self._metrics} is damaged: {error}") from None
 
+    @distributed.first_only
     def amend(self, figures: Mapping[str, Any]) -> None:
         """Adds to the last step's metrics."""
         *earlier, last = self.history()
         self._rewrite([*earlier, last | dict(figures)])
 
+    @distributed.first_only
     def dump(self, kind: str, step: int, rollouts: "Rollouts") -> None:
         with storage.replacing(self.path / kind / f"{step}.jsonl") as scratch:
             scratch.write_text(
@@ -119,11 +132,13 @@ class RunFolder:
         """The first with the highest `eval/reward` since training began."""
         return None if self._best is None else self._best[1]
 
+    @distributed.first_only
     def prune(self) -> None:
         """Keeps the last checkpoint and the best."""
         for step in self._steps("checkpoints").keys() - {self.last_saved, self.best_step}:
             storage.remove(self.checkpoint(step))
 
+    @distributed.first_only
     def cut_back(self, step: int | None) -> None:
         """Forgets all that was written after `step`, or all of it, and whatever a kill left half done."""
         last = -1 if step is None else step
@@ -168,13 +183,14 @@ def _default_paths(name: str, resume: bool) -> Iterator[Path]:
     return iter([numbered(max(last, 1))]) if resume else map(numbered, itertools.count(last + 1))
 
 
-def _differences(before: Any, now: Any, key: Key) -> Iterator[tuple[Key, Any, Any]]:
+def differences(before: Any, now: Any, key: Key = ()) -> Iterator[tuple[Key, Any, Any]]:
+    """Each key at which two configs differ, with both its values."""
     if isinstance(before, Mapping) and isinstance(now, Mapping):
         for name in {**before, **now}:
-            yield from _differences(before.get(name), now.get(name), (*key, name))
+            yield from differences(before.get(name), now.get(name), (*key, name))
     elif isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
         for index, pair in enumerate(zip(before, now, strict=True)):
-            yield from _differences(*pair, (*key, index))
+            yield from differences(*pair, (*key, index))
     elif before != now:
         yield key, before, now
 

@@ -1,6 +1,7 @@
 """All that can be checked and prepared before any weights load."""
 
 import contextlib
+import copy
 import functools
 import hashlib
 import inspect
@@ -10,6 +11,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rl4text.data.images import digest as image_digest
 from rl4text.data.load import load_data
 from rl4text.data.prompts import PromptEncoder, fit
 from rl4text.environ import expand
@@ -17,7 +19,16 @@ from rl4text.envs.text_gen import ONE_TURN_ONLY, TextGenEnv, has_replies
 from rl4text.envs.tools import Tool, Toolbox
 from rl4text.errors import UsageError
 from rl4text.experiment.config import Config
-from rl4text.models.tokenizer import Vocabulary, check_context, load_config, load_tokenizer
+from rl4text.models.tokenizer import (
+    Vocabulary,
+    check_context,
+    is_processor,
+    load_config,
+    load_processor,
+    load_tokenizer,
+    processor_args,
+    sees_images,
+)
 from rl4text.rewards.base import Reward
 from rl4text.rewards.load import load_reward
 from rl4text.rewards.mixture import Mixture, RewardSettings
@@ -69,9 +80,14 @@ class Plan:
         with _at("env", "tools"):
             toolbox = Toolbox(config.env.tools, config.env.tool_timeout)
         self.chat_template_kwargs = toolbox.described_in(config.data.chat_template_kwargs)
-        side, kwargs = config.data.truncation_side, self.chat_template_kwargs
+        self.sees_images = sees_images(model_config)
+        self._check_images([data.train, *data.eval.values()], model_config)
         self.encoder = PromptEncoder(
-            self.tokenizer, config.env.max_prompt_length, side=side, chat_template_kwargs=kwargs
+            self.tokenizer,
+            config.env.max_prompt_length,
+            side=config.data.truncation_side,
+            chat_template_kwargs=self.chat_template_kwargs,
+            load_processor=functools.partial(load_processor, config.model),
         )
         self.cuts: list[str] = []
         self.train = self._fit(self._with_references(data.train), "training")
@@ -101,12 +117,14 @@ class Plan:
         for start in range(0, len(self.train), 10_000):
             rows = [(sample.prompt, sample.ground_truth, sample.meta) for sample in self.train[start : start + 10_000]]
             digest.update(json.dumps(rows, skipkeys=True, default=lambda value: type(value).__name__).encode())
+        for sample in self.train:
+            digest.update(image_digest(sample.images, movable=True).encode())
         return digest.hexdigest()
 
     def env_fns(self) -> list[Callable[[], TextGenEnv]]:
         config, plain = self.config, self.env_class is TextGenEnv and not self.config.env.tools
         kwargs = {
-            "tokenizer": Vocabulary.of(self.tokenizer) if plain else self.tokenizer,
+            **({"tokenizer": Vocabulary.of(self.tokenizer)} if plain else self._what_encodes()),
             "reward_function": self.reward if config.rewards else load_reward(_nothing_more),
             "max_prompt_length": config.env.max_prompt_length,
             "max_episode_length": config.env.max_episode_length,
@@ -125,6 +143,28 @@ class Plan:
     @property
     def env_makes_samples(self) -> bool:
         return self.env_class is not TextGenEnv
+
+    def _what_encodes(self) -> dict[str, Any]:
+        """For an environment that may encode prompts of its own."""
+        if is_processor(given := self.config.model.tokenizer):
+            processor = copy.copy(given)
+            processor.tokenizer = self.tokenizer
+            return {"tokenizer": processor}
+        args = processor_args(self.config.model)
+        return {"tokenizer": self.tokenizer} | ({"processor_args": args} if args and self.sees_images else {})
+
+    def _check_images(self, sets: list[list[Sample]], model_config: Any) -> None:
+        if self.sees_images and not model_config.is_encoder_decoder:
+            return
+        if sample := next((sample for samples in sets for sample in samples if sample.images), None):
+            name = model_config.name_or_path or model_config.model_type
+            problem = (
+                "is an encoder-decoder model, which cannot have them"
+                if model_config.is_encoder_decoder
+                else "takes none"
+            )
+            advice = "Use a causal vision-language model, or leave them out by setting {key} to false."
+            raise SettingError(["data", "images"], f"Sample {sample.id} has images, and {name} {problem}. {advice}")
 
     def _env_class(self) -> type[TextGenEnv]:
         settings = self.config.env

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from huggingface_hub.utils import enable_progress_bars
@@ -12,9 +12,8 @@ from stable_baselines3.common.logger import Logger, configure
 from transformers.utils import logging as transformers_logging
 
 from rl4text import storage
-from rl4text.algorithms import checkpoint
+from rl4text.algorithms import checkpoint, distributed
 from rl4text.algorithms.collect import Collector
-from rl4text.algorithms.learner import Batch
 from rl4text.algorithms.named import A2C, GRPO, NLPO, PPO
 from rl4text.algorithms.policy import TextPolicy
 from rl4text.algorithms.schedules import Prompts
@@ -38,7 +37,9 @@ def workers(plan: Plan) -> Iterator[TextVecEnv]:
     """The environments, with their rewards loaded."""
     transformers_logging.disable_progress_bar()
     enable_progress_bars()  # Downloads keep theirs.
-    env = TextVecEnv(plan.env_fns(), **plan.config.env.for_workers)
+    settings = plan.config.env.for_workers
+    settings["n_workers"] = distributed.workers_here(settings["n_workers"])
+    env = TextVecEnv(plan.env_fns(), **settings)
     with contextlib.closing(env):
         for scorer in filter(None, dict.fromkeys(env._stage.scorers())):
             scorer.load()
@@ -46,7 +47,8 @@ def workers(plan: Plan) -> Iterator[TextVecEnv]:
 
 
 def evaluate(plan: Plan) -> Metrics:
-    with workers(plan) as env:
+    distributed.refuse_ray(plan.config.env.backend)
+    with distributed.joined(), workers(plan) as env:
         evaluation = Evaluation(plan, env._stage)
         if not evaluation.starts:
             raise SettingError(["data", "eval"], "{key} or data.eval_size is required for evaluation.")
@@ -57,14 +59,18 @@ def evaluate(plan: Plan) -> Metrics:
 
 
 class Session:
+    """Under torchrun every rank runs this loop. The first alone has the callbacks, and writes."""
+
     def __init__(self, plan: Plan, env: TextVecEnv, folder: RunFolder) -> None:
         self.plan, self.run, self.folder, self.total = plan, plan.config.run, folder, plan.iterations
-        self.callbacks = [_callback(index, settings) for index, settings in enumerate(self.run.callbacks)]
+        callbacks = self.run.callbacks if distributed.is_first() else []
+        self.callbacks = [_callback(index, settings) for index, settings in enumerate(callbacks)]
         self.evaluation = Evaluation(plan, env._stage)
         self.trainer = _trainer(plan, env)
-        self._saveable = False
-        if folder.last_saved is not None:
-            self._restore(folder.last_saved)
+        self._resumed_at = distributed.from_first(lambda: folder.last_saved)
+        self._saveable = False  # Whether the weights are those of the last step in the folder's metrics.
+        if self._resumed_at is not None:
+            self._restore(self._resumed_at)
 
     @property
     def step(self) -> int:
@@ -72,48 +78,55 @@ class Session:
 
     def train(self) -> None:
         """However the run ends, the last whole iteration is saved."""
-        self.folder.cut_back(self.folder.last_saved)
-        self.trainer.set_logger(self._logger())
-        tokens = (self.total - self.step) * self.plan.config.env.n_envs * self.plan.config.env.max_episode_length
-        _, callback = self.trainer._begin(tokens, self.callbacks, False, "")
-        callback.on_training_start({"self": self.trainer, "total_timesteps": tokens}, {})
+        callback = self._begin()
         with Signals() as signals, contextlib.closing(self.trainer.logger):
             try:
-                self._loop(callback, signals)
+                with display.progress(self.step, self.total) as show:
+                    self._loop(callback, signals, show)
             finally:
                 if self._saveable:
                     with signals.held():
                         self._save()
-                        if self.step > 0:
-                            self._write_model()
+                        self._write_model()
                 callback.on_training_end()
 
-    def _loop(self, callback: BaseCallback, signals: Signals) -> None:
-        with display.progress(self.step, self.total) as show:
-            if self.folder.last_saved is None and self.evaluation.starts:
-                show(self._finish({**dict.fromkeys(CORE), "step": 0}))
-            self._saveable = True
-            while self.step < self.total:
-                self.trainer._update_current_progress_remaining(self.step, self.total)
-                batch = self.trainer._gather(callback, self.total)
-                self._check(batch)
-                with signals.held():
-                    if not self.trainer._report_steps(batch, callback):
-                        self.folder.cut_back(self.step)
-                        break
-                    self._saveable = False
-                    show(self._finish(self.trainer._improve(batch, self.step, self.total)))
-                    if self.folder.best_step == self.step or self._due(self.run.save_every):
-                        self._save()
-        if self.evaluation.starts and "eval/reward" not in self.folder.history()[-1]:  # It was stopped early.
-            self.folder.amend(self._evaluate())
+    def _loop(self, callback: BaseCallback, signals: Signals, show: Callable[[Metrics], None]) -> None:
+        trainer, folder = self.trainer, self.folder
+        if self._resumed_at is None and self.evaluation.starts:
+            show(self._evaluate_and_record({**dict.fromkeys(CORE), "step": 0}))
+        self._saveable = True
 
-    def _check(self, batch: Batch) -> None:
-        if self.run.dump_rollouts and self.plan.config.algorithm.id != "sft":
-            self.folder.dump("rollouts", self.step + 1, batch.sampled)
-        self.trainer._failures.check(batch.sampled)
+        while self.step < self.total:
+            trainer._update_current_progress_remaining(self.step, self.total)
+            batch = trainer._gather(callback, self.total)  # Samples and scores.
+            if self.run.dump_rollouts and trainer.algorithm.id != "sft":
+                folder.dump("rollouts", self.step + 1, batch.sampled)
+            trainer._failures.check(batch.sampled)
 
-    def _finish(self, metrics: Metrics) -> Metrics:
+            with signals.held():
+                # No rank passes this before all hold their signals, so all make the update or none does.
+                if not all(distributed.gather(trainer._report_steps(batch, callback))):
+                    folder.cut_back(self.step)
+                    break
+                self._saveable = False
+                metrics = trainer._improve(batch, self.step, self.total)  # Computes advantages and updates.
+                show(self._evaluate_and_record(metrics))
+                if self._due(self.run.save_every) or folder.best_step == self.step:
+                    self._save()
+
+        if distributed.from_first(lambda: bool(self.evaluation.starts) and "eval/reward" not in folder.history()[-1]):
+            folder.amend(self._evaluate())  # The run was stopped early.
+
+    def _begin(self) -> BaseCallback:
+        """Readies the folder and the trainer, and returns the callbacks as one."""
+        self.folder.cut_back(self._resumed_at)
+        self.trainer.set_logger(self._logger())
+        tokens = (self.total - self.step) * self.plan.config.env.n_envs * self.plan.config.env.max_episode_length
+        _, callback = self.trainer._begin(tokens, self.callbacks, False, "")
+        callback.on_training_start({"self": self.trainer, "total_timesteps": tokens}, {})
+        return callback
+
+    def _evaluate_and_record(self, metrics: Metrics) -> Metrics:
         """Evaluates if it is time to, and records the step, also if that evaluation fails."""
         try:
             if self.evaluation.starts and (self.step == 0 or self._due(self.run.eval_every)):
@@ -132,6 +145,7 @@ class Session:
     def _due(self, every: int) -> bool:
         return self.step == self.total or (every > 0 and self.step % every == 0)
 
+    @distributed.first_only
     def _save(self) -> None:
         if self.folder.last_saved != self.step:
             self._saveable = False  # If this fails, trying again on the way out would only hide why.
@@ -139,7 +153,10 @@ class Session:
             self._saveable = True
             self.folder.prune()
 
+    @distributed.first_only
     def _write_model(self) -> None:
+        if self.step == 0:
+            return
         policy = self.trainer.policy
         with storage.replacing(self.folder.path / "model") as scratch:
             policy.save_pretrained(scratch)
@@ -163,7 +180,11 @@ class Session:
     def _logger(self) -> Logger:
         if self.run.tensorboard:
             require("tensorboard", "tensorboard")
-        if self.run.tensorboard is False or importlib.util.find_spec("tensorboard") is None:
+        if (
+            self.run.tensorboard is False
+            or not distributed.is_first()
+            or importlib.util.find_spec("tensorboard") is None
+        ):
             return Logger(None, [])
         self.trainer.tensorboard_log = str(self.folder.path / "tensorboard")
         return configure(self.trainer.tensorboard_log, ["tensorboard"])
@@ -180,6 +201,7 @@ def _trainer(plan: Plan, env: TextVecEnv) -> Trainer:
         seed=config.run.seed,
         **config.algorithm.applicable(),
     )
+    distributed.copy_from_first(trainer._learner.parameters())  # A script may have given each rank other random ones.
     trainer.policy.chat_template_kwargs = config.data.chat_template_kwargs
     trainer._prompts = Prompts(plan.train, plan.encoder, config.data.shuffle) if plan.train else None
     trainer._notes = {"samples": plan.fingerprint}

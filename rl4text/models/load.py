@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from rl4text.environ import expand
 from rl4text.errors import UsageError, suggestion
@@ -15,7 +15,7 @@ from rl4text.imports import require
 from rl4text.models import fast
 from rl4text.models.lm import LanguageModel
 from rl4text.models.settings import ModelSettings
-from rl4text.models.tokenizer import explained, load_config
+from rl4text.models.tokenizer import explained, load_config, sees_images
 from rl4text.settings import SettingError
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -41,7 +41,9 @@ def load_model(settings: ModelSettings, device: torch.device) -> LanguageModel:
 
 
 def auto_class_for(config: Any) -> Any:
-    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    return AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
 
 
 def choose_device(name: str) -> torch.device:

@@ -10,7 +10,8 @@ from transformers import GenerationConfig
 
 from rl4text.errors import RunError
 from rl4text.models.fast import thin_products
-from rl4text.models.lm import Ids, LanguageModel
+from rl4text.models.inputs import Ids, image_inputs, pad
+from rl4text.models.lm import LanguageModel
 from rl4text.models.logprobs import entropy, log_distribution
 from rl4text.models.settings import EvalSampling, Sampling
 from rl4text.models.tokenizer import Vocabulary
@@ -122,8 +123,8 @@ class Sampler:
         """Beam search, by transformers."""
         assert isinstance(self.settings, EvalSampling)
         net: Any = self.model.net.get_base_model() if self.model.has_adapter else self.model.net
-        ids, mask = self.model.pad(prompts, "right" if self.model.encoder_decoder else "left")
-        start = {"decoder_input_ids": self.model._decoder_start(len(ids))} if self.model.encoder_decoder else {}
+        ids, mask = pad(prompts, "right" if self.model.encoder_decoder else "left", self.model.device)
+        start = {"decoder_input_ids": self.model.decoder_start(len(ids))} if self.model.encoder_decoder else {}
         config = GenerationConfig(
             num_beams=self.settings.num_beams,
             length_penalty=self.settings.length_penalty,
@@ -131,12 +132,15 @@ class Sampler:
             max_new_tokens=max(budgets),
             eos_token_id=sorted(self.vocabulary.eos_ids) or None,
             pad_token_id=self.vocabulary.pad_id,
-            decoder_start_token_id=int(self.model._decoder_start(1)[0, 0]),
-            suppress_tokens=list(range(self.vocabulary.size, self.model.vocabulary_size)) or None,
+            decoder_start_token_id=int(self.model.decoder_start(1)[0, 0]),
+            suppress_tokens=[*range(self.vocabulary.size, self.model.vocabulary_size), *self.vocabulary.image_ids]
+            or None,
         )
         own, net.generation_config = net.generation_config, config  # Or its defaults would fill in the rest.
         try:
-            found = net.generate(input_ids=ids, attention_mask=mask, **start)
+            found = net.generate(
+                input_ids=ids, attention_mask=mask, **start, **image_inputs(prompts, "left", ids.device)
+            )
         finally:
             net.generation_config = own
         rows = found[:, start.get("decoder_input_ids", ids).shape[1] :].tolist()
@@ -159,8 +163,10 @@ def pick(logp_BV: Tensor, settings: Sampling, vocabulary: Vocabulary, too_short_
 
 
 def _eligible(logits_BV: Tensor, settings: Sampling, vocabulary: Vocabulary, too_short_B: Tensor) -> Tensor:
-    """Without the ids past the tokenizer's, or an EOS that would come too early."""
+    """Without the ids past the tokenizer's, those that stand for pixels, or an EOS that would come too early."""
     logits_BV = logits_BV[:, : vocabulary.size]
+    if vocabulary.image_ids:
+        logits_BV = logits_BV.index_fill(1, torch.tensor(vocabulary.image_ids, device=logits_BV.device), -torch.inf)
     if settings.min_new_tokens:
         eos = [id for id in vocabulary.eos_ids if id < logits_BV.shape[1]]
         logits_BV = logits_BV.clone()

@@ -16,6 +16,7 @@ class ModelSettings(Section):
     tokenizer: Any = None
     chat_template: str | None = None
     eos_token: str | None = None
+    processor_args: dict[str, Any] = {}
     critic: Literal["shared", "separate"] | None = None
     lora: dict[str, Any] | None = None
     adapter: str | None = None

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +14,7 @@ from tokenizers import Tokenizer
 
 from rl4text.environ import expand
 from rl4text.errors import UsageError
+from rl4text.imports import require
 from rl4text.models.settings import ModelSettings
 from rl4text.settings import SettingError, listed
 
@@ -29,6 +32,8 @@ class Vocabulary:
     special_ids: frozenset[int] = field(repr=False)
     stop: tuple[str, ...] = ()
     """Texts that end a turn, and stay in it."""
+    image_ids: tuple[int, ...] = ()
+    """Tokens that stand for pixels, and so are never sampled."""
 
     @classmethod
     def of(cls, tokenizer: Any) -> Self:
@@ -78,14 +83,13 @@ def load_config(settings: ModelSettings) -> Any:
 
 def load_tokenizer(settings: ModelSettings) -> Any:
     """With the settings' overrides. None for a loaded model that does not say where its tokenizer is."""
-    named = isinstance(settings.name, str)
-    source = settings.tokenizer or (settings.name if named else settings.name.name_or_path)
+    source, args = _source(settings)
     if source == "":
         return None
     if isinstance(source, str):
-        args = {key: expand(settings.args[key]) for key in _HUB_ARGS if key in settings.args}
-        tokenizer = tokenizer_from(source, **({} if settings.tokenizer else args))
+        tokenizer = tokenizer_from(source, **args)
     else:
+        source = source.tokenizer if is_processor(source) else source
         tokenizer = copy.deepcopy(source) if settings.chat_template or settings.eos_token else source
     if settings.chat_template is not None:
         tokenizer.chat_template = _chat_template(settings.chat_template)
@@ -94,6 +98,46 @@ def load_tokenizer(settings: ModelSettings) -> Any:
             raise UsageError(f"model.eos_token {settings.eos_token!r} is not one token of this tokenizer.")
         tokenizer.eos_token = settings.eos_token
     return tokenizer
+
+
+def load_processor(settings: ModelSettings) -> Any:
+    """What prepares the model's images."""
+    return processor_from(_source(settings)[0], **processor_args(settings))
+
+
+def processor_args(settings: ModelSettings) -> dict[str, Any]:
+    return _source(settings)[1] | settings.processor_args
+
+
+def processor_from(source: Any, **args: Any) -> Any:
+    """From a name, a folder, a processor, or a tokenizer that knows where it was loaded from."""
+    if is_processor(source):
+        return source
+    name = os.fspath(getattr(source, "name_or_path", source))
+    if not name:
+        raise UsageError("A sample has images, so give the model's processor in place of its tokenizer.")
+    return _named_processor(name, json.dumps(args, default=os.fspath))
+
+
+@functools.lru_cache(maxsize=1)
+def _named_processor(name: str, args: str) -> Any:
+    """A process's environments share one."""
+    require("PIL", "vision")
+    from transformers import AutoProcessor
+
+    with explained("processor", name):
+        processor = AutoProcessor.from_pretrained(name, **json.loads(args))
+    if not is_processor(processor):
+        raise UsageError(f"A sample has images, and {name} takes none. To leave them out, set data.images to false.")
+    return processor
+
+
+def is_processor(value: Any) -> bool:
+    return hasattr(value, "image_processor")
+
+
+def sees_images(config: Any) -> bool:
+    return hasattr(config, "vision_config")
 
 
 def tokenizer_from(source: str | os.PathLike[str], **args: Any) -> Any:
@@ -134,6 +178,14 @@ def explained(what: str, name: object) -> Iterator[None]:
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(f"Cannot load the {what} {name}, as a folder or from the Hugging Face hub: {reason}") from None
+
+
+def _source(settings: ModelSettings) -> tuple[Any, dict[str, Any]]:
+    """Where the tokenizer and the processor come from, and the hub's arguments for them."""
+    if settings.tokenizer:
+        return settings.tokenizer, {}
+    name = settings.name if isinstance(settings.name, str) else settings.name.name_or_path
+    return name, {key: expand(settings.args[key]) for key in _HUB_ARGS if key in settings.args}
 
 
 def _generation_eos_ids(name: str) -> list[int | None]:

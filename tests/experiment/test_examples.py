@@ -25,7 +25,11 @@ SMALL = ["env.n_envs=8", "env.n_workers=0", "env.max_prompt_length=56", "env.max
 
 
 def test_every_config_is_tried():
-    assert {path.stem for path in ROOT.glob("configs/*.yaml")} == {*LOCAL, "rl4lms-increasing-numbers"}
+    assert {path.stem for path in ROOT.glob("configs/*.yaml")} == {
+        *LOCAL,
+        "rl4lms-increasing-numbers",
+        "image-questions",
+    }
 
 
 @pytest.mark.parametrize("name", LOCAL)

@@ -4,6 +4,8 @@ import copy
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from rl4text.models import fast, logprobs
 from rl4text.models.load import load_model
@@ -61,14 +63,32 @@ def test_decoding_follows_the_plain_pass_as_rows_drop_out(architecture, monkeypa
 def test_shortcuts_are_taken_where_they_fit_and_only_there():
     models = {architecture: load(tiny.model(architecture)) for architecture in EVERY}
     assert all(models[name].cached for name in [*tiny.ARCHITECTURES, "bart"])
-    assert all(models[name].shares_prompts for name in ("gpt2", "llama", "qwen", "gemma"))
-    assert not (models["gpt1"].cached or models["mamba"].shares_prompts or models["gemma"].bare_head)
+    assert all(models[name].shares(SHARED) for name in ("gpt2", "llama", "qwen", "gemma"))
+    assert all(models[name].packs for name in ("gpt2", "llama", "qwen"))
+    assert not (models["gpt1"].cached or models["mamba"].shares(SHARED) or models["gemma"].bare_head)
     assert models["llama"].bare_head
 
 
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "window"])
+@settings(max_examples=15)
+@given(rows=st.lists(st.tuples(st.sampled_from(DISTINCT), st.integers(1, 6)), min_size=1, max_size=7))
+def test_a_packed_row_holds_each_token_once_and_gives_the_plain_results(architecture, rows):
+    windowed = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+    net = tiny.model("qwen", **windowed) if architecture == "window" else tiny.model(architecture)
+    plain, model, seen = copy.deepcopy(net).eval(), load(net), []
+    net.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0].numel()))
+    prompts, lengths = zip(*rows, strict=True)
+    tokens = TOKENS[torch.arange(len(rows)) % 3]
+    found = model.logits(model.hidden(prompts, tokens, lengths)[torch.arange(6) < torch.tensor(lengths)[:, None]])
+    expected = torch.cat([tiny.plain_logits(plain, p, t[:n]) for (p, n), t in zip(rows, tokens.tolist(), strict=True)])
+    assert seen == [sum(map(len, set(map(tuple, prompts)))) + sum(lengths) - len(rows)]
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(gradients(net, found.mean()), gradients(plain, expected.mean()), atol=1e-5, rtol=1e-3)
+
+
 @pytest.mark.parametrize("architecture", ["llama", "t5"])
-def test_a_shared_prompt_is_computed_once(architecture):
-    model, seen = load(tiny.model(architecture)), []
+def test_a_shared_prompt_is_computed_once_without_packing_too(architecture):
+    model, seen = load(tiny.model(architecture, attn_implementation="eager")), []
     embeddings = model.net.get_encoder().embed_tokens if architecture == "t5" else model.net.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, args: seen.append(tuple(args[0].shape)))
     prompts = [[5, 6, 7, 8, 9, 10, 11]] * 3
