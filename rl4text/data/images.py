@@ -60,7 +60,7 @@ class Prepared:
         arrays = dict(processor(text=[text], images=[images], add_special_tokens=False, return_tensors="np"))
         arrays.pop("attention_mask", None)
         marks = {name: arrays.pop(name)[0] for name in list(arrays) if name.endswith(("input_ids", "type_ids"))}
-        seams = [-1, *np.flatnonzero(marks["input_ids"] == tokenizer.eos_token_id), None]
+        seams = [-1, *np.flatnonzero(marks["input_ids"] == tokenizer.eos_token_id), len(marks["input_ids"])]
         parts = [slice(seams[index] + 1, seams[index + 1]) for index in range(len(images))]
         tokens = [{name: row[part].tolist() for name, row in marks.items()} for part in parts]
         return cls(tokenizer.convert_tokens_to_ids(processor.image_token), tokens, arrays)
@@ -107,7 +107,8 @@ def digest(images: Sequence[Any], *, movable: bool = False) -> str:
     found = hashlib.sha256()
     for source in map(_source, images):
         source = Path(source).name if movable and isinstance(source, str | os.PathLike) else source
-        data = source if isinstance(source, bytes) else getattr(source, "tobytes", lambda: os.fsencode(source))()
+        data = source.tobytes() if hasattr(source, "tobytes") else source
+        data = data if isinstance(data, bytes) else str(data).encode(errors="replace")
         found.update(hashlib.sha256(data).digest())
     return found.hexdigest() if images else ""
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from rl4text.data.images import open_images
 from rl4text.errors import UsageError, suggestion
 from rl4text.types import Sample
 
@@ -13,7 +12,7 @@ if TYPE_CHECKING:
 
 MAX_CHECKED = 1000
 MAX_CHECKED_CHARACTERS = 2_000_000
-MAX_CHECKED_WITH_IMAGES = 32
+MAX_CHECKED_WITH_IMAGES = 8
 BATCH_SIZE = 256
 
 
@@ -28,9 +27,7 @@ def fit(samples: list[Sample], encoder: "PromptEncoder", overlong: str) -> Fitte
     """Applies `truncate`, `drop` or `error`. The first changes nothing, and only counts on an even sample."""
     match overlong:
         case "truncate":
-            pictured = [sample for sample in samples if sample.images]
-            for sample in pictured:
-                open_images(sample, header_only=True)
+            pictured = any(sample.images for sample in samples)
             checked = _even_sample(_spread(samples, MAX_CHECKED_WITH_IMAGES) if pictured else samples)
             long = [index for index, _ in _too_long(checked, encoder)]
             for index in long if pictured else long[:1]:

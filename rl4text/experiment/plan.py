@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rl4text.data.images import digest as image_digest
+from rl4text.data.images import open_images
 from rl4text.data.load import load_data
 from rl4text.data.prompts import PromptEncoder, fit
 from rl4text.environ import expand
@@ -154,9 +155,10 @@ class Plan:
         return {"tokenizer": self.tokenizer} | ({"processor_args": args} if args and self.sees_images else {})
 
     def _check_images(self, sets: list[list[Sample]], model_config: Any) -> None:
-        if self.sees_images and not model_config.is_encoder_decoder:
-            return
-        if sample := next((sample for samples in sets for sample in samples if sample.images), None):
+        for sample in (sample for samples in sets for sample in samples if sample.images):
+            if self.sees_images and not model_config.is_encoder_decoder:
+                open_images(sample, header_only=True)
+                continue
             name = model_config.name_or_path or model_config.model_type
             problem = (
                 "is an encoder-decoder model, which cannot have them"

@@ -33,7 +33,7 @@ def image_inputs(prompts: Sequence[Ids], side: Side, device: torch.device) -> di
     inputs = {}
     for name in dict.fromkeys(name for arrays in each for name in arrays):
         if name.endswith("type_ids"):  # These mark tokens, and 0 is text.
-            marks = [arrays[name][0].tolist() if name in arrays else [] for arrays in each]
+            marks: list[list[int]] = [arrays[name][0].tolist() if name in arrays else [] for arrays in each]
             rows = [row + [0] * (len(prompt) - len(row)) for row, prompt in zip(marks, prompts, strict=True)]
             inputs[name] = pad(rows, side, device)[0]
         else:

@@ -87,11 +87,12 @@ def test_smolvlm_gives_the_plain_log_probabilities():
 def test_a_groups_image_is_prepared_once_and_seen_once_a_pass(monkeypatch):
     net, processor = tiny_vision.smolvlm()
     trainer = trainer_for(net, processor, [Sample("a", images=[noise(n)]) for n in range(4)])
+    _, callback = trainer._begin(1, None, False, "")
     prepared, seen, prepare = [], [], Prepared._by
     monkeypatch.setattr(Prepared, "_latest", None)
     monkeypatch.setattr(Prepared, "_by", lambda *args: prepared.append(1) or prepare(*args))
     net.model.vision_model.embeddings.patch_embedding.register_forward_pre_hook(lambda _, x: seen.append(len(x[0])))
-    passes.trained_states(trainer.policy.lm, tiny.gather(trainer).sampled)
+    passes.trained_states(trainer.policy.lm, trainer._gather(callback, 1).sampled)
     assert (len(prepared), seen) == (4, [4, 4])
 
 

@@ -48,7 +48,6 @@ def test_a_tiny_model_learns_what_only_the_image_can_tell(vision_folder, project
         run={"iterations": 40, "eval_every": 0, "save_every": 0, "output": project.out, "tensorboard": False},
     )
     history = project.read("metrics.jsonl")
-    print(history[0]["eval/reward"], history[-1]["eval/reward"])
     # Every prompt is the same, so a blind model is right half of the time at best.
     assert history[0]["eval/reward"] < 0.2 and history[-1]["eval/reward"] > 0.9
 
