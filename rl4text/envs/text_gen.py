@@ -14,10 +14,11 @@ import numpy as np
 from gymnasium import spaces
 from tokenizers import Tokenizer
 
+from rl4text.data.images import Pictured
 from rl4text.data.prompts import PromptEncoder, fit
 from rl4text.envs.tools import Toolbox, assistant_message
 from rl4text.envs.transcript import Transcript, shortened
-from rl4text.envs.turns import Rules
+from rl4text.envs.turns import PIXELS, Rules
 from rl4text.errors import UsageError
 from rl4text.models.tokenizer import Vocabulary, is_processor, processor_from, tokenizer_from
 from rl4text.rewards.base import Reward
@@ -154,7 +155,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self._prompt_length = np.array([self._end], np.int64)
         self._shaped = self.reward_function._has_per_token()
         self._over = self._ended = False
-        return self._observe(), {}
+        return self._observe(), {PIXELS: self._prompt.arrays} if isinstance(self._prompt, Pictured) else {}
 
     def step(self, action: int) -> Step:
         if self._over:

@@ -9,6 +9,9 @@ import numpy as np
 from rl4text.data.images import Pictured
 from rl4text.types import Completion, Sample, Score
 
+PIXELS = "_pixels"
+"""Where `reset`'s info has what the processor made of the prompt's images."""
+
 
 @dataclass(frozen=True)
 class Rules:
@@ -28,8 +31,8 @@ class Start:
     def reset(self, env: Any) -> list[int]:
         """Resets `env`, and returns the prompt's ids, with any images that the environment prepared."""
         options = {"sample": self.sample, "prompt_ids": self.prompt_ids} if self.sample else None
-        ids, own = _ids_in(env.reset(seed=self.seed, options=options)[0]), env.unwrapped._prompt
-        return Pictured(ids, own.arrays) if isinstance(own, Pictured) else ids
+        observation, info = env.reset(seed=self.seed, options=options)
+        return Pictured(_ids_in(observation), info[PIXELS]) if PIXELS in info else _ids_in(observation)
 
 
 @dataclass(frozen=True)
