@@ -21,9 +21,8 @@ lint: .venv/dev
 
 bench: .venv/dev
 	$(BIN)/python benchmarks/env_step.py
-	$(BIN)/python benchmarks/reward_pool.py
-	$(BIN)/python benchmarks/training.py ppo-sentiment
-	$(BIN)/python benchmarks/training.py grpo-gsm8k
+	$(LOOPBACK_ONLY) $(BIN)/python benchmarks/reward_pool.py ray
+	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/scale.py
 
 .venv/core: setup.cfg

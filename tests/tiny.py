@@ -57,6 +57,8 @@ def model(architecture="gpt2", seed=0, **overrides):
         ),
         "llama": (hf.LlamaConfig, attention),
         "qwen": (hf.Qwen3Config, {**attention, "head_dim": 8}),
+        "qwen2": (hf.Qwen2Config, attention),
+        "mistral": (hf.MistralConfig, {**attention, "sliding_window": 3}),
         "gemma": (hf.Gemma2Config, {**attention, "head_dim": 8, "sliding_window": 3, "final_logit_softcapping": 1.5}),
         "mamba": (hf.MambaConfig, {**sizes, "state_size": 4}),
         "gpt1": (hf.OpenAIGPTConfig, {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 64}),

@@ -107,7 +107,8 @@ class Collector:
     def _start(self, starts: Sequence[Start]) -> list[list[int]]:
         """Each one's prompt. Pixels stay out of the workers, and a group's rows have the same ones, to compute once."""
         bare = [replace(start, prompt_ids=start.prompt_ids and list(start.prompt_ids)) for start in starts]
-        prompts, pictured = self.stage.start(bare), {}
+        prompts = self.stage.start(bare)
+        pictured: dict[int, Pictured] = {}
         for row, start in enumerate(starts):
             if isinstance(source := start.prompt_ids or prompts[row], Pictured):
                 prompts[row] = Pictured(prompts[row], pictured.setdefault(id(start), source).arrays)

@@ -48,9 +48,10 @@ class Update:
         totals = dict.fromkeys(self._statistics(), 0.0)
         for rows in passes.micro_batches(own, algorithm.micro_batch_size, model):
             part = own.select(rows).to(model.device)
-            terms = self._terms(part, only_update)
-            loss = aggregation.share(terms.pop("loss"), part.trained_BT)
-            loss.backward()
+            with model.learning(), (self.policy.critic or model).learning():
+                terms = self._terms(part, only_update)
+                loss = aggregation.share(terms.pop("loss"), part.trained_BT)
+                loss.backward()
             totals["loss"] += loss.item()
             for name, term_BT in terms.items():
                 totals[name] += term_BT[part.trained_BT].sum().item() / int(needed.trained_BT.sum())

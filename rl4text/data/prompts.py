@@ -100,7 +100,7 @@ class PromptEncoder:
         [ids] = self.chats([chat])
         if self.max_length is None or len(ids) + images.added_length <= self.max_length:
             return EncodedPrompt(images.into(ids), cut=False)
-        bare = len(self.chats([with_fields(chat, [""] * len(fields_of(chat)))])[0]) + images.added_length
+        bare = len(self.encode_whole([with_fields(chat, [""] * len(fields_of(chat)))])[0]) + images.added_length
         if bare > self.max_length:
             error = _no_room(f"The images of {named(sample)}, with the template, take", bare, self.max_length)
             raise UsageError(f"{error} Or make images smaller with model.processor_args.")

@@ -20,6 +20,9 @@ _CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else 
 class CachedDecoding:
     """With the model's own KV cache. Rows with one prompt compute it once."""
 
+    hidden_BH: Tensor
+    logits_BV: Tensor
+
     def __init__(
         self, model: "LanguageModel", prompts: Sequence[Ids], into_head: Callable[[Tensor], Tensor] | None = None
     ) -> None:
@@ -40,16 +43,17 @@ class CachedDecoding:
         """Appends tokens, and returns the state after each."""
         if self.model.encoder_decoder:
             return self._run(decoder_input_ids=ids_BT)
-        new_BT = torch.ones_like(ids_BT)
-        self.context = {
-            "attention_mask": torch.cat([self.context["attention_mask"], new_BT], 1),
-            "position_ids": self.context["position_ids"][..., -1:] + new_BT.cumsum(1),
-        }
+        self._lengthen(torch.ones_like(ids_BT))
         return self._run(input_ids=ids_BT)
 
     def advance(self, tokens_B: Tensor) -> None:
         make_roomy(self.cache)
-        self.feed(tokens_B[:, None])
+        if step := self.model.fused_step:
+            self._lengthen(torch.ones_like(tokens_B)[:, None])
+            self.hidden_BH = step(tokens_B, self.cache, **self.context)
+            self.logits_BV = step.head(self.hidden_BH)
+        else:
+            self.feed(tokens_B[:, None])
 
     def keep(self, rows: Tensor) -> None:
         """Drops, or repeats, rows."""
@@ -60,6 +64,12 @@ class CachedDecoding:
             self.context["encoder_outputs"] = BaseModelOutput(self.context["encoder_outputs"].last_hidden_state[rows])
         else:
             self.context["position_ids"] = self.context["position_ids"].index_select(-2, rows)
+
+    def _lengthen(self, ones_BT: Tensor) -> None:
+        self.context = {
+            "attention_mask": torch.cat([self.context["attention_mask"], ones_BT], 1),
+            "position_ids": self.context["position_ids"][..., -1:] + ones_BT.cumsum(1),
+        }
 
     def _run(self, **inputs: Tensor) -> Tensor:
         hidden, output = self.model.run(

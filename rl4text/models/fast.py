@@ -2,18 +2,13 @@
 
 import contextlib
 import ctypes
-import functools
 import platform
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.cache_utils import DynamicLayer
-
-_THIN = 128
-"""The most rows for which a product is quicker with the weights on the left."""
 
 _SPARE_TOKENS = 32
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -67,11 +62,20 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
-def thin_products(nets: Iterable[nn.Module]) -> contextlib.AbstractContextManager[None]:
-    """For decoding on a CPU, where a few rows meet each large matrix: `W @ x.T` is far quicker than `x @ W.T`."""
-    plain = (m for net in nets for m in net.modules() if type(m) is nn.Linear and "forward" not in vars(m))
-    layers = [layer for layer in plain if layer.weight.is_cpu and not torch.is_autocast_enabled("cpu")]
-    return other_forward(layers, lambda layer: functools.partial(_thin_linear, layer))
+@contextlib.contextmanager
+def sparse_embedding_gradients(net: nn.Module) -> Iterator[None]:
+    """Around a forward and backward pass on a CPU, so that a lookup makes no gradient the size of its table."""
+    tables = [m for m in net.modules() if isinstance(m, nn.Embedding) and m.weight.is_cpu and m.weight.is_leaf]
+    were = [table.sparse for table in tables]
+    for table in tables:
+        table.sparse = True
+    try:
+        yield
+    finally:
+        for table, sparse in zip(tables, were, strict=True):
+            table.sparse = sparse
+            if table.weight.grad is not None:
+                table.weight.grad = table.weight.grad.to_dense()
 
 
 @contextlib.contextmanager
@@ -87,11 +91,3 @@ def other_forward(modules: Iterable[nn.Module], make: Callable[..., Callable[...
             del vars(module)["forward"]
             if forward is not None:
                 vars(module)["forward"] = forward
-
-
-def _thin_linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1])
-    if len(rows) > _THIN:
-        return nn.functional.linear(x, layer.weight, layer.bias)
-    product = (layer.weight @ rows.T).T.contiguous().view(*x.shape[:-1], layer.out_features)
-    return product if layer.bias is None else product + layer.bias

@@ -6,7 +6,7 @@ Shapes: B rows, U distinct prompts, P prompt tokens, T completion tokens, N toke
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,8 +18,9 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from rl4text.data.images import Pictured, followed_by
 from rl4text.errors import UsageError
+from rl4text.models import fused, thin
 from rl4text.models.decoding import CachedDecoding, PlainDecoding
-from rl4text.models.fast import RoomyLayer, other_forward
+from rl4text.models.fast import RoomyLayer, other_forward, sparse_embedding_gradients
 from rl4text.models.inputs import Ids, distinct, image_inputs, pad
 from rl4text.models.packed import Packing, packed_attention
 
@@ -41,7 +42,9 @@ class LanguageModel(nn.Module):
         ids = [getattr(net.config, f"{kind}_token_id", None) for kind in ("image", "video")]
         self.image_ids: list[int] = [id for id in ids if id is not None and id < self.vocabulary_size]
         """Tokens that stand for pixels."""
-        self.autocasts = self.bare_head = self.cached = self.trains_with_cache = self.packs = False
+        self.autocasts = self.bare_head = self.cached = self.trains_with_cache = self.packs = self.fuses = False
+        self.adds_in_place = False
+        self.fused_step: fused.FusedStep | None = None
         self.eval()
         with torch.no_grad():
             self.bare_head = self._head_is_bare()
@@ -55,6 +58,11 @@ class LanguageModel(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.net.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the matrix products."""
+        return torch.bfloat16 if self.autocasts else self.net.get_output_embeddings().weight.dtype
 
     @property
     def precise(self) -> bool:
@@ -72,6 +80,28 @@ class LanguageModel(nn.Module):
     def autocast(self) -> Context:
         """Nested calls share the outermost one's bfloat16 copies of the weights."""
         return torch.autocast(self.device.type, torch.bfloat16) if self.autocasts else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Inside the block the weights stay as they are, so they can be laid out for decoding."""
+        dtype = self.dtype
+        with torch.no_grad(), self.autocast(), contextlib.ExitStack() as stack:
+            if self.fuses and fused.suits(self.net) and thin.suits(self.net, dtype):
+                self.fused_step = fused.FusedStep(self.net, dtype)
+                stack.callback(setattr, self, "fused_step", None)
+            elif thin.suits(self.net, dtype):
+                stack.enter_context(thin.thin_products(self.net, dtype))
+            yield
+
+    @contextlib.contextmanager
+    def learning(self) -> Iterator[None]:
+        """Around a forward pass and its `backward`. Gradients as large as the vocabulary are then added in place."""
+        before, self.adds_in_place = self.adds_in_place, True
+        try:
+            with sparse_embedding_gradients(self.net):
+                yield
+        finally:
+            self.adds_in_place = before
 
     def shares(self, prompts: Sequence[Ids]) -> bool:
         """Whether `hidden` computes a prompt once, however many rows have it."""
@@ -172,7 +202,7 @@ class LanguageModel(nn.Module):
         if not (self.checkpointing and torch.is_grad_enabled()):
             return contextlib.nullcontext()
         layers = [module for module in self.net.modules() if isinstance(module, GradientCheckpointingLayer)]
-        options = {"use_reentrant": False, "context_fn": lambda: (contextlib.nullcontext(), again())}
+        options: dict[str, Any] = {"use_reentrant": False, "context_fn": lambda: (contextlib.nullcontext(), again())}
         return other_forward(layers, lambda layer: functools.partial(checkpoint, layer.forward, **options))
 
     def _head_is_bare(self) -> bool:
@@ -188,10 +218,14 @@ class LanguageModel(nn.Module):
         def agrees(hidden_BH: Tensor) -> bool:
             return bool((hidden_BH - expected_BH).norm() <= expected_BH.norm() * (1e-4 if self.precise else 5e-2))
 
-        with contextlib.suppress(Exception):
+        def decoded() -> CachedDecoding:
             decoding = CachedDecoding(self, _TRIAL_PROMPTS)
             for tokens_B in tokens_BT.T[:-1]:
                 decoding.advance(tokens_B)
+            return decoding
+
+        with contextlib.suppress(Exception):
+            decoding = decoded()
             self.cached = agrees(decoding.hidden_BH)
             # These two began as layers that copy themselves. Others are written in place, where no gradient can follow.
             kinds = {type(layer) for layer in decoding.cache.layers}
@@ -201,6 +235,11 @@ class LanguageModel(nn.Module):
                 # So short a trial cannot show a window that a layer keeps to itself.
                 windows = [getattr(layer, "sliding_window", None) for layer in decoding.cache.layers]
                 self.packs = agrees(hidden_BTH[:, -1]) and packing.windows == windows
+        if self.cached and fused.suits(self.net) and thin.suits(self.net, torch.float32):
+            with contextlib.suppress(Exception):
+                self.fused_step = fused.FusedStep(self.net, torch.float32)
+                self.fuses = agrees(decoded().hidden_BH)
+            self.fused_step = None
 
 
 def _nothing(hidden_BTH: Tensor) -> Tensor:

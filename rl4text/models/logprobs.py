@@ -1,12 +1,14 @@
 """Log-probabilities of given tokens, in memory that does not depend on the vocabulary."""
 
 import functools
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rl4text.models.lm import LanguageModel
+from rl4text.models.thin import is_plain
 from rl4text.models.truncation import unpack_bits
 
 LOGITS_AT_ONCE = 2**25
@@ -25,8 +27,15 @@ def token_logprobs(
 
     `allowed_NW` is NLPO's mask as packed bits: the tokens outside it have probability 0.
     """
+    head = model.net.get_output_embeddings()
+    only_chosen = allowed_NW is None and not with_entropy
+    is_matrix = model.bare_head and type(head) is nn.Linear and is_plain(head) and head.bias is None
 
     def chunk(rows: slice, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        if only_chosen and is_matrix:
+            factors = (hidden / temperature).to(model.dtype), head.weight.to(model.dtype)
+            chosen = _Chosen.apply(*factors, tokens_N[rows], model.adds_in_place)
+            return chosen, torch.zeros_like(chosen)
         logits = model.logits(hidden)
         allowed = None if allowed_NW is None else unpack_bits(allowed_NW[rows], logits.shape[1])
         logp = log_distribution(logits, temperature, allowed)
@@ -43,6 +52,36 @@ def token_logprobs(
         chunks.append(checkpoint(compute, hidden_NH[rows], use_reentrant=False) if again else compute(hidden_NH[rows]))
     logps, entropies = zip(*chunks, strict=True)
     return torch.cat(logps), torch.cat(entropies)
+
+
+class _Chosen(torch.autograd.Function):
+    """`log_softmax(hidden @ weight.T)` at the given tokens, in one array of logits where autograd makes four."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden_NH: Tensor, weight_VH: Tensor, tokens_N: Tensor, in_place: bool) -> Tensor:
+        logits_NV, tokens_N1 = (hidden_NH @ weight_VH.T).float(), tokens_N[:, None]
+        chosen_N1 = logits_NV.sub_(logits_NV.amax(1, keepdim=True)).gather(1, tokens_N1)
+        total_N1 = logits_NV.exp_().sum(1, keepdim=True)
+        # The derivative by the logits is `one_hot - softmax`, which is this over `-total`.
+        slope_NV = logits_NV.scatter_add_(1, tokens_N1, -total_N1).to(weight_VH.dtype)
+        ctx.save_for_backward(hidden_NH, weight_VH, slope_NV, total_N1)
+        ctx.owner = weight_VH if in_place and weight_VH.is_leaf else None
+        return (chosen_N1 - total_N1.log())[:, 0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        hidden_NH, weight_VH, slope_NV, total_N1 = ctx.saved_tensors
+        factor_N1 = gradients[0][:, None] / -total_N1
+        by_hidden, by_weight = (slope_NV @ weight_VH) * factor_N1, None
+        if ctx.needs_input_grad[1]:
+            factors = slope_NV.T, (hidden_NH * factor_N1).to(slope_NV.dtype)
+            if ctx.owner is None:
+                by_weight = torch.mm(*factors)
+            elif ctx.owner.grad is None:
+                ctx.owner.grad = torch.mm(*factors)
+            else:
+                ctx.owner.grad.addmm_(*factors)
+        return by_hidden, by_weight, None, None
 
 
 def log_distribution(logits_NV: Tensor, temperature: float, allowed_NV: Tensor | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 """Writing whole turns."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,6 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from rl4text.errors import RunError
-from rl4text.models.fast import thin_products
 from rl4text.models.inputs import Ids, image_inputs, pad
 from rl4text.models.lm import LanguageModel
 from rl4text.models.logprobs import entropy, log_distribution
@@ -48,7 +48,6 @@ class Sampler:
     value_head: Callable[[Tensor], Tensor] | None = None
     mask: TopMask | None = None
 
-    @torch.no_grad()
     def __call__(self, prompts: Sequence[Ids], budgets: Sequence[int], seeds: Sequence[int]) -> list[Turn]:
         """A turn for each prompt, of at most its budget of tokens. A row's luck follows from its own seed alone."""
         width = max(budgets, default=0)
@@ -57,14 +56,13 @@ class Sampler:
         beams = self.settings.num_beams if isinstance(self.settings, EvalSampling) else 1
         size = max(1, self.settings.max_batch // beams)
         turns: dict[int, Turn] = {}
-        for start in range(0, len(prompts), size):
-            rows = by_length[start : start + size]
-            batch = [prompts[row] for row in rows], [budgets[row] for row in rows]
-            with self.model.autocast(), thin_products(self._models):
-                written = (
-                    self._search(*batch) if beams > 1 else self._sample(*batch, torch.stack([luck[r] for r in rows]))
-                )
-            turns.update(zip(rows, written, strict=True))
+        with self.model.sampling(), self.mask.model.sampling() if self.mask else contextlib.nullcontext():
+            for start in range(0, len(prompts), size):
+                rows = by_length[start : start + size]
+                batch = [prompts[row] for row in rows], [budgets[row] for row in rows]
+                luck_BT = torch.stack([luck[row] for row in rows])
+                written = self._search(*batch) if beams > 1 else self._sample(*batch, luck_BT)
+                turns.update(zip(rows, written, strict=True))
         return [turns[row] for row in range(len(prompts))]
 
     @property

@@ -47,17 +47,59 @@ def test_log_probabilities_and_gradients_are_those_of_each_row_alone(architectur
 
 
 @pytest.mark.parametrize("architecture", EVERY)
+@pytest.mark.parametrize("tied", [False, True])
+def test_gradients_that_are_added_in_place_sum_to_the_plain_ones(architecture, tied):
+    net = tiny.model(architecture, tie_word_embeddings=tied)
+    plain, model = copy.deepcopy(net).eval(), load(net)
+    for prompts in DISTINCT, SHARED:
+        with model.learning():
+            logp_of(model, prompts).sum().backward()
+        for prompt, tokens in zip(prompts, TOKENS.tolist(), strict=True):
+            tiny.plain_logp(plain, prompt, tokens, 0.7).sum().backward()
+    for found, expected in zip(net.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(found.grad, expected.grad, atol=4e-4, rtol=1e-3)
+
+
 @torch.no_grad()
-def test_decoding_follows_the_plain_pass_as_rows_drop_out(architecture, monkeypatch):
+def nudge(net):
+    """Gains begin at 1 and biases at 0, where a shortcut that forgot one would still agree."""
+    for weight in net.parameters():
+        weight += 0.05 * torch.randn_like(weight)
+
+
+def check_decoding(model, tolerance):
+    with torch.no_grad():
+        rows = [tiny.plain_logits(model.net, p, t) for p, t in zip(SHARED, TOKENS.tolist(), strict=True)]
+    with model.sampling():
+        decoding, live = model.decoding(SHARED), [0, 1, 2]
+        for step, expected in enumerate(torch.stack(rows, 1)):
+            torch.testing.assert_close(decoding.logits_BV.float(), expected[live], atol=tolerance, rtol=0)
+            if step == 2:
+                decoding.keep(torch.tensor(live := [1, 2]))
+            decoding.advance(TOKENS[live, step])
+
+
+@pytest.mark.parametrize("architecture", [*EVERY, "qwen2", "mistral"])
+def test_decoding_follows_the_plain_pass_as_rows_drop_out_and_weights_change(architecture, monkeypatch):
     monkeypatch.setattr(fast, "_SPARE_TOKENS", 1)
     model = load(tiny.model(architecture))
-    expected = torch.stack([tiny.plain_logits(model.net, p, t) for p, t in zip(SHARED, TOKENS.tolist(), strict=True)])
-    decoding, live = model.decoding(SHARED), [0, 1, 2]
-    for step in range(TOKENS.shape[1]):
-        torch.testing.assert_close(decoding.logits_BV, expected[live, step], atol=1e-4, rtol=0)
-        if step == 2:
-            decoding.keep(torch.tensor(live := [1, 2]))
-        decoding.advance(TOKENS[live, step])
+    for _ in range(2):
+        nudge(model.net)
+        check_decoding(model, 1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen2", "qwen", "t5"])
+def test_decoding_in_bfloat16_stays_near_the_plain_pass(architecture):
+    check_decoding(load(tiny.model(architecture), precision="bfloat16"), 0.2)
+
+
+@pytest.mark.parametrize("change", ["adapter", "hook"])
+def test_decoding_passes_over_no_adapter_or_hook(change):
+    model = load(tiny.model("llama"), lora=change == "adapter")
+    if change == "hook":
+        model.net.model.layers[0].mlp.register_forward_hook(lambda _, __, output: -output)
+    nudge(model.net)
+    check_decoding(model, 1e-4)
 
 
 def test_shortcuts_are_taken_where_they_fit_and_only_there():
@@ -67,6 +109,8 @@ def test_shortcuts_are_taken_where_they_fit_and_only_there():
     assert all(models[name].packs for name in ("gpt2", "llama", "qwen"))
     assert not (models["gpt1"].cached or models["mamba"].shares(SHARED) or models["gemma"].bare_head)
     assert models["llama"].bare_head
+    assert [name for name, model in models.items() if model.fuses] == ["llama", "qwen"]
+    assert all(load(tiny.model(name)).fuses for name in ("qwen2", "mistral"))
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "window"])

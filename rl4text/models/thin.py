@@ -1,0 +1,64 @@
+"""The matrix products of decoding on a CPU, where a few rows meet each large matrix.
+
+A plain product rearranges the matrix for every token, which takes longer than to multiply. Here that is done once.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from rl4text.models.fast import other_forward
+
+Product = Callable[[Tensor], Tensor]
+
+_THIN = 128
+"""Past so many rows, a plain product is as quick."""
+
+_MOST_PARAMETERS = 2 * 10**9
+"""The rearranged matrices are copies, for which a larger model may leave no room."""
+
+
+def suits(net: nn.Module, dtype: torch.dtype) -> bool:
+    weights = list(net.parameters())
+    small = sum(weight.numel() for weight in weights) <= _MOST_PARAMETERS
+    return small and all(weight.is_cpu for weight in weights) and _works(dtype)
+
+
+def is_plain(module: nn.Module) -> bool:
+    """Whether it is a matrix product and nothing more."""
+    return type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module)
+
+
+def product(*layers: Any, dtype: torch.dtype) -> Product:
+    """The outputs of plain layers side by side, by the weights that they have now."""
+    weights = [layer.weight.T if type(layer) is Conv1D else layer.weight for layer in layers]
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).to(dtype)
+    joined = torch.cat(weights) if len(weights) > 1 else weights[0]
+    matrix = torch.ops.mkldnn._reorder_linear_weight(joined.detach().to(dtype), 16)
+    return lambda x: torch.ops.mkldnn._linear_pointwise.default(x.to(dtype), matrix, bias, "none", [], "")
+
+
+def thin_products(net: nn.Module, dtype: torch.dtype) -> contextlib.AbstractContextManager[None]:
+    """Inside the block, the weights must not change."""
+
+    def forward_of(layer: nn.Module) -> Product:
+        plain, thin = layer.forward, functools.cache(lambda: product(layer, dtype=dtype))
+        return lambda x: thin()(x) if 0 < x.shape[:-1].numel() <= _THIN else plain(x)
+
+    return other_forward(filter(is_plain, net.modules()), forward_of)
+
+
+@functools.cache
+def _works(dtype: torch.dtype) -> bool:
+    """The operators are oneDNN's, which torch keeps private, and which not every build or CPU has."""
+    with torch.random.fork_rng([]), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        layer, x = nn.Linear(8, 24), torch.rand(3, 8)
+        try:
+            return torch.allclose(product(layer, dtype=dtype)(x).float(), layer(x), atol=0.05)
+        except (AttributeError, RuntimeError):
+            return False
