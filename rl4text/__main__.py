@@ -2,14 +2,14 @@ import contextlib
 import io
 import sys
 
-from rl4text.algorithms import distributed
+from rl4text.algorithms import ranks
 from rl4text.cli import main
 
 _SHARED_OUT = ("demo", "train", "eval")
 """Under torchrun, any other command runs on the first rank alone."""
 
 if __name__ == "__main__":
-    if distributed.is_first():
+    if ranks.is_first():
         sys.exit(main())
     if sys.argv[1:] and sys.argv[1] in _SHARED_OUT:
         with contextlib.redirect_stdout(io.StringIO()):

@@ -88,7 +88,7 @@ class Collector:
         policy = self.policy
         vocabulary = replace(policy.vocabulary, eos_ids=self.rules.eos_ids, stop=self.rules.stop)
         shared_critic = policy.value_head is not None and policy.critic is None
-        return Sampler(policy.lm, sampling, vocabulary, policy.values if shared_critic else None, mask)
+        return Sampler(policy.lm, sampling, vocabulary, policy._values if shared_critic else None, mask)
 
     def _play(self, starts: Sequence[Start], seeds: Sequence[int], sampler: Sampler, clock: Clock) -> list[_Episode]:
         with clock("sample"):

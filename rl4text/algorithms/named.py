@@ -6,22 +6,22 @@ from rl4text.algorithms.trainer import Trainer
 class PPO(Trainer):
     """Proximal policy optimisation, with a critic and a KL penalty against the model that training began with."""
 
-    default_id = "ppo"
+    _default_id = "ppo"
 
 
 class A2C(Trainer):
     """Advantage actor-critic: one unclipped update an iteration."""
 
-    default_id = "a2c"
+    _default_id = "a2c"
 
 
 class NLPO(Trainer):
     """PPO that samples only from the tokens that a delayed copy of the policy finds likely."""
 
-    default_id = "nlpo"
+    _default_id = "nlpo"
 
 
 class GRPO(Trainer):
     """Compares `group_size` completions of each prompt, and needs no critic. Also `dr_grpo`, `dapo`, `gspo`, `rloo`."""
 
-    default_id = "grpo"
+    _default_id = "grpo"

@@ -69,7 +69,7 @@ def logprobs_under(model: LanguageModel, rollouts: Rollouts, temperature: float,
 def values_under(policy: TextPolicy, rollouts: Rollouts, size: int | None) -> Tensor:
     """BT, with no gradient."""
     model = policy.critic or policy.lm
-    return _column(model, rollouts, size, lambda hidden_NH, part: spread(policy.values(hidden_NH), part.trained_BT))
+    return _column(model, rollouts, size, lambda hidden_NH, part: spread(policy._values(hidden_NH), part.trained_BT))
 
 
 @torch.no_grad()

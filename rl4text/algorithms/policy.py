@@ -15,7 +15,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor, nn
 
 from rl4text.data.prompts import PromptEncoder
-from rl4text.envs.text_gen import limits_of
+from rl4text.envs.spaces import limits_of
 from rl4text.errors import UsageError
 from rl4text.models.inputs import Ids, pad
 from rl4text.models.lm import LanguageModel
@@ -108,7 +108,7 @@ class TextPolicy(BasePolicy):
                 logging.getLogger("rl4text").warning("The model is saved without its processor. %s", error)
         save_model(self.lm, self.tokenizer, Path(folder))
 
-    def values(self, hidden_NH: Tensor) -> Tensor:
+    def _values(self, hidden_NH: Tensor) -> Tensor:
         """From the critic's hidden states, or the policy's where they share them."""
         assert self.value_head is not None
         with torch.autocast(hidden_NH.device.type, enabled=False):
@@ -133,14 +133,14 @@ class TextPolicy(BasePolicy):
         return self._values_of(rows, hidden_BH), logp_BV.gather(1, actions.long().view(-1, 1))[:, 0], entropy(logp_BV)
 
     def predict_values(self, obs: dict[str, Tensor]) -> Tensor:
-        return self.values(_Rows(obs).hidden(self.critic or self.lm))[:, None]
+        return self._values(_Rows(obs).hidden(self.critic or self.lm))[:, None]
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
         rows = _Rows(observation)
         return self._choose(self._log_distribution(rows.hidden(self.lm)), rows, deterministic)
 
     def _values_of(self, rows: "_Rows", hidden_BH: Tensor) -> Tensor:
-        return self.values(hidden_BH if self.critic is None else rows.hidden(self.critic))[:, None]
+        return self._values(hidden_BH if self.critic is None else rows.hidden(self.critic))[:, None]
 
     def _log_distribution(self, hidden_BH: Tensor) -> Tensor:
         return log_distribution(self.lm.logits(hidden_BH), self.sampling.training_temperature)

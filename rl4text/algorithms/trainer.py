@@ -17,7 +17,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import get_system_info, safe_mean
 
-from rl4text.algorithms import checkpoint, distributed, schedules
+from rl4text.algorithms import checkpoint, ranks, schedules
 from rl4text.algorithms.collect import Collector
 from rl4text.algorithms.failures import FailureWatch
 from rl4text.algorithms.learner import Batch, Learner
@@ -25,7 +25,7 @@ from rl4text.algorithms.policy import TextPolicy
 from rl4text.algorithms.recipes import Algorithm
 from rl4text.algorithms.schedules import Prompts
 from rl4text.algorithms.summary import Metrics
-from rl4text.envs.text_gen import limits_of, spaces_for
+from rl4text.envs.spaces import limits_of, spaces_for
 from rl4text.envs.vec import stage_of
 from rl4text.errors import UsageError
 from rl4text.models.settings import ModelSettings
@@ -42,7 +42,7 @@ class Trainer(BaseAlgorithm):
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"TextPolicy": TextPolicy}
-    default_id: ClassVar[str] = "ppo"
+    _default_id: ClassVar[str] = "ppo"
     policy: TextPolicy
 
     def __init__(
@@ -63,7 +63,7 @@ class Trainer(BaseAlgorithm):
         _init_setup_model: bool = True,
         **keys: Any,
     ) -> None:
-        keys = {"id": self.default_id, **keys, **({} if learning_rate is None else {"learning_rate": learning_rate})}
+        keys = {"id": self._default_id, **keys, **({} if learning_rate is None else {"learning_rate": learning_rate})}
         self._schedules = {key: keys[key] for key in _SCHEDULED if callable(keys.get(key))}
         self.algorithm = Algorithm.parse(keys | {key: schedule(1.0) for key, schedule in self._schedules.items()})
         if batch_size is not None and self.algorithm.minibatch_size is not None:
@@ -102,7 +102,7 @@ class Trainer(BaseAlgorithm):
         progress_bar: bool = False,
     ) -> Self:
         """Trains until `total_timesteps` tokens have been sampled, in whole iterations."""
-        if distributed.place().size > 1:
+        if ranks.place().size > 1:
             raise UsageError(
                 "Under torchrun, learn would train a separate model on each rank. Use rl4text.train, which shares one "
                 "run out over the ranks."
@@ -127,7 +127,7 @@ class Trainer(BaseAlgorithm):
         callback.on_training_end()
         return self
 
-    @distributed.first_only
+    @ranks.first_only
     def save(self, path: str | os.PathLike[str], exclude: Any = None, include: Any = None) -> None:  # type: ignore[override]
         """Writes a checkpoint, whole or not at all: one file at a `.zip` path, and a folder at any other.
 

@@ -75,7 +75,7 @@ class Update:
             terms["loss"] = terms["loss"] + self.kl_coef * losses.kl_estimate(logp_BT, part.ref_logp_BT)
         if part.values_BT is not None and part.returns_BT is not None:
             critic_NH = hidden_NH if policy.critic is None else passes.trained_states(policy.critic, part)
-            values_BT = spread(policy.values(critic_NH), part.trained_BT)
+            values_BT = spread(policy._values(critic_NH), part.trained_BT)
             terms["value_loss"] = losses.value_error(
                 values_BT, part.values_BT, part.returns_BT, algorithm.clip_range_vf
             )

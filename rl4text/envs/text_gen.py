@@ -1,26 +1,24 @@
 """The environment."""
 
-import contextlib
 import functools
 import math
 import numbers
-import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium import spaces
-from tokenizers import Tokenizer
 
 from rl4text.data.images import Pictured
 from rl4text.data.prompts import PromptEncoder, fit
+from rl4text.envs.spaces import spaces_for
+from rl4text.envs.tokenizer import is_for_encoder_decoder, open_tokenizer
 from rl4text.envs.tools import Toolbox, assistant_message
 from rl4text.envs.transcript import Transcript, shortened
 from rl4text.envs.turns import PIXELS, Rules
 from rl4text.errors import UsageError
-from rl4text.models.tokenizer import Vocabulary, is_processor, processor_from, tokenizer_from
+from rl4text.models.tokenizer import Vocabulary, processor_from
 from rl4text.rewards.base import Reward
 from rl4text.rewards.load import load_reward
 from rl4text.rewards.scoring import Scorer, number
@@ -94,11 +92,13 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self.terminate_on_eos = terminate_on_eos
         # The runner gives a bare vocabulary, and each prompt's ids at `reset`, so that its workers need no torch.
         self.tokenizer: Any
-        self.tokenizer, vocabulary = (None, tokenizer) if isinstance(tokenizer, Vocabulary) else _open(tokenizer)
+        self.tokenizer, vocabulary = (
+            (None, tokenizer) if isinstance(tokenizer, Vocabulary) else open_tokenizer(tokenizer)
+        )
         self.vocabulary = vocabulary.ending_on(eos_token_ids, listed(stop))
         self._toolbox = Toolbox(listed(tools), limits.tool_timeout)
         self._converses = bool(self._toolbox.tools) or has_replies(type(self))
-        if self._converses and _is_for_encoder_decoder(self.tokenizer.name_or_path):
+        if self._converses and is_for_encoder_decoder(self.tokenizer.name_or_path):
             raise UsageError(ONE_TURN_ONLY.format(name=self.tokenizer.name_or_path))
         self.chat_template_kwargs = kwargs = self._toolbox.described_in(chat_template_kwargs)
         self._encoder = PromptEncoder(
@@ -303,58 +303,9 @@ def has_replies(env_class: type[TextGenEnv]) -> bool:
     return env_class.reply is not TextGenEnv.reply
 
 
-def spaces_for(n_tokens: int, max_prompt_length: int, max_episode_length: int) -> tuple[Any, Any]:
-    """The observation space and the action space."""
-    width = max_prompt_length + max_episode_length
-    observations = spaces.Dict(
-        input_ids=spaces.Box(0, n_tokens - 1, (width,), np.int64),
-        attention_mask=spaces.Box(0, 1, (width,), np.int64),
-        prompt_length=spaces.Box(0, max_prompt_length, (1,), np.int64),
-    )
-    return observations, spaces.Discrete(n_tokens)
-
-
-def limits_of(observation_space: Any) -> tuple[int, int]:
-    """`max_prompt_length` and `max_episode_length`."""
-    if not isinstance(observation_space, spaces.Dict) or "prompt_length" not in observation_space.spaces:
-        raise UsageError(f"These are not the observations of a TextGenEnv: {observation_space}")
-    boxes: Mapping[str, Any] = observation_space.spaces
-    max_prompt_length = int(boxes["prompt_length"].high[0])
-    return max_prompt_length, boxes["input_ids"].shape[0] - max_prompt_length
-
-
 def _checked(reply: Any) -> Reply:
     if not (isinstance(reply, Reply) and isinstance(reply.content, str)):
         raise UsageError(f"reply should return an rl4text.Reply of a text, not {reply!r}.")
     if not (isinstance(reply.reward, numbers.Real | np.bool_) and math.isfinite(reply.reward)):
         raise UsageError(f"A Reply's reward should be a finite number, not {reply.reward!r}.")
     return reply
-
-
-def _is_for_encoder_decoder(tokenizer_name: str) -> bool:
-    from transformers import AutoConfig
-
-    with contextlib.suppress(OSError, ValueError):
-        options = {"local_files_only": True, "trust_remote_code": False}
-        return bool(tokenizer_name) and AutoConfig.from_pretrained(tokenizer_name, **options).is_encoder_decoder
-    return False
-
-
-def _open(tokenizer: Any) -> tuple[Any, Vocabulary]:
-    if isinstance(tokenizer, str | os.PathLike):
-        return _open_named(os.fspath(tokenizer))
-    if is_processor(tokenizer):
-        tokenizer = tokenizer.tokenizer
-    if isinstance(tokenizer, Tokenizer):
-        from transformers import PreTrainedTokenizerFast
-
-        tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer)
-    if not hasattr(tokenizer, "eos_token_id"):
-        raise UsageError(f"tokenizer should be a name, a folder or a Hugging Face tokenizer, not {type(tokenizer)}.")
-    return tokenizer, Vocabulary.of(tokenizer)
-
-
-@functools.lru_cache(maxsize=2)
-def _open_named(name: str) -> tuple[Any, Vocabulary]:
-    """A process's environments share one tokenizer."""
-    return _open(tokenizer_from(name))

@@ -10,12 +10,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from rl4text.algorithms import distributed
+from rl4text.algorithms import ranks
 
 _SHOWN = {"reward": "reward/mean", "KL": "kl", "loss": "loss", "held-out": "eval/reward"}
 
 
-@distributed.first_only
+@ranks.first_only
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
@@ -25,14 +25,16 @@ def progress(done: int, total: int) -> Iterator[Callable[[Mapping[str, Any]], No
     """Yields what to call with each iteration's metrics. A terminal gets a bar, and a log or a notebook lines."""
     console, started = Console(stderr=True), time.monotonic()
     columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
-    with_bar = console.is_terminal and not console.is_jupyter and distributed.is_first()
+    with_bar = console.is_terminal and not console.is_jupyter and ranks.is_first()
     with Progress(*columns, console=console, disable=not with_bar, redirect_stdout=False) as bar:
         task = bar.add_task("", total=total, completed=done)
 
         def show(metrics: Mapping[str, Any]) -> None:
             step = metrics["step"]
             names = [name for name, key in _SHOWN.items() if metrics.get(key) is not None]
-            parts = [f"{name} {metrics[_SHOWN[name]]:.3f}" for name in names if name != "loss" or "reward" not in names]
+            parts = [
+                f"{name} {metrics[_SHOWN[name]]:z.3f}" for name in names if name != "loss" or "reward" not in names
+            ]
             if done < step < total:
                 seconds = (time.monotonic() - started) / (step - done) * (total - step)
                 parts.append(f"{datetime.timedelta(seconds=round(seconds))} left")

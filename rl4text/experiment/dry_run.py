@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from rl4text.algorithms import distributed
+from rl4text.algorithms import ranks
 from rl4text.envs.stage import WorkerStage
 from rl4text.envs.turns import Start
 from rl4text.errors import RewardError, printable
@@ -18,9 +18,9 @@ from rl4text.types import Completion, Sample
 
 def describe(plan: Plan, *, resume: bool) -> Iterator[str]:
     """Lines for the user. The environments and rewards run in real workers, as they would in training."""
-    if not distributed.is_first():
+    if not ranks.is_first():
         return
-    distributed.refuse_ray(plan.config.env.backend)
+    ranks.refuse_ray(plan.config.env.backend)
     plan.require_training_data()
     if plan.config.run.output is not None:
         RunFolder(Path(plan.config.run.output)).check_free(resume=resume)
@@ -67,7 +67,7 @@ def _sizes(plan: Plan) -> Iterator[str]:
         f"An iteration of {algorithm.id}: {env.n_envs // algorithm.group_size} prompts x {algorithm.group_size} "
         f"= {env.n_envs} completions of up to {env.max_episode_length} tokens."
     )
-    if (n_ranks := distributed.place().size) > 1:
+    if (n_ranks := ranks.place().size) > 1:
         n_prompts = env.n_envs // algorithm.group_size
         idle = f", so {n_ranks - n_prompts} will sample nothing" if n_ranks > n_prompts else ""
         yield f"Ranks: {n_ranks}, each with up to {math.ceil(n_prompts / n_ranks)} of the prompts{idle}."

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rl4text.algorithms import distributed, passes, schedules
+from rl4text.algorithms import distributed, passes, ranks, schedules
 from rl4text.algorithms.collect import Collector, demonstrations
 from rl4text.algorithms.rollouts import Rollouts
 from rl4text.algorithms.summary import Metrics, mean, mean_extras
@@ -33,8 +33,8 @@ class Evaluation:
         own = (self.config.eval.limit or OWN_SAMPLES) if plan.env_makes_samples and not plan.train else 0
         prompts = schedules.Prompts(samples, plan.encoder, shuffle=False) if samples else None
         self.starts = schedules.starts(prompts, range(len(samples) or own), seed, "eval")
-        self.metrics = [(part, Scorer.of(stage.pool, part.reward, stage.timeout)) for part in plan.metrics.parts]
-        for _, scorer in self.metrics if self.starts and distributed.is_first() else ():
+        self.metrics = [(part, Scorer.of(stage.pool, part.reward, stage.timeout)) for part in plan.metrics._parts]
+        for _, scorer in self.metrics if self.starts and ranks.is_first() else ():
             scorer.load()
 
     def __call__(self, collector: Collector) -> tuple[Metrics, Rollouts]:
@@ -43,7 +43,7 @@ class Evaluation:
         figures: Metrics = {}
         for prefix, rows in self._subsets(rollouts).items():
             subset = rollouts.select(rows)
-            found = self._rewards(subset) | distributed.from_first(functools.partial(self._metrics, subset))
+            found = self._rewards(subset) | ranks.from_first(functools.partial(self._metrics, subset))
             if self.plan.wants_reference_perplexity:
                 found[REFERENCE_PERPLEXITY] = self._reference_perplexity(collector, subset)
             figures |= {f"{prefix}/{name}": value for name, value in found.items()}

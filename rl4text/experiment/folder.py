@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock, Timeout
 
 from rl4text import storage
-from rl4text.algorithms import distributed
+from rl4text.algorithms import ranks
 from rl4text.errors import UsageError
 from rl4text.experiment import yaml_file
 from rl4text.settings import Key, SettingError
@@ -50,7 +50,7 @@ class RunFolder:
     def claim(cls, output: str | None, name: str, *, resume: bool) -> Iterator["RunFolder"]:
         """Locks the folder. Without `output` it is the next free `runs/NAME[-N]`, or on resume the last used."""
         with contextlib.ExitStack() as held:
-            yield cls(distributed.from_first(lambda: held.enter_context(cls._lock(output, name, resume))))
+            yield cls(ranks.from_first(lambda: held.enter_context(cls._lock(output, name, resume))))
 
     @classmethod
     @contextlib.contextmanager
@@ -75,7 +75,7 @@ class RunFolder:
         if self.last_saved is None and (self.path / "model").exists():
             raise UsageError(f"{self.path} has a trained model, but its checkpoints are gone, so it cannot be resumed.")
 
-    @distributed.first_only
+    @ranks.first_only
     def check_config(self, config: Mapping[str, Any]) -> None:
         """Refuses a config that differs from the folder's in a way that would spoil the run."""
         if (self.path / "config.yaml").exists():
@@ -86,12 +86,12 @@ class RunFolder:
                     problem = f"was {before!r} in the run at {self.path}, and cannot become {now!r} on resume."
                     raise SettingError(key, f"{{key}} {problem} To start anew, choose another run.output.")
 
-    @distributed.first_only
+    @ranks.first_only
     def write_config(self, config: Mapping[str, Any]) -> None:
         with storage.replacing(self.path / "config.yaml") as scratch:
             scratch.write_text(yaml_file.dump(config), encoding="utf-8")
 
-    @distributed.first_only
+    @ranks.first_only
     def record(self, metrics: Mapping[str, Any]) -> None:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(storage.json_line(metrics) + "\n")
@@ -107,13 +107,13 @@ class RunFolder:
         except ValueError as error:
             raise UsageError(f"{self._metrics} is damaged: {error}") from None
 
-    @distributed.first_only
+    @ranks.first_only
     def amend(self, figures: Mapping[str, Any]) -> None:
         """Adds to the last step's metrics."""
         *earlier, last = self.history()
         self._rewrite([*earlier, last | dict(figures)])
 
-    @distributed.first_only
+    @ranks.first_only
     def dump(self, kind: str, step: int, rollouts: "Rollouts") -> None:
         with storage.replacing(self.path / kind / f"{step}.jsonl") as scratch:
             scratch.write_text(
@@ -132,13 +132,13 @@ class RunFolder:
         """The first with the highest `eval/reward` since training began."""
         return None if self._best is None else self._best[1]
 
-    @distributed.first_only
+    @ranks.first_only
     def prune(self) -> None:
         """Keeps the last checkpoint and the best."""
         for step in self._steps("checkpoints").keys() - {self.last_saved, self.best_step}:
             storage.remove(self.checkpoint(step))
 
-    @distributed.first_only
+    @ranks.first_only
     def cut_back(self, step: int | None) -> None:
         """Forgets all that was written after `step`, or all of it, and whatever a kill left half done."""
         last = -1 if step is None else step

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from rl4text.algorithms import distributed
+from rl4text.algorithms import ranks
 from rl4text.experiment.folder import RunFolder, differences
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.source import ConfigSource
@@ -29,8 +29,8 @@ def train(
 
 def run(source: ConfigSource, *, resume: bool) -> tuple["Trainer", RunFolder]:
     keep_tensorflow_out()
-    with distributed.joined(), source.locating_errors():
-        distributed.refuse_ray(source.config.env.backend)
+    with ranks.joined(), source.locating_errors():
+        ranks.refuse_ray(source.config.env.backend)
         plan = Plan(source.config)
         plan.require_training_data()
         with RunFolder.claim(source.config.run.output, source.name, resume=resume) as folder:
@@ -51,7 +51,7 @@ def run(source: ConfigSource, *, resume: bool) -> tuple["Trainer", RunFolder]:
 def _check_ranks_agree(config: Mapping[str, Any], plan: Plan) -> None:
     """A script runs once for each rank, and may well give each something else, as by an unseeded shuffle."""
     samples = {"train": plan.fingerprint, "eval": [len(samples) for samples in plan.eval.values()]}
-    first_config, first_samples = distributed.from_first(lambda: (config, samples))
+    first_config, first_samples = ranks.from_first(lambda: (config, samples))
     for key, _, _ in differences(first_samples, samples, ("data",)):
         raise SettingError(key[:2], "{key} gives other samples than on rank 0, or in another order.")
     for key, first, here in differences(first_config, config):

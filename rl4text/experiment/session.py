@@ -12,7 +12,7 @@ from stable_baselines3.common.logger import Logger, configure
 from transformers.utils import logging as transformers_logging
 
 from rl4text import storage
-from rl4text.algorithms import checkpoint, distributed
+from rl4text.algorithms import checkpoint, ranks
 from rl4text.algorithms.collect import Collector
 from rl4text.algorithms.named import A2C, GRPO, NLPO, PPO
 from rl4text.algorithms.policy import TextPolicy
@@ -38,7 +38,7 @@ def workers(plan: Plan) -> Iterator[TextVecEnv]:
     transformers_logging.disable_progress_bar()
     enable_progress_bars()  # Downloads keep theirs.
     settings = plan.config.env.for_workers
-    settings["n_workers"] = distributed.workers_here(settings["n_workers"])
+    settings["n_workers"] = ranks.workers_here(settings["n_workers"])
     env = TextVecEnv(plan.env_fns(), **settings)
     with contextlib.closing(env):
         for scorer in filter(None, dict.fromkeys(env._stage.scorers())):
@@ -47,8 +47,8 @@ def workers(plan: Plan) -> Iterator[TextVecEnv]:
 
 
 def evaluate(plan: Plan) -> Metrics:
-    distributed.refuse_ray(plan.config.env.backend)
-    with distributed.joined(), workers(plan) as env:
+    ranks.refuse_ray(plan.config.env.backend)
+    with ranks.joined(), workers(plan) as env:
         evaluation = Evaluation(plan, env._stage)
         if not evaluation.starts:
             raise SettingError(["data", "eval"], "{key} or data.eval_size is required for evaluation.")
@@ -63,11 +63,11 @@ class Session:
 
     def __init__(self, plan: Plan, env: TextVecEnv, folder: RunFolder) -> None:
         self.plan, self.run, self.folder, self.total = plan, plan.config.run, folder, plan.iterations
-        callbacks = self.run.callbacks if distributed.is_first() else []
+        callbacks = self.run.callbacks if ranks.is_first() else []
         self.callbacks = [_callback(index, settings) for index, settings in enumerate(callbacks)]
         self.evaluation = Evaluation(plan, env._stage)
         self.trainer = _trainer(plan, env)
-        self._resumed_at = distributed.from_first(lambda: folder.last_saved)
+        self._resumed_at = ranks.from_first(lambda: folder.last_saved)
         self._saveable = False  # Whether the weights are those of the last step in the folder's metrics.
         if self._resumed_at is not None:
             self._restore(self._resumed_at)
@@ -105,7 +105,7 @@ class Session:
 
             with signals.held():
                 # No rank passes this before all hold their signals, so all make the update or none does.
-                if not all(distributed.gather(trainer._report_steps(batch, callback))):
+                if not all(ranks.gather(trainer._report_steps(batch, callback))):
                     folder.cut_back(self.step)
                     break
                 self._saveable = False
@@ -114,7 +114,7 @@ class Session:
                 if self._due(self.run.save_every) or folder.best_step == self.step:
                     self._save()
 
-        if distributed.from_first(lambda: bool(self.evaluation.starts) and "eval/reward" not in folder.history()[-1]):
+        if ranks.from_first(lambda: bool(self.evaluation.starts) and "eval/reward" not in folder.history()[-1]):
             folder.amend(self._evaluate())  # The run was stopped early.
 
     def _begin(self) -> BaseCallback:
@@ -145,7 +145,7 @@ class Session:
     def _due(self, every: int) -> bool:
         return self.step == self.total or (every > 0 and self.step % every == 0)
 
-    @distributed.first_only
+    @ranks.first_only
     def _save(self) -> None:
         if self.folder.last_saved != self.step:
             self._saveable = False  # If this fails, trying again on the way out would only hide why.
@@ -153,7 +153,7 @@ class Session:
             self._saveable = True
             self.folder.prune()
 
-    @distributed.first_only
+    @ranks.first_only
     def _write_model(self) -> None:
         if self.step == 0:
             return
@@ -164,6 +164,8 @@ class Session:
             with storage.replacing(self.folder.path / "adapter") as scratch:
                 policy.lm.net.save_pretrained(scratch)
         display.say(f"Step {self.step} of {self.total} is saved in {self.folder.path}")
+        if self.step < self.total:
+            display.say("To go on, train again with --resume.")
         if self.folder.best_step not in (None, self.step):
             display.say(f"The best by eval/reward was step {self.folder.best_step}, whose checkpoint is kept too.")
 
@@ -180,11 +182,7 @@ class Session:
     def _logger(self) -> Logger:
         if self.run.tensorboard:
             require("tensorboard", "tensorboard")
-        if (
-            self.run.tensorboard is False
-            or not distributed.is_first()
-            or importlib.util.find_spec("tensorboard") is None
-        ):
+        if self.run.tensorboard is False or not ranks.is_first() or importlib.util.find_spec("tensorboard") is None:
             return Logger(None, [])
         self.trainer.tensorboard_log = str(self.folder.path / "tensorboard")
         return configure(self.trainer.tensorboard_log, ["tensorboard"])
@@ -201,7 +199,7 @@ def _trainer(plan: Plan, env: TextVecEnv) -> Trainer:
         seed=config.run.seed,
         **config.algorithm.applicable(),
     )
-    distributed.copy_from_first(trainer._learner.parameters())  # A script may have given each rank other random ones.
+    ranks.copy_from_first(trainer._learner.parameters())  # A script may have given each rank other random ones.
     trainer.policy.chat_template_kwargs = config.data.chat_template_kwargs
     trainer._prompts = Prompts(plan.train, plan.encoder, config.data.shuffle) if plan.train else None
     trainer._notes = {"samples": plan.fingerprint}

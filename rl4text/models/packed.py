@@ -5,7 +5,7 @@ a stretch's queries and keys, A attention heads, D a head's size.
 """
 
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -26,14 +26,14 @@ class Packing:
     def __init__(self, prompts: Sequence[Ids], completions: Sequence[Ids], width: int, device: torch.device) -> None:
         ids: list[int] = []
         positions: list[int] = []
-        stretches: dict[bool, list[tuple[range, range]]] = {False: [], True: []}
+        stretches: dict[tuple[bool, int], list[tuple[range, range]]] = defaultdict(list)
 
         def append(tokens: Ids, after: range = range(0)) -> range:
             own = range(len(ids), len(ids) + len(tokens))
             ids.extend(tokens)
             positions.extend(range(len(after), len(after) + len(tokens)))
-            if own:
-                stretches[bool(after)].append((after, own))
+            if own:  # Attention pads a block to its longest, so a block's lengths are within a factor of two.
+                stretches[bool(after), (len(own) - 1).bit_length()].append((after, own))
             return own
 
         shared = {prompt: append(prompt) for prompt, n in Counter(map(tuple, prompts)).items() if n > 1}
@@ -46,7 +46,7 @@ class Packing:
 
         self.ids_N, self.positions_N = torch.tensor(ids, device=device), torch.tensor(positions, device=device)
         self.states_BT = _padded([*states, range(width)], device)[:-1].clamp(min=0)
-        self.blocks = [_Block(alike, self.positions_N) for alike in stretches.values() if alike]
+        self.blocks = [_Block(alike, self.positions_N) for alike in stretches.values()]
         # Padding is -1, and so sorts first.
         self.back_N = torch.cat([block.queries_RQ.flatten() for block in self.blocks]).argsort()[-len(ids) :]
         self.windows: list[int | None] = []

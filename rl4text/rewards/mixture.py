@@ -57,25 +57,25 @@ class Mixture(Reward):
     """
 
     def __init__(self, parts: Sequence[Any]) -> None:
-        self.parts: list[Part] = []
+        self._parts: list[Part] = []
         for index, entry in enumerate(parts):
             settings = RewardSettings.parse(entry, "parts", index)
             reward = settings.load()
-            if any(part.reward.name == reward.name for part in self.parts):
+            if any(part.reward.name == reward.name for part in self._parts):
                 if settings.name is not None:
                     raise UsageError(f"Two rewards are named {reward.name}.")
                 reward.name = f"{reward.name}_{index + 1}"
-            self.parts.append(Part(reward, settings.weight, settings.when))
+            self._parts.append(Part(reward, settings.weight, settings.when))
 
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
         def score(part: int, rows: list[int]) -> list[Score]:
-            reward = self.parts[part].reward
+            reward = self._parts[part].reward
             return as_scores(reward([completions[row] for row in rows]), len(rows), reward)
 
         return self._combine(completions, score)
 
     def prepare(self, samples: Sequence[Sample]) -> None:
-        for part in self.parts:
+        for part in self._parts:
             for column in part.when:
                 if samples and not any(column in sample.meta for sample in samples):
                     raise UsageError(f"The reward {part.reward.name} has `when` on {column}, which no sample has.")
@@ -87,13 +87,13 @@ class Mixture(Reward):
             part.reward.prepare(own)
 
     def per_token(self, completion: Completion) -> float:
-        shaped = (part for part in self.parts if part.applies(completion.sample) and part.reward._has_per_token())
+        shaped = (part for part in self._parts if part.applies(completion.sample) and part.reward._has_per_token())
         return sum(part.weight * part.reward.per_token(completion) for part in shaped)
 
     def with_options(self, **options: Any) -> Self:
         """A copy in which every part has these options."""
         changed = super().with_options()
-        changed.parts = [Part(part.reward.with_options(**options), part.weight, part.when) for part in self.parts]
+        changed._parts = [Part(part.reward.with_options(**options), part.weight, part.when) for part in self._parts]
         return changed
 
     def _combine(
@@ -101,22 +101,22 @@ class Mixture(Reward):
     ) -> list[Score]:
         """The totals, given `score(part, rows)`: one part's scores for some of the completions."""
         verdicts: list[list[tuple[Part, Score]]] = [[] for _ in completions]
-        for index, part in enumerate(self.parts):
+        for index, part in enumerate(self._parts):
             rows = [row for row, completion in enumerate(completions) if part.applies(completion.sample)]
             for row, verdict in zip(rows, score(index, rows) if rows else [], strict=True):
                 verdicts[row].append((part, verdict))
         return [_total(verdict) for verdict in verdicts]
 
     def _load(self) -> Reward:
-        for part in self.parts:
+        for part in self._parts:
             part.reward._load()
         return self
 
     def _has_per_token(self) -> bool:
-        return any(part.reward._has_per_token() for part in self.parts)
+        return any(part.reward._has_per_token() for part in self._parts)
 
     def _bind(self, vocabulary: Vocabulary) -> None:
-        for part in self.parts:
+        for part in self._parts:
             part.reward._bind(vocabulary)
 
 

@@ -47,7 +47,7 @@ class Scorer:
         self._service = Service(functools.partial(_LoadedReward, reward), f"The reward {reward.name}")
         is_mixture = isinstance(reward, Mixture) and type(reward).__call__ is Mixture.__call__
         self._mixture = reward if isinstance(reward, Mixture) and is_mixture else None
-        self.parts = [Scorer.of(pool, part.reward, timeout) for part in self._mixture.parts] if self._mixture else []
+        self.parts = [Scorer.of(pool, part.reward, timeout) for part in self._mixture._parts] if self._mixture else []
 
     @classmethod
     def of(cls, pool: Pool, reward: Reward, timeout: float | None) -> "Scorer":
@@ -217,7 +217,7 @@ class _LoadedReward:
     def __init__(self, reward: Reward, _slot: int) -> None:
         self.reward = reward._load()
         self._recipe = reward  # While it lives, equal lazy rewards in this worker share its model.
-        for part in self.reward.parts if isinstance(self.reward, Mixture) else ():
+        for part in self.reward._parts if isinstance(self.reward, Mixture) else ():
             inner = part.reward._load()
             if inner.scope in ("group", "iteration") or inner.timeout or inner.on_failure is not None:
                 raise UsageError(

@@ -1,0 +1,79 @@
+"""What programs may rely on. `api.txt` may gain lines, and a signature optional arguments; nothing may go.
+
+After an addition: python -m tests.test_api > tests/api.txt
+"""
+
+import argparse
+import dataclasses
+import importlib
+import inspect
+import typing
+from pathlib import Path
+
+import rl4text
+import rl4text.compat.rl4lms
+import rl4text.rewards
+from rl4text.algorithms.recipes import RECIPES
+from rl4text.cli import make_parser
+from rl4text.experiment.config import Config
+from rl4text.rewards.builtin import BUILT_IN
+from rl4text.settings import Section
+
+
+def signature(function):
+    bare = [one.replace(annotation=one.empty) for one in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature([one for one in bare if one.name != "self" and not one.name.startswith("_")]))
+
+
+def members(cls):
+    """The public ones that rl4text defines, and not SB3, Gymnasium or torch."""
+    own = [base for base in cls.__mro__ if base.__module__.startswith("rl4text.")]
+    fields = {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
+    for name in sorted({name for base in own for name in vars(base) if not name.startswith("_")} - fields):
+        member = getattr(cls, name)
+        yield name + (signature(member) if inspect.isroutine(member) else "")
+
+
+def python_names():
+    for module in rl4text, rl4text.rewards, rl4text.compat.rl4lms:
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            if inspect.isclass(value) and issubclass(value, Exception):
+                yield f"{path}, a {value.__base__.__name__}"
+                continue
+            yield path + signature(value)
+            yield from (f"{path}.{member}" for member in (members(value) if inspect.isclass(value) else ()))
+
+
+def built_in_rewards():
+    for id, place in BUILT_IN.items():
+        module, name = place.split(":")
+        yield f"reward {id}{signature(getattr(importlib.import_module(f'rl4text.rewards.builtin.{module}'), name))}"
+
+
+def keys(section, prefix=""):
+    for name, field in section.model_fields.items():
+        yield f"key {prefix}{name}"
+        for inner in [field.annotation, *typing.get_args(field.annotation)]:
+            if isinstance(inner, type) and issubclass(inner, Section):
+                yield from keys(inner, f"{prefix}{name}.")
+
+
+def commands():
+    [subparsers] = [action for action in make_parser()._actions if isinstance(action, argparse._SubParsersAction)]
+    for name, parser in subparsers.choices.items():
+        for action in parser._actions[1:]:
+            yield f"command {name} {' '.join(action.option_strings) or action.metavar}"
+
+
+def api():
+    algorithms = [f"algorithm {id}" for id in RECIPES]
+    return [*python_names(), *built_in_rewards(), *algorithms, *keys(Config), *commands()]
+
+
+def test_the_public_names_and_signatures_are_the_pinned_ones():
+    assert api() == Path(__file__).with_name("api.txt").read_text().splitlines()
+
+
+if __name__ == "__main__":
+    print(*api(), sep="\n")
