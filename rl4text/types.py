@@ -25,6 +25,10 @@ class Sample:
     images: Sequence[Any] = ()
     """For a vision-language model: paths, bytes or PIL images, in the order in which the prompt shows them."""
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.images, list | tuple):
+            self.images = () if self.images is None else (self.images,)
+
     @property
     def references(self) -> list[str]:
         """The ground truth as a list of strings: empty where there is none."""

@@ -16,7 +16,7 @@ from rl4text.algorithms.rollouts import Rollouts, spread
 from rl4text.algorithms.schedules import derive_seed
 from rl4text.data.images import Pictured, followed_by
 from rl4text.envs.turns import Played, Stage, Start, add_score
-from rl4text.errors import UsageError
+from rl4text.errors import RunError, UsageError
 from rl4text.models.sample import Sampler, TopMask, Turn
 from rl4text.models.settings import Sampling
 from rl4text.types import Completion, Score
@@ -46,6 +46,9 @@ class _Episode:
     def extend(self, turn: Turn, played: Played) -> None:
         """Whatever the environment appended after the model's tokens is not trained on."""
         n_played = len(played.rewards)
+        seen = [*self.prompt, *self.tokens, *turn.tokens[:n_played]]
+        if played.ids[: len(seen)] != seen:
+            raise RunError(f"Environment {self.env} changed tokens that the model had seen. It may only append.")
         self.tokens = played.ids[len(self.prompt) :]
         self.trained += [True] * n_played
         self.trained += [False] * (len(self.tokens) - len(self.trained))

@@ -23,7 +23,15 @@ from rl4text.models.load import choose_device, load_model, save_model, twin
 from rl4text.models.logprobs import entropy, log_distribution
 from rl4text.models.sample import Sampler, pick
 from rl4text.models.settings import EvalSampling, ModelSettings, Sampling
-from rl4text.models.tokenizer import Vocabulary, check_context, load_config, load_processor, load_tokenizer, sees_images
+from rl4text.models.tokenizer import (
+    Vocabulary,
+    check_context,
+    load_config,
+    load_processor,
+    load_tokenizer,
+    sees_images,
+    warn_of_rope_switch,
+)
 from rl4text.settings import SettingError, listed
 from rl4text.types import Prompt, Sample
 
@@ -65,6 +73,7 @@ class TextPolicy(BasePolicy):
         self.chat_template_kwargs: Mapping[str, Any] = {}
 
         self.lm = load_model(self.settings, choose_device(self.settings.device))
+        warn_of_rope_switch(self.lm.net.config, self.max_prompt_length + self.max_episode_length)
         self.vocabulary = self._vocabulary(int(action_space.n))
         self.critic = twin(self.lm) if self.settings.critic == "separate" else None
         self.value_head = _zero_linear(self.lm.hidden_size, self.lm.device) if with_critic else None

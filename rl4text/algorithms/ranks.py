@@ -22,7 +22,7 @@ import psutil
 from rl4text.errors import RewardError, RunError, UsageError
 from rl4text.settings import SettingError
 from rl4text.workers import pickling
-from rl4text.workers.threads import cores
+from rl4text.workers.threads import cores, default_workers
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -99,7 +99,7 @@ def workers_here(total: int | None) -> int | None:
     """This rank's share of `env.n_workers`. By default a machine has as many as one process would start."""
     if _joined is None or total == 0:
         return total
-    return max(1, min(cores() // 2, 4) // _joined.local_size if total is None else len(_joined.share(total)))
+    return max(1, default_workers() // _joined.local_size if total is None else len(_joined.share(total)))
 
 
 # Joining and leaving.

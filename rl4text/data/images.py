@@ -1,7 +1,10 @@
 """A sample's images: opening them, and their place among its prompt's tokens."""
 
+import ast
+import contextlib
 import hashlib
 import io
+import math
 import os
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +18,7 @@ import numpy as np
 from rl4text.data.fields import Filled
 from rl4text.errors import UsageError
 from rl4text.imports import require
+from rl4text.settings import listed
 from rl4text.types import Message, Sample
 
 PLACEHOLDER = "<image>"
@@ -50,7 +54,10 @@ class Prepared:
         """The latest are kept, as each environment of a group draws the same sample."""
         images, latest = open_images(sample), cls._latest
         if latest is None or latest[0] is not processor or latest[1] != images:
-            latest = cls._latest = processor, images, cls._by(processor, images)
+            try:
+                latest = cls._latest = processor, images, cls._by(processor, images)
+            except ValueError as error:
+                raise UsageError(f"The model's processor refuses the images of {named(sample)}: {error}") from None
         return latest[2]
 
     @classmethod
@@ -90,16 +97,44 @@ def open_images(sample: Sample, *, header_only: bool = False) -> list[Any]:
     opened = []
     for number, given in enumerate(sample.images, 1):
         source = _source(given)
+        if isinstance(source, str) and "://" in source:
+            raise UsageError(f"Image {number} of {named(sample)} is a URL ({source}). Download it, and give its path.")
         try:
             image = Image.open(io.BytesIO(source)) if isinstance(source, bytes) else source
             image = image if isinstance(image, Image.Image) else Image.open(Path(image))
             if not header_only:
-                image = ImageOps.exif_transpose(image).convert("RGBA")
+                image = _in_8_bits(ImageOps.exif_transpose(image)).convert("RGBA")
                 opened.append(Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB"))
         except Exception as error:  # Each format's decoder raises its own kinds.
             shown = source if isinstance(source, str | os.PathLike) else reprlib.repr(source)
             raise UsageError(f"Image {number} of {named(sample)} cannot be read ({shown}): {error}") from None
     return opened
+
+
+def _in_8_bits(image: Any) -> Any:
+    """Pillow's own conversion clips deeper values, and so turns a scan white."""
+    from PIL import Image
+
+    if image.mode in ("I", "F") and image.getextrema()[1] > 255:
+        raise ValueError("its 32-bit values have no known range. Save it with 8 or 16 bits.")
+    return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)) if image.mode.startswith("I;16") else image
+
+
+def in_cell(cell: Any, folder: str) -> list[Any]:
+    """The images in a row's cell, with paths made absolute. A table spells a list out, as JSON or pandas does."""
+    if isinstance(cell, str) and cell.strip().startswith("["):
+        with contextlib.suppress(ValueError, SyntaxError):
+            cell = ast.literal_eval(cell.strip())
+    images = []
+    for given in listed(cell):
+        source = _source(given)
+        if not isinstance(source, str):
+            images += [] if source is None or (isinstance(source, float) and math.isnan(source)) else [given]
+        elif path := source.strip():
+            local = Path(path.replace("\\", "/"))
+            local = local.expanduser() if local.parts[:1] == ("~",) else Path(folder, local).absolute()
+            images.append(path if "://" in path else str(local))
+    return images
 
 
 def digest(images: Sequence[Any], *, movable: bool = False) -> str:
@@ -118,11 +153,12 @@ def chat_with_images(sample: Sample) -> list[Message]:
     given = [{"role": "user", "content": sample.prompt}] if isinstance(sample.prompt, str) else sample.prompt
     chat = [{**message, "content": _parts(message.get("content") or "")} for message in given]
     placed = sum(part["type"] == "image" for message in chat for part in message["content"])
-    if placed == 0:
+    if placed == 0 and sample.images:
         first = next((message for message in chat if message["role"] == "user"), chat[0])
         first["content"][:0] = [{"type": "image"}] * len(sample.images)
     elif placed != len(sample.images):
-        raise UsageError(f"The prompt of {named(sample)} places {placed} images, and it has {len(sample.images)}.")
+        problem = f"The prompt of {named(sample)} places {placed} images, and it has {len(sample.images)}."
+        raise UsageError(f"{problem} They belong in the column images, or in the one that data.images names.")
     return list(chat)
 
 

@@ -122,7 +122,7 @@ def _samples(rows: Iterable[Row | Sample], settings: DataSettings, label: str, i
             samples.append(make(kept, default_id))
     if not samples:
         raise UsageError(f"{label}: no rows are left after data.map." if rewrite else f"{label} has no rows.")
-    make.check_ground_truth()
+    make.check_columns()
     if n_empty := sum(not sample.prompt for sample in samples):
         logger.warning("%s: %d of %d prompts are empty.", label, n_empty, len(samples))
     return samples

@@ -9,14 +9,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from rl4text.data.chats import ChatEncoder, tokenize
 from rl4text.data.fields import Filled, fields_of, with_fields
 from rl4text.data.images import Prepared, chat_with_images, named
-from rl4text.data.overlong import Fitted, fit
 from rl4text.errors import UsageError
 from rl4text.types import Prompt, Sample
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-__all__ = ["EncodedPrompt", "Fitted", "PromptEncoder", "fit"]
 
 _SEAM_TOKENS = 4
 """An allowance for the tokens that split differently where a message meets the chat template."""

@@ -4,15 +4,14 @@ import logging
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from rl4text.data.fields import Filled
+from rl4text.data.images import in_cell
 from rl4text.data.rows import Row, is_chat, respell
 from rl4text.data.settings import DataSettings
 from rl4text.data.template import Template, placeholders
 from rl4text.errors import UsageError, suggestion
-from rl4text.settings import listed
 from rl4text.types import Message, Prompt, Sample
 
 logger = logging.getLogger(__name__)
@@ -64,7 +63,7 @@ class SampleMaker:
         truth = self._ground_truth(meta, truth_column) if truth_column else None
         prompt = self.template.fill(meta) if self.template else meta.pop(self.prompt_column)
         prompt = self._as_chat(_checked(prompt, row))
-        images = self._images(meta) if self.image_columns else ()
+        images = self._images(meta, row) if self.image_columns else ()
         # An emptied dict keeps its table, and a new one has none.
         return Sample(prompt, truth, meta=meta or {}, id=_own_id(meta.get("id"), default_id), images=images)
 
@@ -72,10 +71,12 @@ class SampleMaker:
         """A ready-made sample, to which only `chat` and `system` apply."""
         return replace(sample, prompt=self._as_chat(sample.prompt), id=_own_id(sample.id, default_id))
 
-    def check_ground_truth(self) -> None:
-        """After the last row: some rows may lack the column that the settings name, but not all."""
+    def check_columns(self) -> None:
+        """After the last row: some rows may lack a column that the settings name, but not all."""
         if self.settings.ground_truth and self.first and not self.found_ground_truth:
             raise _missing(self.first, self.settings.ground_truth, "data.ground_truth")
+        if isinstance(self.settings.images, str) and self.first and not self.image_columns:
+            raise _missing(self.first, self.settings.images, "data.images")
 
     def _as_chat(self, prompt: Prompt) -> Prompt:
         if not self.chat:
@@ -84,11 +85,13 @@ class SampleMaker:
         has_system = len(messages) > 0 and messages[0]["role"] == "system"
         return messages if self.system is None or has_system else [self.system, *messages]
 
-    def _images(self, values: dict[str, Any]) -> tuple[Any, ...]:
+    def _images(self, values: dict[str, Any], row: Row) -> tuple[Any, ...]:
         """Takes them out of the row."""
         cells = [values.pop(column, None) for column in sorted(self.image_columns)]
-        images = [image for cell in cells for image in listed(cell) if image is not None and image != ""]
-        return tuple(str(Path(self.folder, image).absolute()) if isinstance(image, str) else image for image in images)
+        found = [images for cell in cells if (images := in_cell(cell, self.folder))]
+        if len(found) > 1:
+            raise UsageError(f"{row.where}: both image and images are given. Choose one with data.images.")
+        return tuple(found[0]) if found else ()
 
     def _ground_truth(self, values: Mapping[str, Any], column: str) -> Any:
         """The value of a column or, after a dot, of a key inside one."""
@@ -106,8 +109,6 @@ class SampleMaker:
             self._check_template(Template(self.settings.prompt, names), row, self.first)
         elif self.settings.prompt not in names:
             raise _missing(row, self.settings.prompt, "data.prompt")
-        if isinstance(self.settings.images, str) and self.first.line == row.line and self.settings.images not in names:
-            raise _missing(row, self.settings.images, "data.images")
         self.image_columns |= {*names} & {*image_columns(self.settings)} - {self.prompt_column}
         truths = (name for name in ground_truth_columns(self.settings) if {name, name.partition(".")[0]} & {*names})
         return tuple(names), next(truths, None)

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -68,7 +68,11 @@ class Host:
     def play(self, item: tuple[int, Sequence[int]]) -> Played:
         index, tokens = item
         with self._scoring_later(index):
-            return replay(self.envs[index].step, self._core(index)._completion, tokens)
+            played = replay(self.envs[index].step, self._core(index)._completion, tokens)
+        return played if played.info else replace(played, answers=dict(self._core(index)._answers))
+
+    def recall(self, item: tuple[int, Mapping[int, Any]]) -> None:
+        self._core(item[0])._answers.update(item[1])
 
     def reset(self, item: tuple[int, int | None, dict[str, Any], np.random.Generator | None]) -> Reset:
         index, seed, options, rng = item

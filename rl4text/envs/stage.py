@@ -16,7 +16,7 @@ from rl4text.types import Completion, Score
 from rl4text.workers.jobs import Call, Failure, Service
 from rl4text.workers.pool import Pool
 from rl4text.workers.settings import WorkerSettings
-from rl4text.workers.threads import cores
+from rl4text.workers.threads import default_workers
 
 
 class WorkerStage:
@@ -32,8 +32,7 @@ class WorkerStage:
         if not env_fns:
             raise UsageError("There must be at least one environment.")
         self.n_envs, self.timeout = len(env_fns), timeout
-        # Each worker holds a copy of the reward's model, so by default there are few, with several threads each.
-        self.pool = Pool(min(self.n_envs, max(1, cores() // 2), 4) if n_workers is None else n_workers, settings)
+        self.pool = Pool(min(self.n_envs, default_workers()) if n_workers is None else n_workers, settings)
         self._n_slots = max(1, self.pool.n_workers)
         self._histories = [History() for _ in env_fns]
         self._hosts = Service(functools.partial(Host, list(env_fns), self._histories, self._n_slots), "The environment")
@@ -103,7 +102,9 @@ class WorkerStage:
                 history.episode = [(method, item)]
             case ("reset", Reset() as reset) | ("step", (*_, Reset() as reset)):
                 history.episode = [("reset", reset.again)]
-            case ("step", _) | ("play", Played(info=None)):
+            case "step", _:
                 history.episode.append((method, item))
+            case "play", Played(info=None, answers=answers):
+                history.episode += [("recall", (item[0], answers)), (method, item)]
             case "play", _:
                 history.episode = []

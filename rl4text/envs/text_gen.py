@@ -11,7 +11,8 @@ import gymnasium
 import numpy as np
 
 from rl4text.data.images import Pictured
-from rl4text.data.prompts import PromptEncoder, fit
+from rl4text.data.overlong import fit
+from rl4text.data.prompts import PromptEncoder
 from rl4text.envs.spaces import spaces_for
 from rl4text.envs.tokenizer import is_for_encoder_decoder, open_tokenizer
 from rl4text.envs.tools import Toolbox, assistant_message
@@ -145,6 +146,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         given = None if self._toolbox.tools and not self.sample.images else options.get("prompt_ids")
         self._prompt: Sequence[int] = given or self._encode(self.sample)
         self._transcript = Transcript(self.sample.prompt)
+        self._answers: dict[int, Any] = {}
         self._tokens: list[int] = []  # Of the turn under way.
         self._end = len(self._prompt)
         self._limit = self._end + self.max_episode_length
@@ -204,7 +206,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         last, reward, answers = len(transcript.texts) == self.max_turns, 0.0, []
 
         if not calls:
-            reply = _checked(self.reply(list(transcript.messages)))
+            reply = self._as_before(_checked(self.reply(list(transcript.messages))))
             last, reward = last or reply.done, float(reply.reward)
             answers = [{"role": "user", "content": reply.content}] if reply.content or not last else []
         elif not last and self._end < self._limit:
@@ -212,10 +214,15 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             for answer in self._toolbox.answer(calls, self.tokenizer):
                 content = shortened(answer["content"], self.max_tool_output, chats, self.vocabulary)
                 answers.append({**answer, "content": content})
+            answers = self._as_before(answers)
         transcript.messages += answers
         if not last:
             self._open_turn(transcript.bridge(turn, answers, chats, self.vocabulary) if answers else [])
         return reward
+
+    def _as_before(self, answer: Any) -> Any:
+        """Where a new worker plays the episode again, the turn keeps the answer that the model has seen."""
+        return self._answers.setdefault(len(self._transcript.texts), answer)
 
     def _open_turn(self, bridge: Sequence[int]) -> None:
         """Where the bridge leaves no room for a token, the episode is over, and was cut by the limit."""

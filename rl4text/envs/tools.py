@@ -41,8 +41,10 @@ class Parsed(NamedTuple):
 
 
 def parse_tags(text: str) -> Parsed:
-    """Calls in the `<tool_call>` JSON form. The turn's end may stand for the last closing tag."""
-    content, calls, position = "", [], 0
+    """Calls in the `<tool_call>` JSON form, after any reasoning. The turn's end may stand for the last closing tag."""
+    reasoning, closed, _ = text.partition("</think>")
+    content, calls = reasoning + closed if closed else "", []
+    position = len(content)
     while (start := text.find(_OPEN, position)) >= 0:
         call, end = _call_at(text, start + len(_OPEN))
         content += text[position : start if call else end]
@@ -108,8 +110,10 @@ class Tool:
         """Raises TypeError for arguments that do not fit."""
         bound = self.signature.bind(**arguments)
         for name in [name for name in bound.arguments if name in arguments]:
+            value = bound.arguments[name]
+            as_text = self.signature.parameters[name].annotation is str and type(value) in (int, float)
             try:
-                bound.arguments[name] = self.types[name].validate_python(bound.arguments[name])
+                bound.arguments[name] = self.types[name].validate_python(str(value) if as_text else value)
             except ValidationError as error:
                 raise TypeError(f"{name}: {error.errors()[0]['msg']}") from None
         return functools.partial(self.function, *bound.args, **bound.kwargs)
@@ -175,18 +179,19 @@ class Toolbox:
         return Parsed(message.get("content") or "", calls)
 
     def answer(self, calls: Sequence[Call | None], tokenizer: Any) -> list[Message]:
-        """A message for each call. None is run after one that hung, so that a turn's wait has a bound."""
+        """A message for each call. None starts once a timeout has passed, so a turn waits for two at most."""
         messages: list[Message] = []
-        hung = False
+        deadline = time.monotonic() + self.timeout
         for call in calls:
             if call is None:
                 hint = "" if _has_own_form(tokenizer) else f" Write {CALL_FORM}"
                 messages.append({"role": "tool", "name": "error", "content": f"Error: malformed call.{hint}"})
                 continue
             try:
-                content = "Error: not run, as an earlier call timed out." if hung else self._run(call)
+                late = time.monotonic() >= deadline
+                content = "Error: not run, as earlier calls took too long." if late else self._run(call)
             except _Overdue:
-                content, hung = f"Error: {call.name} timed out after {self.timeout:g} s.", True
+                content = f"Error: {call.name} timed out after {self.timeout:g} s."
             messages.append({"role": "tool", "name": call.name, "content": content})
         return messages
 
@@ -195,12 +200,14 @@ class Toolbox:
             return f"Error: there is no tool {call.name}. Choose from: {', '.join(self.tools)}."
         try:
             bound = self.tools[call.name].bind(call.arguments)
-        except TypeError as error:
+        except Exception as error:  # A hint's own validator may raise anything.
             return f"Error: bad arguments for {call.name}: {error}."
         try:
             result = _within(self.timeout, bound)
             return result if isinstance(result, str) else _as_text(result)
-        except (Exception, SystemExit) as error:
+        except (_Overdue, KeyboardInterrupt):
+            raise
+        except BaseException as error:
             return f"Error: {call.name} raised {type(error).__name__}: {error}"
 
 

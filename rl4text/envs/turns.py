@@ -43,6 +43,8 @@ class Played:
     """The prompt and all since."""
     info: dict[str, Any] | None
     """The last `info`, if the episode is over. It lacks `score` where scoring was left to a batch."""
+    answers: Mapping[int, Any] | None = None
+    """What tools and `reply` have said, by turn, for a worker that has to play the episode again."""
 
 
 class Stage(Protocol):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rl4text.algorithms import ranks
 from rl4text.envs.stage import WorkerStage
+from rl4text.envs.text_gen import has_replies
 from rl4text.envs.turns import Start
 from rl4text.errors import RewardError, printable
 from rl4text.experiment.folder import RunFolder
@@ -48,7 +49,9 @@ def _data(plan: Plan) -> Iterator[str]:
 
 def _trial(plan: Plan, sample: Sample, scorer: Scorer) -> str:
     text = next(iter(sample.references), "")
-    messages = () if isinstance(sample.prompt, str) else (*sample.prompt, {"role": "assistant", "content": text})
+    asked = [{"role": "user", "content": sample.prompt}] if isinstance(sample.prompt, str) else sample.prompt
+    is_chat = asked is sample.prompt or plan.config.env.tools or has_replies(plan.env_class)
+    messages = (*asked, {"role": "assistant", "content": text}) if is_chat else ()
     ids = tuple(plan.tokenizer.encode(text, add_special_tokens=False, verbose=False))
     completion = Completion(sample, text, token_ids=ids, messages=messages)
     scorer.load()

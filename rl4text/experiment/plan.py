@@ -11,10 +11,11 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rl4text.data.images import chat_with_images, open_images
 from rl4text.data.images import digest as image_digest
-from rl4text.data.images import open_images
 from rl4text.data.load import load_data
-from rl4text.data.prompts import PromptEncoder, fit
+from rl4text.data.overlong import fit
+from rl4text.data.prompts import PromptEncoder
 from rl4text.environ import expand
 from rl4text.envs.text_gen import ONE_TURN_ONLY, TextGenEnv, has_replies
 from rl4text.envs.tools import Tool, Toolbox
@@ -155,8 +156,10 @@ class Plan:
         return {"tokenizer": self.tokenizer} | ({"processor_args": args} if args and self.sees_images else {})
 
     def _check_images(self, sets: list[list[Sample]], model_config: Any) -> None:
-        for sample in (sample for samples in sets for sample in samples if sample.images):
-            if self.sees_images and not model_config.is_encoder_decoder:
+        takes_images = self.sees_images and not model_config.is_encoder_decoder
+        for sample in (sample for samples in sets for sample in samples if sample.images or takes_images):
+            if takes_images:
+                chat_with_images(sample)  # Refuses a prompt that places more or fewer than there are.
                 open_images(sample, header_only=True)
                 continue
             name = model_config.name_or_path or model_config.model_type
@@ -178,8 +181,9 @@ class Plan:
         known = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
         if "tools" in settings.args and found is TextGenEnv:
             raise SettingError(["env", "args", "tools"], "{key} belongs in env.tools.")
-        if settings.tools and settings.n_workers != 0 and settings.tool_timeout >= settings.timeout:
-            raise SettingError(["env", "tool_timeout"], "{key} should be below env.timeout, a whole turn's deadline.")
+        if settings.tools and settings.n_workers != 0 and 2 * settings.tool_timeout >= settings.timeout:
+            problem = "should be below env.timeout, a whole turn's deadline, by more than half."
+            raise SettingError(["env", "tool_timeout"], f"{{key}} {problem}")
         for name in settings.args.keys() - known:
             raise SettingError(["env", "args", name], f"unknown key {{key}}: {found.__name__} takes no such argument.")
         return found

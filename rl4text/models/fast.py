@@ -65,7 +65,8 @@ def keep_freed_memory() -> None:
 @contextlib.contextmanager
 def sparse_embedding_gradients(net: nn.Module) -> Iterator[None]:
     """Around a forward and backward pass on a CPU, so that a lookup makes no gradient the size of its table."""
-    tables = [m for m in net.modules() if isinstance(m, nn.Embedding) and m.weight.is_cpu and m.weight.is_leaf]
+    trained = (m for m in net.modules() if isinstance(m, nn.Embedding) and m.weight.requires_grad)
+    tables = [table for table in trained if table.weight.is_cpu and table.weight.is_leaf]
     were = [table.sparse for table in tables]
     for table in tables:
         table.sparse = True

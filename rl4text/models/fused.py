@@ -15,13 +15,16 @@ from rl4text.models import thin
 _FAMILY = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 
 
-def suits(net: Any) -> bool:
+def suits(net: Any, dtype: torch.dtype) -> bool:
     """Adapters and hooks would be passed over, so a model that has any takes its own forward pass."""
     if type(net).__name__ not in _FAMILY or not type(net).__module__.startswith("transformers."):
         return False
     matrices = [module for name, module in net.named_modules() if name.endswith(("_proj", "lm_head"))]
-    hooked = any(module._forward_hooks or module._forward_pre_hooks for module in net.modules())
-    return all(map(thin.is_plain, matrices)) and not hooked
+    return (
+        all(map(thin.is_plain, matrices))
+        and not any(map(thin.is_intercepted, net.modules()))
+        and thin.suits(net, dtype)
+    )
 
 
 class FusedStep:

@@ -42,11 +42,13 @@ class LanguageModel(nn.Module):
         ids = [getattr(net.config, f"{kind}_token_id", None) for kind in ("image", "video")]
         self.image_ids: list[int] = [id for id in ids if id is not None and id < self.vocabulary_size]
         """Tokens that stand for pixels."""
-        self.autocasts = self.bare_head = self.cached = self.trains_with_cache = self.packs = self.fuses = False
+        # The trials are stricter in float32, but weights of several types may meet only under autocast.
+        self.autocasts = bfloat16 and len({weight.dtype for weight in net.parameters()}) > 1
+        self.bare_head = self.cached = self.trains_with_cache = self.packs = self.fuses = False
         self.adds_in_place = False
         self.fused_step: fused.FusedStep | None = None
         self.eval()
-        with torch.no_grad():
+        with torch.no_grad(), self.autocast():
             self.bare_head = self._head_is_bare()
             self._try_shortcuts()
         self.autocasts = bfloat16
@@ -86,7 +88,7 @@ class LanguageModel(nn.Module):
         """Inside the block the weights stay as they are, so they can be laid out for decoding."""
         dtype = self.dtype
         with torch.no_grad(), self.autocast(), contextlib.ExitStack() as stack:
-            if self.fuses and fused.suits(self.net) and thin.suits(self.net, dtype):
+            if self.fuses and fused.suits(self.net, dtype):
                 self.fused_step = fused.FusedStep(self.net, dtype)
                 stack.callback(setattr, self, "fused_step", None)
             elif thin.suits(self.net, dtype):
@@ -212,14 +214,15 @@ class LanguageModel(nn.Module):
 
     def _try_shortcuts(self) -> None:
         """A model that one does not fit may fail in any way."""
-        tokens_BT = torch.tensor(_TRIAL_TOKENS, device=self.device)
-        expected_BH = self.hidden(_TRIAL_PROMPTS, tokens_BT)[:, -1].float()
+        prompts = [[id % self.vocabulary_size for id in prompt] for prompt in _TRIAL_PROMPTS]
+        tokens_BT = torch.tensor(_TRIAL_TOKENS, device=self.device) % self.vocabulary_size
+        expected_BH = self.hidden(prompts, tokens_BT)[:, -1].float()
 
         def agrees(hidden_BH: Tensor) -> bool:
             return bool((hidden_BH - expected_BH).norm() <= expected_BH.norm() * (1e-4 if self.precise else 5e-2))
 
         def decoded() -> CachedDecoding:
-            decoding = CachedDecoding(self, _TRIAL_PROMPTS)
+            decoding = CachedDecoding(self, prompts)
             for tokens_B in tokens_BT.T[:-1]:
                 decoding.advance(tokens_B)
             return decoding
@@ -231,11 +234,11 @@ class LanguageModel(nn.Module):
             kinds = {type(layer) for layer in decoding.cache.layers}
             self.trains_with_cache = self.cached and kinds <= {RoomyLayer, DynamicSlidingWindowLayer}
             if self.trains_with_cache and self.net.config.get_text_config()._attn_implementation == "sdpa":
-                hidden_BTH, packing = self._hidden_of_one_row(_TRIAL_PROMPTS, tokens_BT)
+                hidden_BTH, packing = self._hidden_of_one_row(prompts, tokens_BT)
                 # So short a trial cannot show a window that a layer keeps to itself.
                 windows = [getattr(layer, "sliding_window", None) for layer in decoding.cache.layers]
                 self.packs = agrees(hidden_BTH[:, -1]) and packing.windows == windows
-        if self.cached and fused.suits(self.net) and thin.suits(self.net, torch.float32):
+        if self.cached and fused.suits(self.net, torch.float32):
             with contextlib.suppress(Exception):
                 self.fused_step = fused.FusedStep(self.net, torch.float32)
                 self.fuses = agrees(decoded().hidden_BH)

@@ -37,7 +37,14 @@ def load_model(settings: ModelSettings, device: torch.device) -> LanguageModel:
     if device.type == "cpu":
         fast.keep_freed_memory()
     half = settings.precision == "bfloat16" or (settings.precision == "auto" and _has_bfloat16(device))
-    return LanguageModel(net.to(device).eval(), bfloat16=half, checkpointing=settings.gradient_checkpointing)
+    net = net.to(device).eval()
+    try:
+        return LanguageModel(net, bfloat16=half, checkpointing=settings.gradient_checkpointing)
+    except RuntimeError as error:
+        if half or all(weight.dtype == torch.float32 for weight in net.parameters()):
+            raise
+        problem = f"should be bfloat16 where whole layers are trained beside frozen ones in half precision: {error}"
+        raise SettingError(["model", "precision"], f"{{key}} {problem}") from None
 
 
 def auto_class_for(config: Any) -> Any:

@@ -33,8 +33,8 @@ def token_logprobs(
 
     def chunk(rows: slice, hidden: Tensor) -> tuple[Tensor, Tensor]:
         if only_chosen and is_matrix:
-            factors = (hidden / temperature).to(model.dtype), head.weight.to(model.dtype)
-            chosen = _Chosen.apply(*factors, tokens_N[rows], model.adds_in_place)
+            factors = hidden.to(model.dtype), head.weight.to(model.dtype)
+            chosen = _Chosen.apply(*factors, tokens_N[rows], temperature, model.adds_in_place)
             return chosen, torch.zeros_like(chosen)
         logits = model.logits(hidden)
         allowed = None if allowed_NW is None else unpack_bits(allowed_NW[rows], logits.shape[1])
@@ -55,23 +55,27 @@ def token_logprobs(
 
 
 class _Chosen(torch.autograd.Function):
-    """`log_softmax(hidden @ weight.T)` at the given tokens, in one array of logits where autograd makes four."""
+    """`log_softmax(hidden @ weight.T / temperature)` at some tokens, in one array where autograd makes four."""
 
     @staticmethod
-    def forward(ctx: Any, hidden_NH: Tensor, weight_VH: Tensor, tokens_N: Tensor, in_place: bool) -> Tensor:
+    def forward(
+        ctx: Any, hidden_NH: Tensor, weight_VH: Tensor, tokens_N: Tensor, temperature: float, in_place: bool
+    ) -> Tensor:
         logits_NV, tokens_N1 = (hidden_NH @ weight_VH.T).float(), tokens_N[:, None]
+        if temperature != 1:
+            logits_NV /= temperature
         chosen_N1 = logits_NV.sub_(logits_NV.amax(1, keepdim=True)).gather(1, tokens_N1)
         total_N1 = logits_NV.exp_().sum(1, keepdim=True)
         # The derivative by the logits is `one_hot - softmax`, which is this over `-total`.
         slope_NV = logits_NV.scatter_add_(1, tokens_N1, -total_N1).to(weight_VH.dtype)
-        ctx.save_for_backward(hidden_NH, weight_VH, slope_NV, total_N1)
+        ctx.save_for_backward(hidden_NH, weight_VH, slope_NV, total_N1 * temperature)
         ctx.owner = weight_VH if in_place and weight_VH.is_leaf else None
         return (chosen_N1 - total_N1.log())[:, 0]
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        hidden_NH, weight_VH, slope_NV, total_N1 = ctx.saved_tensors
-        factor_N1 = gradients[0][:, None] / -total_N1
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
+        hidden_NH, weight_VH, slope_NV, divisor_N1 = ctx.saved_tensors
+        factor_N1 = gradients[0][:, None] / -divisor_N1
         by_hidden, by_weight = (slope_NV @ weight_VH) * factor_N1, None
         if ctx.needs_input_grad[1]:
             factors = slope_NV.T, (hidden_NH * factor_N1).to(slope_NV.dtype)
@@ -81,7 +85,7 @@ class _Chosen(torch.autograd.Function):
                 ctx.owner.grad = torch.mm(*factors)
             else:
                 ctx.owner.grad.addmm_(*factors)
-        return by_hidden, by_weight, None, None
+        return by_hidden, by_weight, None, None, None
 
 
 def log_distribution(logits_NV: Tensor, temperature: float, allowed_NV: Tensor | None = None) -> Tensor:

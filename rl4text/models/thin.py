@@ -31,7 +31,11 @@ def suits(net: nn.Module, dtype: torch.dtype) -> bool:
 
 def is_plain(module: nn.Module) -> bool:
     """Whether it is a matrix product and nothing more."""
-    return type(module) in (nn.Linear, Conv1D) and "forward" not in vars(module)
+    return type(module) in (nn.Linear, Conv1D) and not is_intercepted(module)
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    return bool("forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks)
 
 
 def product(*layers: Any, dtype: torch.dtype) -> Product:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import json
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -167,6 +168,17 @@ def check_context(config: Any, max_prompt_length: int, max_episode_length: int) 
             ["env"],
             f"max_prompt_length ({max_prompt_length}) and max_episode_length ({max_episode_length}) do not fit "
             f"the model's context of {config.get_text_config().max_position_embeddings} tokens.",
+        )
+
+
+def warn_of_rope_switch(config: Any, length: int) -> None:
+    """`longrope`, as in Phi-3, changes the positions of a whole batch once one row passes a limit."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and length > (limit := rope["original_max_position_embeddings"]):
+        logging.getLogger("rl4text").warning(
+            "Past %d tokens this model's log-probabilities depend on the rest of the batch, and so are inexact. "
+            "Keep max_prompt_length and max_episode_length together within that.",
+            limit,
         )
 
 

@@ -19,6 +19,11 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def default_workers() -> int:
+    """Each holds a copy of the reward's model, so there are few, with several threads each."""
+    return max(1, min(cores() // 2, 4))
+
+
 def thread_environment(n_workers: int) -> dict[str, str]:
     """Variables that give one of `n_workers` its share. The user's own `OMP_NUM_THREADS` is the total."""
     total = os.environ.get("OMP_NUM_THREADS", "")

@@ -98,6 +98,13 @@ def test_rounding_in_bfloat16_does_not_move_the_ratio(model_keys, minibatch_size
     assert (metrics["clip_fraction"], metrics["approx_kl"]) == (0, 0)
 
 
+def test_nor_does_it_with_a_temperature_and_an_entropy_bonus():
+    net, env = tiny.model("llama", hidden_size=128), tiny.vec_env(32, reward_function=Scripted(0, 1, 3))
+    keys = {"learning_rate": 0, "ent_coef": 0.01}
+    (metrics,) = iterate(tiny.trainer("gspo", net, env, {"precision": "bfloat16"}, {"temperature": 0.7}, **keys))
+    assert metrics["clip_fraction"] == 0
+
+
 def test_nlpos_mask_holds_a_token_that_the_minimum_length_allows():
     net = tiny.model("llama")
     net.lm_head.bias = torch.nn.Parameter(20.0 * (torch.arange(tiny.PADDED_VOCABULARY) == tiny.EOS))

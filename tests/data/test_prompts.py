@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer, ByT5Tokenizer
 
 from rl4text.data.load import load_data
-from rl4text.data.prompts import PromptEncoder, fit
+from rl4text.data.overlong import fit
+from rl4text.data.prompts import PromptEncoder
 from rl4text.data.settings import DataSettings
 from rl4text.errors import UsageError
 from rl4text.types import Sample

@@ -1,8 +1,10 @@
 """Describing, parsing and running calls, good and bad."""
 
 import asyncio
+import contextlib
 import functools
 import json
+import os
 import re
 import signal
 import sys
@@ -16,10 +18,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers.utils import get_json_schema
 
-from rl4text import UsageError
+from rl4text import Reply, Sample, TextGenEnv, TextVecEnv, UsageError
 from rl4text.envs.tools import Call, Toolbox, parse_tags
+from rl4text.envs.turns import Start
 from tests import tiny
-from tests.envs.talk import add, call, make, play
+from tests.envs.talk import CHAT, add, call, make, play
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "{", "}", "[", '"', '"name"', '"arguments"', ":", ",", '"add"', "\\", "\n"]
 texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=12).map("".join)
@@ -150,9 +153,60 @@ def test_a_tool_that_hangs_is_given_up_and_later_turns_work(hang):
     env, again = make(tools=[hang, echo], tool_timeout=0.2), call("echo", text="here")
     assert play(env, call(hang.__name__) + again, again, "").results == [
         f"Error: {hang.__name__} timed out after 0.2 s.",
-        "Error: not run, as an earlier call timed out.",
+        "Error: not run, as earlier calls took too long.",
         "here",
     ]
+
+
+def test_many_slow_calls_cannot_outlast_a_turns_deadline():
+    def slow():
+        time.sleep(0.3)
+
+    results = play(make(tools=[slow], tool_timeout=0.8), call("slow") * 5, "").results
+    assert results[0] == "null" and results[3:] == ["Error: not run, as earlier calls took too long."] * 2
+
+
+def test_a_cancelled_tool_is_an_error_like_any_other():
+    def cancelled():
+        raise asyncio.CancelledError("gone")
+
+    assert play(make(tools=[cancelled]), call("cancelled"), "").results == [
+        "Error: cancelled raised CancelledError: gone"
+    ]
+
+
+def test_a_number_will_do_for_a_text():
+    def double(text: str):
+        return text * 2
+
+    assert play(make(tools=[double]), call("double", text=42), "").results == ["4242"]
+
+
+def test_a_call_that_is_only_thought_of_is_not_made():
+    thought = f"<think>No <tool_call>, or {call(a=1, b=1)}?</think>"
+    assert parse_tags(thought + call(a=1, b=2)) == (thought, [Call("add", {"a": 1, "b": 2})])
+
+
+class Counting(TextGenEnv):
+    def reply(self, messages):
+        return Reply(f"reply of {os.getpid()}")
+
+
+def test_an_episode_that_outlives_its_worker_keeps_the_answers_that_the_model_saw():
+    def whoami():
+        return f"tool of {os.getpid()}"
+
+    tokenizer = tiny.byte_tokenizer()
+    turns = [tokenizer.encode(f"{turn}<|im_end|>") for turn in (call("whoami"), "Hm", "Done")]
+    env_fn = functools.partial(make, Counting, tools=[whoami], max_turns=3)
+    with contextlib.closing(TextVecEnv([env_fn], n_workers=1)) as env:
+        env._stage.start([Start(0, Sample(CHAT))])
+        *_, [before] = (env._stage.play({0: turn}) for turn in turns[:2])
+        os.kill(first := env._stage.pool._workers[0]._process.pid, signal.SIGKILL)
+        [after] = env._stage.play({0: turns[2]})
+    assert after.ids == before.ids + turns[2]
+    said = [message["content"] for message in after.info["completion"].messages]
+    assert said[2:5] == [f"tool of {first}", "Hm", f"reply of {first}"] and said[6] != said[4]
 
 
 def test_off_the_main_thread_an_endless_loop_is_stopped_too():

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 
 import rl4text
+from rl4text.data.images import in_cell, open_images
 from rl4text.data.load import load_data
 from rl4text.data.settings import DataSettings
 from tests import tiny_vision
@@ -93,6 +94,32 @@ def test_bad_images_are_found_before_training(vision_folder, project):
     status, _, errors = project.run("train", project.config)
     assert status == 2 and "Sample q0 has images" in errors and "data.images to false" in errors
     project.train("data.images=false", "run.iterations=1")
+
+
+@pytest.mark.parametrize("content", ["<image> a", [{"type": "image", "image": "0.png"}, {"type": "text", "text": "a"}]])
+def test_a_prompt_that_places_an_image_it_lacks_is_refused(content, vision_folder, project):
+    project.write_rows([{"prompt": [{"role": "user", "content": content}], "answer": "b", "id": "q"}])
+    status, _, errors = project.run("train", project.config, f"model={vision_folder}", *GROUPS)
+    assert status == 2 and "sample q places 1 images, and it has 0" in errors
+
+
+@pytest.mark.parametrize(
+    ("cell", "names"),
+    [
+        *((cell, ["pics/a.png"]) for cell in (" pics/a.png ", "pics\\a.png", {"path": "pics/a.png", "bytes": None})),
+        *((cell, ["a.png", "b.png"]) for cell in ('["a.png", "b.png"]', "['a.png', 'b.png']")),
+        *((cell, []) for cell in (" ", "[]", float("nan"), None)),
+        ("[1] a.png", ["[1] a.png"]),
+    ],
+)
+def test_paths_are_read_as_they_are_saved(cell, names, tmp_path):
+    assert in_cell(cell, str(tmp_path)) == [str(tmp_path / name) for name in names]
+
+
+def test_a_16_bit_image_keeps_its_greys():
+    scan = png(Image.fromarray(np.array([[0, 32768, 65535]], np.uint16)))
+    [opened] = open_images(rl4text.Sample("a", images=scan))
+    assert np.asarray(opened)[0, :, 0].tolist() == [0, 128, 255]
 
 
 def test_rows_with_one_prompt_and_other_images_are_not_merged():

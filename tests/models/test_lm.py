@@ -2,11 +2,13 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rl4text import UsageError
 from rl4text.models import fast, logprobs
 from rl4text.models.load import load_model
 from rl4text.models.settings import ModelSettings
@@ -90,12 +92,34 @@ def test_decoding_follows_the_plain_pass_as_rows_drop_out_and_weights_change(arc
 
 @pytest.mark.parametrize("architecture", ["gpt2", "qwen2", "qwen", "t5"])
 def test_decoding_in_bfloat16_stays_near_the_plain_pass(architecture):
-    check_decoding(load(tiny.model(architecture), precision="bfloat16"), 0.2)
+    model = load(tiny.model(architecture), precision="bfloat16")
+    nudge(model.net)
+    check_decoding(model, 0.1)
 
 
-@pytest.mark.parametrize("change", ["adapter", "hook"])
+def test_a_layer_is_trained_beside_frozen_ones_in_bfloat16_and_only_in_that():
+    keys = {"lora": {"modules_to_save": ["lm_head"]}}
+    assert logp_of(load(tiny.model("llama").bfloat16(), precision="bfloat16", **keys), SHARED).isfinite().all()
+    with pytest.raises(UsageError, match=r"model\.precision should be bfloat16"):
+        load(tiny.model("llama").bfloat16(), **keys)
+
+
+def test_a_hook_on_the_output_layer_counts_in_training():
+    net = tiny.model("llama").eval()
+    net.lm_head.register_forward_hook(lambda _, __, logits: logits + torch.arange(logits.shape[-1]))
+    expected = torch.cat([tiny.plain_logp(net, p, t, 0.7) for p, t in zip(SHARED, TOKENS.tolist(), strict=True)])
+    torch.testing.assert_close(logp_of(load(net), SHARED), expected, atol=1e-4, rtol=0)
+
+
+def test_a_vocabulary_of_a_few_tokens_loads():
+    assert load(tiny.model("llama", vocab_size=4)).fuses
+
+
+@pytest.mark.parametrize("change", ["adapter", "inner adapter", "hook"])
 def test_decoding_passes_over_no_adapter_or_hook(change):
     model = load(tiny.model("llama"), lora=change == "adapter")
+    if change == "inner adapter":
+        peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["q_proj"]), model.net)
     if change == "hook":
         model.net.model.layers[0].mlp.register_forward_hook(lambda _, __, output: -output)
     nudge(model.net)
