@@ -12,7 +12,7 @@ demo: .venv/core
 
 test: .venv/dev
 	$(BIN)/pytest -q -n 2 -m "not cluster"
-	$(LOOPBACK_ONLY) $(BIN)/pytest -q -n 2 -m cluster
+	$(LOOPBACK_ONLY) $(BIN)/pytest -q -n 2 --dist loadfile -m cluster
 
 lint: .venv/dev
 	$(BIN)/ruff check .
