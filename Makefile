@@ -5,14 +5,20 @@ BIN := .venv/bin
 # Ray probes outside addresses, and torchrun listens on every interface.
 LOOPBACK_ONLY := ../shared/tools/loopback-only
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-local test-cluster lint bench
 
 demo: .venv/core
 	$(BIN)/rl4text demo
 
+# The tests on Ray and torchrun spend much of their time waiting, so they run beside the rest.
 test: .venv/dev
-	$(BIN)/pytest -q -n 2 -m "not cluster"
-	$(LOOPBACK_ONLY) $(BIN)/pytest -q -n 2 --dist loadfile -m cluster
+	$(MAKE) --jobs 2 --keep-going --output-sync test-local test-cluster
+
+test-local: .venv/dev
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not cluster"
+
+test-cluster: .venv/dev
+	$(LOOPBACK_ONLY) $(BIN)/pytest -q -m cluster
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -27,10 +33,10 @@ bench: .venv/dev
 
 .venv/core: setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $(TORCH)
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile $(TORCH) uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable .
 	touch $@
 
 .venv/dev: .venv/core
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[dev]'
 	touch $@
