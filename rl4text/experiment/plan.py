@@ -160,7 +160,8 @@ class Plan:
         for sample in (sample for samples in sets for sample in samples if sample.images or takes_images):
             if takes_images:
                 chat_with_images(sample)  # Refuses a prompt that places more or fewer than there are.
-                open_images(sample, header_only=True)
+                if sample.images:  # Text alone needs no pillow.
+                    open_images(sample, header_only=True)
                 continue
             name = model_config.name_or_path or model_config.model_type
             problem = (

@@ -1,4 +1,4 @@
-"""A step of decoding for models that are built like Llama, in a third of the operations that transformers takes.
+"""A step of decoding for models that are built like Llama, in fewer operations than transformers takes.
 
 With a few rows on a CPU, starting an operation costs more than most of them do. Shapes: B rows, H hidden, A attention
 heads, D a head's size, K tokens so far.
