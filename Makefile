@@ -2,23 +2,31 @@ PYTHON ?= python3
 # Installed first, so that nothing else picks one. The version that the figures in docs/ were measured with.
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -q -rsfE
+# Or each of the tests' many processes would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 # Ray probes outside addresses, and torchrun listens on every interface.
-LOOPBACK_ONLY := ../shared/tools/loopback-only
+LOOPBACK_ONLY := $(BIN)/python tools/loopback-only
 
-.PHONY: demo test test-local test-cluster lint bench
+.PHONY: demo test test-slow local-tests cluster-tests lint bench
 
 demo: .venv/core
 	$(BIN)/rl4text demo
 
 # The tests on Ray and torchrun spend much of their time waiting, so they run beside the rest.
 test: .venv/dev
-	$(MAKE) --jobs 2 --keep-going --output-sync test-local test-cluster
+	$(MAKE) --jobs 2 --keep-going --output-sync local-tests cluster-tests WHICH='not slow'
 
-test-local: .venv/dev
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not cluster"
+# Real models, and most of the tests on clusters.
+test-slow: .venv/dev
+	$(MAKE) --jobs 2 --keep-going --output-sync local-tests cluster-tests WHICH=slow
 
-test-cluster: .venv/dev
-	$(LOOPBACK_ONLY) $(BIN)/pytest -q -m cluster
+local-tests:
+	$(PYTEST) -n 2 --dist worksteal -m '$(WHICH) and not cluster'
+
+cluster-tests:
+	if why=$$($(LOOPBACK_ONLY) true 2>&1); then $(LOOPBACK_ONLY) $(PYTEST) -m '$(WHICH) and cluster'; \
+	else NOT_ISOLATED="$$why" $(PYTEST) -m '$(WHICH) and cluster'; fi
 
 lint: .venv/dev
 	$(BIN)/ruff check .

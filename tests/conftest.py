@@ -15,7 +15,8 @@ settings.load_profile("seeded")
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cluster") and not os.environ.get("LOOPBACK_ONLY"):
-        pytest.skip("Ray and torchrun run only under loopback-only, as `make test` starts them")
+        why = os.environ.get("NOT_ISOLATED") or "`make test` starts them under tools/loopback-only"
+        pytest.skip(f"Ray and torchrun run only in an isolated network: {why}")
 
 
 @pytest.fixture(scope="session")
