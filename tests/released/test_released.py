@@ -1,0 +1,73 @@
+"""What an earlier release stored opens here, and trains on to the weights that it reached there."""
+
+import importlib
+import shutil
+import zipfile
+from pathlib import Path
+
+import pytest
+import stable_baselines3
+import torch
+from safetensors.torch import load_file
+
+import rl4text
+from rl4text.cli import main
+from tests import tiny
+from tests.released.write import RUNS
+
+
+@pytest.fixture(autouse=True, params=["0.1.0"])
+def stored(request, tmp_path, monkeypatch):
+    """A copy in the working directory. The absolute paths in it are all that is changed."""
+    shutil.copytree(Path(__file__).with_name(request.param), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    old, new = Path("written-in.txt").read_bytes().strip(), bytes(tmp_path)
+    for file in [*Path().rglob("*.json"), *Path().rglob("*.yaml")]:
+        file.write_bytes(file.read_bytes().replace(old, new))
+    with zipfile.ZipFile(Path("ours.zip").rename("as-written.zip")) as source, zipfile.ZipFile("ours.zip", "w") as copy:
+        for name in source.namelist():
+            copy.writestr(name, source.read(name).replace(old, new))
+
+
+def assert_has_weights(policy, name):
+    found = {key: weight.detach() for key, weight in policy.named_parameters() if weight.requires_grad}
+    torch.testing.assert_close(found, load_file(f"{name}.safetensors"), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_resumes_to_the_same_weights(name):
+    before = Path(name, "metrics.jsonl").read_text()
+    with pytest.raises(AssertionError, match="not close"):
+        assert_has_weights(rl4text.PPO.load(f"{name}/checkpoints/2").policy, name)
+    assert_has_weights(rl4text.train(f"{name}.yaml", run={"output": name}, resume=True).policy, name)
+    assert Path(name, "metrics.jsonl").read_text().startswith(before)
+
+
+def test_a_runs_own_config_resumes_it_and_its_report_is_drawn():
+    assert main(["report", *RUNS]) == 0
+    assert_has_weights(rl4text.train("nlpo/config.yaml", run={"callbacks": []}, resume=True).policy, "nlpo")
+
+
+@pytest.mark.parametrize(("name", "cls"), [("ours", rl4text.PPO), ("stock", stable_baselines3.PPO)])
+def test_a_zip_trains_on_to_the_same_weights(name, cls):
+    trainer = cls.load(f"{name}.zip", tiny.vec_env())
+    assert_has_weights(trainer.learn(64, reset_num_timesteps=False).policy, name)
+
+
+def test_a_policy_that_was_saved_alone_opens():
+    assert_has_weights(rl4text.TextPolicy.load("policy.pt"), "stock")
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "rl4text.algorithms.policy.TextPolicy",
+        "rl4text.compat.convert.convert",
+        "rl4text.compat.rl4lms.RewardFunction",
+        "rl4text.envs.text_gen.TextGenEnv",
+        "rl4text.experiment.report.write_report",
+    ],
+)
+def test_a_path_that_was_documented_or_pickled_resolves(path):
+    module, _, name = path.rpartition(".")
+    assert getattr(importlib.import_module(module), name).__name__ == name

@@ -1,0 +1,94 @@
+"""Writes what a release stores, with the weights that it goes on to, for `test_released.py`.
+
+Run it once for a release, in a checkout of that release: python write.py FOLDER
+What it wrote is never written again, and this script uses only the public API.
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import stable_baselines3
+import torch
+from safetensors.torch import save_file
+from stable_baselines3.common.callbacks import BaseCallback
+
+import rl4text
+from tests import tiny
+
+# A large `adam_eps`, as Adam would otherwise make a whole step of a gradient that is only a rounding error.
+COMMON = """\
+rewards: [mine.py:goodness]
+env: {n_envs: 8, n_workers: 0, max_prompt_length: 8, max_episode_length: 5}
+run: {iterations: 4, eval_every: 2, save_every: 2, output: out, tensorboard: false}
+"""
+ADAM = "learning_rate: 1e-2, adam_eps: 1e-3"
+RUNS = {
+    "ppo-separate-critic": ("critic: separate", f"id: ppo, kl_target: 0.01, lr_schedule: linear, {ADAM}", "train"),
+    "grpo-lora": ("lora: {r: 2}", f"id: grpo, group_size: 4, kl_coef: 0.02, n_epochs: 2, {ADAM}", "train"),
+    "nlpo": ("", f"id: nlpo, top_mask: 12, min_tokens_to_keep: 2, target_update_iterations: 3, {ADAM}", "train"),
+    "repeated-prompts": ("", f"id: dapo, group_size: 4, {ADAM}", "repeated"),
+    "sft": ("", f"id: sft, {ADAM}", "train"),
+}
+
+
+class StopAfterTwo(BaseCallback):
+    begun = 0
+
+    def _on_rollout_start(self):
+        self.begun += 1
+
+    def _on_step(self):
+        return self.begun <= 2
+
+
+def save_weights(policy, file):
+    save_file({name: weight.detach() for name, weight in policy.named_parameters() if weight.requires_grad}, file)
+
+
+def write_inputs():
+    tiny.model(n_embd=8, n_layer=1, n_positions=16, initializer_range=0.3).save_pretrained("tiny")
+    tiny.tokenizer().save_pretrained("tiny")
+    Path("mine.py").write_text('def goodness(completion):\n    return completion.split().count("good") / 5\n')
+    prompts = [*tiny.PROMPTS, "c", "d a", "h", "g f"]
+    for name, rows in ("train", prompts), ("repeated", prompts * 3):
+        Path(f"{name}.jsonl").write_text("".join(json.dumps({"prompt": p, "answer": f"good {p}"}) + "\n" for p in rows))
+
+
+def write_run(name, model, algorithm, data):
+    Path(f"{name}.yaml").write_text(
+        f"model: {{name: ./tiny, precision: float32, device: cpu, {model}}}\n"
+        f"data: {{train: {data}.jsonl, ground_truth: answer, eval_size: 3}}\nalgorithm: {{{algorithm}}}\n{COMMON}"
+    )
+    rl4text.train(f"{name}.yaml", run={"output": name, "callbacks": [StopAfterTwo()]})
+    shutil.copytree(name, "out")
+    save_weights(rl4text.train(f"{name}.yaml", resume=True).policy, f"{name}.safetensors")
+    shutil.rmtree("out")
+
+
+def write_zips():
+    settings = {"name": "./tiny", "precision": "float32", "device": "cpu"}
+    ours = {"policy_kwargs": {"model": settings}, "adam_eps": 1e-3}
+    stock = {"policy_kwargs": {"model": settings, "optimizer_kwargs": {"eps": 1e-3}}, "n_steps": 8, "batch_size": 32}
+    for name, cls, keys in ("ours", rl4text.PPO, ours), ("stock", stable_baselines3.PPO, stock):
+        trainer = cls(rl4text.TextPolicy, tiny.vec_env(), learning_rate=1e-2, seed=0, n_epochs=1, **keys)
+        trainer.learn(64).save(f"{name}.zip")
+        trainer = cls.load(f"{name}.zip", tiny.vec_env()).learn(64, reset_num_timesteps=False)
+        save_weights(trainer.policy, f"{name}.safetensors")
+    trainer.policy.save("policy.pt")
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    target = Path(sys.argv[1]).absolute()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        write_inputs()
+        for name, settings in RUNS.items():
+            write_run(name, *settings)
+        write_zips()
+        Path("written-in.txt").write_text(f"{Path.cwd()}\n")
+        shutil.copytree(scratch, target, ignore=shutil.ignore_patterns("__pycache__", ".lock", "README.md"))
