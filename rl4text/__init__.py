@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import gymnasium
 
 from rl4text.errors import RewardError, RunError, UsageError
-from rl4text.imports import lazy_exports
+from rl4text.support.imports import lazy_exports
 from rl4text.types import Completion, Reply, Sample, Score
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TextIO
 
 from rl4text.errors import RunError, UsageError, printable
-from rl4text.imports import keep_tensorflow_out
-from rl4text.storage import json_line
+from rl4text.support.imports import keep_tensorflow_out
+from rl4text.support.storage import json_line
 
 Command = Callable[[argparse.Namespace], Iterable[str]]
 

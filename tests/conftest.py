@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from rl4text.imports import keep_tensorflow_out
+from rl4text.support.imports import keep_tensorflow_out
 from tests import tiny
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models are quicker so.

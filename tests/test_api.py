@@ -17,7 +17,7 @@ from rl4text.algorithms.recipes import RECIPES
 from rl4text.cli import make_parser
 from rl4text.experiment.config import Config
 from rl4text.rewards.builtin import BUILT_IN
-from rl4text.settings import Section
+from rl4text.support.settings import Section
 
 
 def signature(function):

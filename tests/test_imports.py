@@ -7,10 +7,10 @@ import pytest
 
 import rl4text
 import rl4text.rewards
-from rl4text.imports import require
+from rl4text.support.imports import require
 
 PACKAGE = Path(rl4text.__file__).parent
-ORDER = ["data", "workers", "models", "rewards", "envs", "algorithms", "compat", "experiment"]
+ORDER = ["support", "data", "workers", "models", "rewards", "envs", "algorithms", "compat", "experiment"]
 
 
 def loaded_by(code):

@@ -18,14 +18,14 @@ from torch import Tensor
 from transformers import AutoConfig
 from transformers.utils import PROCESSOR_NAME
 
-from rl4text import storage
 from rl4text.algorithms.learner import Counters, Learner
 from rl4text.algorithms.recipes import Algorithm
-from rl4text.environ import without_literal_secrets
 from rl4text.errors import RunError, UsageError
 from rl4text.models.load import auto_class_for
 from rl4text.models.settings import ModelSettings
 from rl4text.models.tokenizer import is_processor, processor_from, tokenizer_from
+from rl4text.support import storage
+from rl4text.support.environ import without_literal_secrets
 
 FORMAT = 1
 RECORD, WEIGHTS, OPTIMIZER = "checkpoint.json", "weights.safetensors", "optimizer.safetensors"

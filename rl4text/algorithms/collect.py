@@ -15,7 +15,7 @@ from rl4text.algorithms.policy import TextPolicy
 from rl4text.algorithms.rollouts import Rollouts, spread
 from rl4text.algorithms.schedules import derive_seed
 from rl4text.data.images import Pictured, followed_by
-from rl4text.envs.turns import Played, Stage, Start, add_score
+from rl4text.envs.turns import Stage, Start, TurnResult, add_score
 from rl4text.errors import RunError, UsageError
 from rl4text.models.sample import Sampler, TopMask, Turn
 from rl4text.models.settings import Sampling
@@ -43,7 +43,7 @@ class _Episode:
     columns: list[dict[str, Tensor]] = field(default_factory=list)
     info: dict[str, Any] = field(default_factory=dict)
 
-    def extend(self, turn: Turn, played: Played) -> None:
+    def extend(self, turn: Turn, played: TurnResult) -> None:
         """Whatever the environment appended after the model's tokens is not trained on."""
         n_played = len(played.rewards)
         seen = [*self.prompt, *self.tokens, *turn.tokens[:n_played]]

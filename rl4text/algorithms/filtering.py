@@ -7,7 +7,7 @@ from rl4text.algorithms.advantages import varies
 from rl4text.algorithms.rollouts import Rollouts
 from rl4text.algorithms.summary import as_number
 from rl4text.errors import suggestion
-from rl4text.settings import SettingError
+from rl4text.support.settings import SettingError
 
 
 def in_varied_group(rollouts: Rollouts, metric: str | None) -> Tensor:

@@ -17,9 +17,9 @@ from rl4text.algorithms.schedules import Prompts
 from rl4text.algorithms.update import Update, a_value_a_token
 from rl4text.envs.turns import Start
 from rl4text.errors import UsageError
-from rl4text.models.load import twin
+from rl4text.models.load import copy_sharing_frozen
 from rl4text.models.sample import TopMask
-from rl4text.user_code import load_object
+from rl4text.support.user_code import load_object
 
 logger = logging.getLogger("rl4text")
 
@@ -52,10 +52,12 @@ class Learner:
         self.policy, self.algorithm, self.n_episodes = policy, algorithm, n_episodes
         self.counters = Counters(seed, algorithm.kl_coef)
         self.own_advantage, self.own_loss = _function(algorithm.advantage), _function(algorithm.loss)
-        self.reference = twin(policy.lm).requires_grad_(False) if algorithm.kl_coef > 0 else None
+        self.reference = copy_sharing_frozen(policy.lm).requires_grad_(False) if algorithm.kl_coef > 0 else None
         self.mask: TopMask | None = None
         if algorithm.top_mask is not None:
-            self.mask = TopMask(twin(policy.lm).requires_grad_(False), algorithm.top_mask, algorithm.min_tokens_to_keep)
+            self.mask = TopMask(
+                copy_sharing_frozen(policy.lm).requires_grad_(False), algorithm.top_mask, algorithm.min_tokens_to_keep
+            )
 
     def gather(self, collector: Collector, prompts: Prompts | None) -> Batch:
         """Samples and scores an iteration. With a filter, groups that do not vary are replaced, for some rounds."""

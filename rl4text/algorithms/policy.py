@@ -19,7 +19,7 @@ from rl4text.envs.spaces import limits_of
 from rl4text.errors import UsageError
 from rl4text.models.inputs import Ids, pad
 from rl4text.models.lm import LanguageModel
-from rl4text.models.load import choose_device, load_model, save_model, twin
+from rl4text.models.load import choose_device, copy_sharing_frozen, load_model, save_model
 from rl4text.models.logprobs import entropy, log_distribution
 from rl4text.models.sample import Sampler, pick
 from rl4text.models.settings import EvalSampling, ModelSettings, Sampling
@@ -32,7 +32,7 @@ from rl4text.models.tokenizer import (
     sees_images,
     warn_of_rope_switch,
 )
-from rl4text.settings import SettingError, listed
+from rl4text.support.settings import SettingError, listed
 from rl4text.types import Prompt, Sample
 
 
@@ -75,7 +75,7 @@ class TextPolicy(BasePolicy):
         self.lm = load_model(self.settings, choose_device(self.settings.device))
         warn_of_rope_switch(self.lm.net.config, self.max_prompt_length + self.max_episode_length)
         self.vocabulary = self._vocabulary(int(action_space.n))
-        self.critic = twin(self.lm) if self.settings.critic == "separate" else None
+        self.critic = copy_sharing_frozen(self.lm) if self.settings.critic == "separate" else None
         self.value_head = _zero_linear(self.lm.hidden_size, self.lm.device) if with_critic else None
         defaults: dict[str, Any] = {"weight_decay": 0.0, "fused": True} if optimizer_class is torch.optim.AdamW else {}
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -157,8 +157,8 @@ class TextPolicy(BasePolicy):
     def _choose(self, logp_BV: Tensor, rows: "_Rows", deterministic: bool) -> Tensor:
         settings = self.sampling.model_copy(update={"temperature": 0}) if deterministic else self.sampling
         too_short_B = rows.n_written_B < settings.min_new_tokens
-        luck_B = 1 - torch.rand(len(logp_BV), device=logp_BV.device)
-        tokens_B = pick(logp_BV.detach(), settings, self.vocabulary, too_short_B, luck_B)
+        uniform_B = 1 - torch.rand(len(logp_BV), device=logp_BV.device)
+        tokens_B = pick(logp_BV.detach(), settings, self.vocabulary, too_short_B, uniform_B)
         for row, written in enumerate(rows.written):  # The environment may not know the stop texts, but it knows EOS.
             if self.vocabulary.stops(written):
                 tokens_B[row] = min(self.vocabulary.eos_ids)

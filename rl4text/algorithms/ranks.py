@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 import psutil
 
 from rl4text.errors import RewardError, RunError, UsageError
-from rl4text.settings import SettingError
+from rl4text.support.settings import SettingError
 from rl4text.workers import pickling
 from rl4text.workers.threads import cores, default_workers
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from rl4text.errors import suggestion
-from rl4text.settings import Count, NonNegative, Positive, Section, SettingError, Share, Whole
+from rl4text.support.settings import Count, NonNegative, Positive, Section, SettingError, Share, Whole
 
 _POLICY_GRADIENT = {
     "clip_range": 0.2,

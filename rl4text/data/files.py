@@ -12,7 +12,7 @@ from rl4text.data.lines import STDIN, read_lines, shown
 from rl4text.data.rows import Row, as_row
 from rl4text.data.tables import read_csv, read_tsv
 from rl4text.errors import UsageError
-from rl4text.imports import require
+from rl4text.support.imports import require
 
 Reader = Callable[[str, Sequence[str], Sequence[str]], Iterator[Row]]
 

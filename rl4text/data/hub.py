@@ -7,7 +7,7 @@ from typing import Any
 from rl4text.data.rows import Row
 from rl4text.data.settings import HUB, Source
 from rl4text.errors import UsageError
-from rl4text.imports import require
+from rl4text.support.imports import require
 
 
 def open_dataset(source: Source, usual_splits: Sequence[str]) -> Any:

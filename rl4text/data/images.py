@@ -17,8 +17,8 @@ import numpy as np
 
 from rl4text.data.fields import Filled
 from rl4text.errors import UsageError
-from rl4text.imports import require
-from rl4text.settings import listed
+from rl4text.support.imports import require
+from rl4text.support.settings import listed
 from rl4text.types import Message, Sample
 
 PLACEHOLDER = "<image>"

@@ -20,8 +20,8 @@ from rl4text.data.rows import Row, as_row
 from rl4text.data.samples import SampleMaker, expected_columns, ground_truth_columns
 from rl4text.data.settings import HUB, DataSettings, Source, sources_in
 from rl4text.errors import UsageError
+from rl4text.support.user_code import load_object
 from rl4text.types import Sample
-from rl4text.user_code import load_object
 
 logger = logging.getLogger(__name__)
 

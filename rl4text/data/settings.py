@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, GetPydanticSchema, PlainValidator, 
 from pydantic_core import core_schema
 
 from rl4text.data.files import READERS
-from rl4text.settings import Section, SettingError, listed
+from rl4text.support.settings import Section, SettingError, listed
 
 HUB = "hf:"
 # We cannot read these, but their names are no prompts either.

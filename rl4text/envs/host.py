@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from rl4text.envs.text_gen import TextGenEnv
-from rl4text.envs.turns import Played, Rules, Start, replay
+from rl4text.envs.turns import Rules, Start, TurnResult, replay
 from rl4text.errors import UsageError
 from rl4text.workers import pickling
 
@@ -65,7 +65,7 @@ class Host:
     def start(self, item: tuple[int, Start]) -> list[int]:
         return item[1].reset(self.envs[item[0]])
 
-    def play(self, item: tuple[int, Sequence[int]]) -> Played:
+    def play(self, item: tuple[int, Sequence[int]]) -> TurnResult:
         index, tokens = item
         with self._scoring_later(index):
             played = replay(self.envs[index].step, self._core(index)._completion, tokens)

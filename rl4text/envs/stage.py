@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 
 from rl4text.envs.host import History, Host, Reset
-from rl4text.envs.turns import Played, Rules, Start
+from rl4text.envs.turns import Rules, Start, TurnResult
 from rl4text.errors import RunError, UsageError
 from rl4text.rewards.scoring import Scorer
 from rl4text.types import Completion, Score
@@ -59,7 +59,7 @@ class WorkerStage:
     def start(self, starts: Sequence[Start]) -> list[list[int]]:
         return self.ask("start", list(enumerate(starts)))
 
-    def play(self, turns: Mapping[int, Sequence[int]]) -> list[Played]:
+    def play(self, turns: Mapping[int, Sequence[int]]) -> list[TurnResult]:
         return self.ask("play", list(turns.items()))
 
     def score(
@@ -104,7 +104,7 @@ class WorkerStage:
                 history.episode = [("reset", reset.again)]
             case "step", _:
                 history.episode.append((method, item))
-            case "play", Played(info=None, answers=answers):
+            case "play", TurnResult(info=None, answers=answers):
                 history.episode += [("recall", (item[0], answers)), (method, item)]
             case "play", _:
                 history.episode = []

@@ -23,7 +23,7 @@ from rl4text.models.tokenizer import Vocabulary, processor_from
 from rl4text.rewards.base import Reward
 from rl4text.rewards.load import load_reward
 from rl4text.rewards.scoring import Scorer, number
-from rl4text.settings import Count, Positive, Section, listed
+from rl4text.support.settings import Count, Positive, Section, listed
 from rl4text.types import Completion, Message, Prompt, Reply, Sample, Score
 from rl4text.workers.jobs import Failure, attempt
 from rl4text.workers.pool import Pool

@@ -21,14 +21,14 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from rl4text.data.chats import CALL_FORM, ChatEncoder, as_tool_call
 from rl4text.errors import UsageError
 from rl4text.rewards.functions import name_of
+from rl4text.support.user_code import load_object, make_portable
 from rl4text.types import Message
-from rl4text.user_code import load_object, make_portable
 
 _OPEN = "<tool_call>"
 _CLOSE = re.compile(r"\s*(</tool_call>|\Z)")
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
 
@@ -36,7 +36,7 @@ class Call(NamedTuple):
 class Parsed(NamedTuple):
     content: str
     """The turn's text without its calls."""
-    calls: list[Call | None]
+    calls: list[ToolCall | None]
     """None for one that is malformed."""
 
 
@@ -53,7 +53,7 @@ def parse_tags(text: str) -> Parsed:
     return Parsed(content + text[position:], calls)
 
 
-def _call_at(text: str, start: int) -> tuple[Call | None, int]:
+def _call_at(text: str, start: int) -> tuple[ToolCall | None, int]:
     """The call after an opening tag, and where it ends. The JSON is read first, as its strings may hold tags."""
     with contextlib.suppress(ValueError, RecursionError):
         value, end = json.JSONDecoder(strict=False).raw_decode(text, len(text) - len(text[start:].lstrip()))
@@ -62,7 +62,7 @@ def _call_at(text: str, start: int) -> tuple[Call | None, int]:
     return None, start
 
 
-def _as_call(value: Any) -> Call | None:
+def _as_call(value: Any) -> ToolCall | None:
     if not isinstance(value, Mapping) or not isinstance(value.get("name"), str):
         return None
     arguments = value.get("arguments", value.get("parameters"))
@@ -71,7 +71,7 @@ def _as_call(value: Any) -> Call | None:
         json.dumps([value["name"], arguments], ensure_ascii=False).encode()  # JSON can spell a lone surrogate.
     except (ValueError, RecursionError):
         return None
-    return Call(value["name"], arguments or {}) if isinstance(arguments, dict | None) else None
+    return ToolCall(value["name"], arguments or {}) if isinstance(arguments, dict | None) else None
 
 
 class Tool:
@@ -178,7 +178,7 @@ class Toolbox:
             return Parsed(text, [None])
         return Parsed(message.get("content") or "", calls)
 
-    def answer(self, calls: Sequence[Call | None], tokenizer: Any) -> list[Message]:
+    def answer(self, calls: Sequence[ToolCall | None], tokenizer: Any) -> list[Message]:
         """A message for each call. None starts once a timeout has passed, so a turn waits for two at most."""
         messages: list[Message] = []
         deadline = time.monotonic() + self.timeout
@@ -195,7 +195,7 @@ class Toolbox:
             messages.append({"role": "tool", "name": call.name, "content": content})
         return messages
 
-    def _run(self, call: Call) -> str:
+    def _run(self, call: ToolCall) -> str:
         if call.name not in self.tools:
             return f"Error: there is no tool {call.name}. Choose from: {', '.join(self.tools)}."
         try:
@@ -211,7 +211,7 @@ class Toolbox:
             return f"Error: {call.name} raised {type(error).__name__}: {error}"
 
 
-def assistant_message(content: str, calls: Sequence[Call | None]) -> Message:
+def assistant_message(content: str, calls: Sequence[ToolCall | None]) -> Message:
     listed = [as_tool_call(*call) for call in calls if call]
     return {"role": "assistant", "content": content, **({"tool_calls": listed} if listed else {})}
 

@@ -36,7 +36,7 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Played:
+class TurnResult:
     rewards: list[float]
     """One for each token that was played: a wrapper may end the episode before the turn's last."""
     ids: list[int]
@@ -58,7 +58,7 @@ class Stage(Protocol):
     def start(self, starts: Sequence[Start]) -> list[list[int]]:
         """Resets the first so many environments, and returns their prompts' ids."""
 
-    def play(self, turns: Mapping[int, Sequence[int]]) -> list[Played]:
+    def play(self, turns: Mapping[int, Sequence[int]]) -> list[TurnResult]:
         """Plays a turn in each of these environments."""
 
     def score(
@@ -67,7 +67,7 @@ class Stage(Protocol):
         """Scores the completions that came without a score, each by the reward of its environment."""
 
 
-def replay(step: Callable[[int], Any], completion: Callable[[], Completion], tokens: Sequence[int]) -> Played:
+def replay(step: Callable[[int], Any], completion: Callable[[], Completion], tokens: Sequence[int]) -> TurnResult:
     """A turn through the outermost `step`, so that wrappers and subclasses act as they do a token at a time."""
     rewards = []
     for token in tokens:
@@ -76,8 +76,8 @@ def replay(step: Callable[[int], Any], completion: Callable[[], Completion], tok
         if terminated or truncated:
             if "completion" not in info:  # A wrapper ended the episode, and what it paid is all there is.
                 info = {**info, "completion": completion(), "score": Score(0.0)}
-            return Played(rewards, _ids_in(observation), info)
-    return Played(rewards, _ids_in(observation), None)
+            return TurnResult(rewards, _ids_in(observation), info)
+    return TurnResult(rewards, _ids_in(observation), None)
 
 
 def add_score(info: dict[str, Any], score: Score) -> None:

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrappe
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from rl4text.envs.stage import WorkerStage
-from rl4text.envs.turns import Played, Rules, Stage, Start, add_score, replay
+from rl4text.envs.turns import Rules, Stage, Start, TurnResult, add_score, replay
 from rl4text.errors import UsageError
 from rl4text.rewards.scoring import number
 from rl4text.types import Completion, Score
@@ -130,8 +130,8 @@ class StockStage:
     def start(self, starts: Sequence[Start]) -> list[list[int]]:
         return [start.reset(SimpleNamespace(reset=self._method(env, "reset"))) for env, start in enumerate(starts)]
 
-    def play(self, turns: Mapping[int, Sequence[int]]) -> list[Played]:
-        def play(env: int) -> Played:
+    def play(self, turns: Mapping[int, Sequence[int]]) -> list[TurnResult]:
+        def play(env: int) -> TurnResult:
             return replay(self._method(env, "step"), self._method(env, "_completion"), turns[env])
 
         if not isinstance(self.env, SubprocVecEnv):

@@ -8,10 +8,10 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from rl4text.algorithms.recipes import Algorithm
 from rl4text.data.settings import DataSettings
-from rl4text.environ import without_literal_secrets
 from rl4text.models.settings import EvalSampling, ModelSettings, Sampling
 from rl4text.rewards.mixture import RewardSettings
-from rl4text.settings import Count, Number, Positive, Section, SettingError, Share, Whole, listed
+from rl4text.support.environ import without_literal_secrets
+from rl4text.support.settings import Count, Number, Positive, Section, SettingError, Share, Whole, listed
 from rl4text.types import Sample
 from rl4text.workers.settings import WorkerSettings
 

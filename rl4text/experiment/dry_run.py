@@ -13,7 +13,7 @@ from rl4text.errors import RewardError, printable
 from rl4text.experiment.folder import RunFolder
 from rl4text.experiment.plan import Plan
 from rl4text.rewards.scoring import Scorer, explain
-from rl4text.storage import json_line
+from rl4text.support.storage import json_line
 from rl4text.types import Completion, Sample
 
 

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
-from rl4text import storage
 from rl4text.algorithms import ranks
 from rl4text.errors import UsageError
 from rl4text.experiment import yaml_file
-from rl4text.settings import Key, SettingError
+from rl4text.support import storage
+from rl4text.support.settings import Key, SettingError
 
 if TYPE_CHECKING:
     from rl4text.algorithms.rollouts import Rollouts

@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 
 from rl4text.data.settings import HUB
-from rl4text.environ import expand
 from rl4text.errors import UsageError
-from rl4text.settings import Key
-from rl4text.user_code import absolute_spec
+from rl4text.support.environ import expand
+from rl4text.support.settings import Key
+from rl4text.support.user_code import absolute_spec
 
 # Keys without their list positions.
 _CODE = (

@@ -16,7 +16,6 @@ from rl4text.data.images import digest as image_digest
 from rl4text.data.load import load_data
 from rl4text.data.overlong import fit
 from rl4text.data.prompts import PromptEncoder
-from rl4text.environ import expand
 from rl4text.envs.text_gen import ONE_TURN_ONLY, TextGenEnv, has_replies
 from rl4text.envs.tools import Tool, Toolbox
 from rl4text.errors import UsageError
@@ -34,9 +33,10 @@ from rl4text.models.tokenizer import (
 from rl4text.rewards.base import Reward
 from rl4text.rewards.load import load_reward
 from rl4text.rewards.mixture import Mixture, RewardSettings
-from rl4text.settings import SettingError
+from rl4text.support.environ import expand
+from rl4text.support.settings import SettingError
+from rl4text.support.user_code import load_object
 from rl4text.types import Sample
-from rl4text.user_code import load_object
 
 logger = logging.getLogger("rl4text")
 

@@ -8,8 +8,8 @@ from rl4text.algorithms import ranks
 from rl4text.experiment.folder import RunFolder, differences
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.source import ConfigSource
-from rl4text.imports import keep_tensorflow_out
-from rl4text.settings import SettingError
+from rl4text.support.imports import keep_tensorflow_out
+from rl4text.support.settings import SettingError
 
 if TYPE_CHECKING:
     from rl4text.algorithms.trainer import Trainer

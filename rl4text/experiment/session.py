@@ -11,7 +11,6 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.logger import Logger, configure
 from transformers.utils import logging as transformers_logging
 
-from rl4text import storage
 from rl4text.algorithms import checkpoint, ranks
 from rl4text.algorithms.collect import Collector
 from rl4text.algorithms.named import A2C, GRPO, NLPO, PPO
@@ -19,7 +18,6 @@ from rl4text.algorithms.policy import TextPolicy
 from rl4text.algorithms.schedules import Prompts
 from rl4text.algorithms.summary import CORE, Metrics
 from rl4text.algorithms.trainer import Trainer
-from rl4text.environ import expand
 from rl4text.envs.vec import TextVecEnv
 from rl4text.experiment import display
 from rl4text.experiment.config import CallbackSettings
@@ -27,9 +25,11 @@ from rl4text.experiment.evaluation import Evaluation
 from rl4text.experiment.folder import RunFolder
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.signals import Signals
-from rl4text.imports import require
-from rl4text.settings import SettingError
-from rl4text.user_code import load_object
+from rl4text.support import storage
+from rl4text.support.environ import expand
+from rl4text.support.imports import require
+from rl4text.support.settings import SettingError
+from rl4text.support.user_code import load_object
 
 
 @contextlib.contextmanager
@@ -204,11 +204,11 @@ def _trainer(plan: Plan, env: TextVecEnv) -> Trainer:
     trainer._prompts = Prompts(plan.train, plan.encoder, config.data.shuffle) if plan.train else None
     trainer._notes = {"samples": plan.fingerprint}
     if isinstance(config.model.name, str):  # The reference and the frozen weights come from there again on resume.
-        trainer._notes["weights"] = _glimpse(trainer.policy)
+        trainer._notes["weights"] = _weights_digest(trainer.policy)
     return trainer
 
 
-def _glimpse(policy: TextPolicy) -> str:
+def _weights_digest(policy: TextPolicy) -> str:
     """A digest of the start of each pretrained tensor."""
     starts = [weight.flatten()[:64].tolist() for name, weight in policy.lm.named_parameters() if "lora_" not in name]
     return hashlib.sha256(repr(starts).encode()).hexdigest()

@@ -11,12 +11,12 @@ from typing import Any
 
 from rl4text.compat.convert import convert, is_rl4lms
 from rl4text.data.settings import is_source
-from rl4text.environ import expand
 from rl4text.errors import UsageError
 from rl4text.experiment import yaml_file
 from rl4text.experiment.config import Config
 from rl4text.experiment.paths import absolute
-from rl4text.settings import Key, SettingError
+from rl4text.support.environ import expand
+from rl4text.support.settings import Key, SettingError
 
 _SHORTHAND = {"model": "name", "algorithm": "id", "rewards": "id", "metrics": "id", "train": "source", "eval": "source"}
 """The key that a section stands for when it is a single text."""

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML, YAMLError, events, nodes
 from ruamel.yaml.constructor import SafeConstructor
 
 from rl4text.errors import UsageError
-from rl4text.settings import Key
+from rl4text.support.settings import Key
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**20, 50, 200_000
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
-from rl4text.models.fast import make_roomy
+from rl4text.models.fast import preallocate
 from rl4text.models.inputs import Ids, distinct, image_inputs, pad, positions
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class CachedDecoding:
         return self._run(input_ids=ids_BT)
 
     def advance(self, tokens_B: Tensor) -> None:
-        make_roomy(self.cache)
+        preallocate(self.cache)
         if step := self.model.fused_step:
             self._lengthen(torch.ones_like(tokens_B)[:, None])
             self.hidden_BH = step(tokens_B, self.cache, **self.context)

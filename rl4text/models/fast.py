@@ -14,7 +14,7 @@ _SPARE_TOKENS = 32
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-class RoomyLayer(DynamicLayer):
+class PreallocatedCacheLayer(DynamicLayer):
     """A layer of a KV cache that grows in place, where transformers' own copies itself for every token.
 
     It is for decoding only, as the backward pass cannot follow it.
@@ -30,20 +30,20 @@ class RoomyLayer(DynamicLayer):
     def _append(self, name: str, new: Tensor) -> Tensor:
         old = getattr(self, name)
         start, end = old.shape[-2], old.shape[-2] + new.shape[-2]
-        view, buffer = vars(self).get(f"_roomy_{name}", (None, None))
+        view, buffer = vars(self).get(f"_preallocated_{name}", (None, None))
         if view is not old or buffer.shape[-2] < end:  # Rows were dropped, or the room is used up.
             buffer = old.new_empty(*old.shape[:-2], end + _SPARE_TOKENS, old.shape[-1])
             buffer[..., :start, :] = old
         buffer[..., start:end, :] = new
         view = buffer[..., :end, :]
-        vars(self)[f"_roomy_{name}"] = view, buffer
+        vars(self)[f"_preallocated_{name}"] = view, buffer
         return view
 
 
-def make_roomy(cache: Any) -> None:
+def preallocate(cache: Any) -> None:
     for layer in getattr(cache, "layers", ()):
         if type(layer) is DynamicLayer and layer.get_seq_length():
-            layer.__class__ = RoomyLayer
+            layer.__class__ = PreallocatedCacheLayer
 
 
 def fuse_activations(net: nn.Module) -> None:

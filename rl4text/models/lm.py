@@ -18,9 +18,9 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from rl4text.data.images import Pictured, followed_by
 from rl4text.errors import UsageError
-from rl4text.models import fused, thin
+from rl4text.models.cpu import fused, prepacked
 from rl4text.models.decoding import CachedDecoding, PlainDecoding
-from rl4text.models.fast import RoomyLayer, other_forward, sparse_embedding_gradients
+from rl4text.models.fast import PreallocatedCacheLayer, other_forward, sparse_embedding_gradients
 from rl4text.models.inputs import Ids, distinct, image_inputs, pad
 from rl4text.models.packed import Packing, packed_attention
 
@@ -91,8 +91,8 @@ class LanguageModel(nn.Module):
             if self.fuses and fused.suits(self.net, dtype):
                 self.fused_step = fused.FusedStep(self.net, dtype)
                 stack.callback(setattr, self, "fused_step", None)
-            elif thin.suits(self.net, dtype):
-                stack.enter_context(thin.thin_products(self.net, dtype))
+            elif prepacked.suits(self.net, dtype):
+                stack.enter_context(prepacked.products(self.net, dtype))
             yield
 
     @contextlib.contextmanager
@@ -232,7 +232,7 @@ class LanguageModel(nn.Module):
             self.cached = agrees(decoding.hidden_BH)
             # These two began as layers that copy themselves. Others are written in place, where no gradient can follow.
             kinds = {type(layer) for layer in decoding.cache.layers}
-            self.trains_with_cache = self.cached and kinds <= {RoomyLayer, DynamicSlidingWindowLayer}
+            self.trains_with_cache = self.cached and kinds <= {PreallocatedCacheLayer, DynamicSlidingWindowLayer}
             if self.trains_with_cache and self.net.config.get_text_config()._attn_implementation == "sdpa":
                 hidden_BTH, packing = self._hidden_of_one_row(prompts, tokens_BT)
                 # So short a trial cannot show a window that a layer keeps to itself.

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
-from rl4text.environ import expand
 from rl4text.errors import UsageError, suggestion
-from rl4text.imports import require
 from rl4text.models import fast
 from rl4text.models.lm import LanguageModel
 from rl4text.models.settings import ModelSettings
 from rl4text.models.tokenizer import explained, load_config, sees_images
-from rl4text.settings import SettingError
+from rl4text.support.environ import expand
+from rl4text.support.imports import require
+from rl4text.support.settings import SettingError
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -64,7 +64,7 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
-def twin(module: Module) -> Module:
+def copy_sharing_frozen(module: Module) -> Module:
     """A copy with trainable weights of its own. It shares the frozen ones, so under LoRA it costs only the adapter."""
     shared = {id(parameter): parameter for parameter in module.parameters() if not parameter.requires_grad}
     return copy.deepcopy(module, shared)

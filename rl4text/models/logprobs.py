@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from rl4text.models.cpu.prepacked import is_plain
 from rl4text.models.lm import LanguageModel
-from rl4text.models.thin import is_plain
 from rl4text.models.truncation import unpack_bits
 
 LOGITS_AT_ONCE = 2**25

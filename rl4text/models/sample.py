@@ -60,8 +60,8 @@ class Sampler:
             for start in range(0, len(prompts), size):
                 rows = by_length[start : start + size]
                 batch = [prompts[row] for row in rows], [budgets[row] for row in rows]
-                luck_BT = torch.stack([luck[row] for row in rows])
-                written = self._search(*batch) if beams > 1 else self._sample(*batch, luck_BT)
+                uniform_BT = torch.stack([luck[row] for row in rows])
+                written = self._search(*batch) if beams > 1 else self._sample(*batch, uniform_BT)
                 turns.update(zip(rows, written, strict=True))
         return [turns[row] for row in range(len(prompts))]
 
@@ -69,20 +69,20 @@ class Sampler:
     def _models(self) -> list[LanguageModel]:
         return [self.model, *([self.mask.model] if self.mask else [])]
 
-    def _sample(self, prompts: Sequence[Ids], budgets: Sequence[int], luck_BT: Tensor) -> list[Turn]:
+    def _sample(self, prompts: Sequence[Ids], budgets: Sequence[int], uniform_BT: Tensor) -> list[Turn]:
         device, temperature = self.model.device, self.settings.training_temperature
         decodings = [model.decoding(prompts) for model in self._models]
         tokens: list[list[int]] = [[] for _ in prompts]
         columns_BT: dict[str, Tensor] = {}
-        live, luck_BT = list(range(len(prompts))), luck_BT.to(device)
+        live, uniform_BT = list(range(len(prompts))), uniform_BT.to(device)
         for step in range(max(budgets)):
             too_short_B = torch.full((len(live),), step < self.settings.min_new_tokens, device=device)
             allowed = self._allowed(self.mask, decodings[1].logits_BV, too_short_B) if self.mask else None
             logp_BV = log_distribution(decodings[0].logits_BV, temperature, allowed)
-            tokens_B = pick(logp_BV, self.settings, self.vocabulary, too_short_B, luck_BT[live, step])
+            tokens_B = pick(logp_BV, self.settings, self.vocabulary, too_short_B, uniform_BT[live, step])
             for name, column in self._observe(logp_BV, tokens_B, decodings[0].hidden_BH, allowed).items():
                 if step == 0:
-                    columns_BT[name] = column.new_zeros(*luck_BT.shape, *column.shape[1:])
+                    columns_BT[name] = column.new_zeros(*uniform_BT.shape, *column.shape[1:])
                 columns_BT[name][live, step] = column
             for row, token in zip(live, tokens_B.tolist(), strict=True):
                 tokens[row].append(token)
@@ -148,7 +148,7 @@ class Sampler:
         ]
 
 
-def pick(logp_BV: Tensor, settings: Sampling, vocabulary: Vocabulary, too_short_B: Tensor, luck_B: Tensor) -> Tensor:
+def pick(logp_BV: Tensor, settings: Sampling, vocabulary: Vocabulary, too_short_B: Tensor, uniform_B: Tensor) -> Tensor:
     """A token for each row, given a uniform number in (0, 1]. Rows that are `too_short_B` get no EOS."""
     logp_BV = _eligible(logp_BV, settings, vocabulary, too_short_B)
     if settings.temperature == 0:
@@ -157,7 +157,7 @@ def pick(logp_BV: Tensor, settings: Sampling, vocabulary: Vocabulary, too_short_
     if settings.top_k or settings.top_p:
         p_BV = p_BV * most_likely(p_BV, settings.top_k, settings.top_p)
     mass_BV = p_BV.cumsum(1)
-    return torch.searchsorted(mass_BV, luck_B[:, None] * mass_BV[:, -1:])[:, 0].clamp(max=mass_BV.shape[1] - 1)
+    return torch.searchsorted(mass_BV, uniform_B[:, None] * mass_BV[:, -1:])[:, 0].clamp(max=mass_BV.shape[1] - 1)
 
 
 def _eligible(logits_BV: Tensor, settings: Sampling, vocabulary: Vocabulary, too_short_B: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from rl4text.settings import Count, NonNegative, Number, Positive, Section, SettingError, Whole, listed
+from rl4text.support.settings import Count, NonNegative, Number, Positive, Section, SettingError, Whole, listed
 
 
 class ModelSettings(Section):

@@ -13,11 +13,11 @@ from typing import Any, Self
 
 from tokenizers import Tokenizer
 
-from rl4text.environ import expand
 from rl4text.errors import UsageError
-from rl4text.imports import require
 from rl4text.models.settings import ModelSettings
-from rl4text.settings import SettingError, listed
+from rl4text.support.environ import expand
+from rl4text.support.imports import require
+from rl4text.support.settings import SettingError, listed
 
 _HUB_ARGS = ("cache_dir", "local_files_only", "revision", "subfolder", "token", "trust_remote_code")
 

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING
 
 from rl4text.errors import RewardError
-from rl4text.imports import lazy_exports
 from rl4text.rewards.base import Reward
 from rl4text.rewards.lazy import LazyReward
 from rl4text.rewards.load import load_reward
+from rl4text.support.imports import lazy_exports
 
 if TYPE_CHECKING:
     from rl4text.rewards.builtin.bleurt import Bleurt

@@ -6,12 +6,13 @@ import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from rl4text.errors import UsageError
-from rl4text.settings import Count, Number, Positive, Section
+from rl4text.models.tokenizer import Vocabulary
+from rl4text.support.settings import Count, Number, Positive, Section
 from rl4text.types import Completion, Sample, Score
 from rl4text.workers import pickling
 
@@ -25,14 +26,6 @@ class Options(Section):
     timeout: Positive | None = None
     on_failure: Number | None = None
     concurrency: Count | None = None
-
-
-class Vocabulary(Protocol):
-    """The policy's tokenizer, as far as a reward may need it."""
-
-    def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str: ...
-
-    def token(self, id: int) -> str: ...
 
 
 @dataclass
@@ -112,9 +105,9 @@ class Reward:
         """An environment offers its tokenizer. A reward that keeps it is pickled with it."""
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update(vars(self))
+        return duplicate
 
     def __getstate__(self) -> dict[str, Any]:
         pickling.check(self, type(self).__name__)

@@ -5,14 +5,14 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rl4text.environ import expand
 from rl4text.errors import UsageError, suggestion
 from rl4text.rewards import trl
 from rl4text.rewards.asynchronous import AsyncReward
 from rl4text.rewards.base import Reward, Scope, as_score, as_scores
 from rl4text.rewards.conventions import GROUND_TRUTH_PARAMETERS, TRANSCRIPT, TRL, TRL_HOOKS, Signature, recognise
+from rl4text.support.environ import expand
+from rl4text.support.user_code import load_object, make_portable
 from rl4text.types import Completion, Sample, Score
-from rl4text.user_code import load_object, make_portable
 
 
 def name_of(function: Any) -> str:
@@ -24,12 +24,12 @@ def name_of(function: Any) -> str:
 
 def function_reward(function: Callable[..., Any], args: Mapping[str, Any], name: str, spec: str | None) -> Reward:
     """`function` as a reward. With a `spec`, each process loads it from there."""
-    plan = Plan(function, args, name, spec or _way_round_pickling(function))
+    bound = BoundFunction(function, args, name, spec or _way_round_pickling(function))
     inner = _unwrap(function)
     waits = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
-    if plan.convention.takes_lists:
-        return AsyncListFunction(plan) if waits else ListFunction(plan)
-    return AsyncSingleFunction(plan) if waits else SingleFunction(plan)
+    if bound.convention.takes_lists:
+        return AsyncListFunction(bound) if waits else ListFunction(bound)
+    return AsyncSingleFunction(bound) if waits else SingleFunction(bound)
 
 
 def _unwrap(function: Any) -> Any:
@@ -46,7 +46,7 @@ def _way_round_pickling(function: Callable[..., Any]) -> str | None:
     return f"{file}:{name}" if file and function.__globals__.get(name) is function else None
 
 
-class Plan:
+class BoundFunction:
     """How to call a function: worked out once in each process, and pickled with its secrets unexpanded."""
 
     def __init__(self, function: Callable[..., Any], args: Mapping[str, Any], name: str, spec: str | None) -> None:
@@ -75,17 +75,21 @@ class Plan:
         return self.function(*first, **values)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _replan, (self.spec or self.function, self.args, self.name)
+        return _rebind, (self.spec or self.function, self.args, self.name)
 
 
-def _replan(source: str | Callable[..., Any], args: Mapping[str, Any], name: str) -> Plan:
-    return Plan(load_object(source), args, name, source) if isinstance(source, str) else Plan(source, args, name, None)
+def _rebind(source: str | Callable[..., Any], args: Mapping[str, Any], name: str) -> BoundFunction:
+    return (
+        BoundFunction(load_object(source), args, name, source)
+        if isinstance(source, str)
+        else BoundFunction(source, args, name, None)
+    )
 
 
 class _Function(Reward):
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.name = plan, plan.name
-        self.needs_ground_truth = not GROUND_TRUTH_PARAMETERS.isdisjoint(plan.required)
+    def __init__(self, bound: BoundFunction) -> None:
+        self.bound, self.name = bound, bound.name
+        self.needs_ground_truth = not GROUND_TRUTH_PARAMETERS.isdisjoint(bound.required)
 
 
 class SingleFunction(_Function):
@@ -97,7 +101,7 @@ class SingleFunction(_Function):
         return [as_score(self._invoke(completion), self) for completion in completions]
 
     def _invoke(self, completion: Completion) -> Any:
-        return self.plan.call(**{key: get(completion) for key, get in self.plan.getters})
+        return self.bound.call(**{key: get(completion) for key, get in self.bound.getters})
 
 
 class AsyncSingleFunction(AsyncReward, SingleFunction):
@@ -121,27 +125,27 @@ class ListFunction(_Function):
         return log.attach(as_scores(self._invoke(completions, log), len(completions), self), self.name)
 
     def prepare(self, samples: Sequence[Sample]) -> None:
-        if self.plan.convention is not TRL:
+        if self.bound.convention is not TRL:
             super().prepare(samples)
         elif samples:
             self._columns |= trl.column_names(samples)
             offered = sorted({*self._columns, *TRL.names, *TRL_HOOKS})
-            if missing := [key for key in self.plan.required if key not in offered]:
+            if missing := [key for key in self.bound.required if key not in offered]:
                 raise UsageError(
                     f"The reward {self.name} needs {missing[0]}, which is neither a column of the data nor in its "
                     f"args. {suggestion(missing[0], offered)}"
                 )
 
     def _invoke(self, completions: Sequence[Completion], log: trl.Log) -> Any:
-        values = {key: [get(completion) for completion in completions] for key, get in self.plan.getters}
-        if self.plan.convention is TRL:
+        values = {key: [get(completion) for completion in completions] for key, get in self.bound.getters}
+        if self.bound.convention is TRL:
             samples = [completion.sample for completion in completions]
             columns = {*self._columns, *trl.column_names(samples)}
             values = {key: value for key, value in values.items() if not (key in TRANSCRIPT and key in columns)}
-            offered = {name: trl.column(name, samples) for name in sorted({*columns, *self.plan.required})}
+            offered = {name: trl.column(name, samples) for name in sorted({*columns, *self.bound.required})}
             offered |= log.hooks()
-            values = {key: value for key, value in offered.items() if self.plan.takes(key)} | values
-        return self.plan.call(**values)
+            values = {key: value for key, value in offered.items() if self.bound.takes(key)} | values
+        return self.bound.call(**values)
 
 
 class AsyncListFunction(AsyncReward, ListFunction):

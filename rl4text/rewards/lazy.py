@@ -5,12 +5,13 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
-from rl4text.environ import expand
+from rl4text.models.tokenizer import Vocabulary
 from rl4text.rewards.adapt import adapt, reward_class
-from rl4text.rewards.base import Options, Reward, Vocabulary
+from rl4text.rewards.base import Options, Reward
 from rl4text.rewards.functions import name_of
+from rl4text.support.environ import expand
+from rl4text.support.user_code import make_portable
 from rl4text.types import Completion, Sample, Score
-from rl4text.user_code import make_portable
 from rl4text.workers import pickling
 
 _built: weakref.WeakValueDictionary[bytes, Reward] = weakref.WeakValueDictionary()

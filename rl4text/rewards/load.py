@@ -6,7 +6,6 @@ import reprlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from rl4text.environ import expand
 from rl4text.errors import UsageError, suggestion
 from rl4text.rewards.adapt import adapt
 from rl4text.rewards.base import Reward
@@ -14,8 +13,9 @@ from rl4text.rewards.builtin import BUILT_IN
 from rl4text.rewards.conventions import Signature
 from rl4text.rewards.functions import name_of
 from rl4text.rewards.lazy import LazyReward
-from rl4text.settings import SettingError
-from rl4text.user_code import absolute_spec, load_object, make_portable
+from rl4text.support.environ import expand
+from rl4text.support.settings import SettingError
+from rl4text.support.user_code import absolute_spec, load_object, make_portable
 
 _READ_THEIR_OWN_SECRETS = {"judge"}
 

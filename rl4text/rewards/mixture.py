@@ -9,9 +9,10 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from rl4text.errors import UsageError
-from rl4text.rewards.base import Options, Reward, Vocabulary, as_scores
+from rl4text.models.tokenizer import Vocabulary
+from rl4text.rewards.base import Options, Reward, as_scores
 from rl4text.rewards.load import load_reward
-from rl4text.settings import Number, listed
+from rl4text.support.settings import Number, listed
 from rl4text.types import Completion, Sample, Score
 
 

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from rl4text.errors import RewardError
-from rl4text.rewards.base import Options, Reward, Vocabulary
+from rl4text.models.tokenizer import Vocabulary
+from rl4text.rewards.base import Options, Reward
 from rl4text.rewards.load import load_reward
 from rl4text.rewards.scoring import Scorer
 from rl4text.types import Completion, Sample, Score

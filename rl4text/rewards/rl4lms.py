@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rl4text.rewards.base import Reward, Scope, SingleReward, Vocabulary, as_score, as_scores
+from rl4text.models.tokenizer import Vocabulary
+from rl4text.rewards.base import Reward, Scope, SingleReward, as_score, as_scores
 from rl4text.rewards.conventions import plain_text
 from rl4text.types import Completion, Sample, Score
 

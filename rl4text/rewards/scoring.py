@@ -14,7 +14,7 @@ from rl4text.rewards.asynchronous import AsyncReward, Overdue
 from rl4text.rewards.base import Progress, Reward, Scope, as_score, as_scores, progress
 from rl4text.rewards.mixture import Mixture
 from rl4text.types import Completion, Score
-from rl4text.workers.jobs import Call, Failure, Reply, Service, attempt
+from rl4text.workers.jobs import Call, Failure, Result, Service, attempt
 from rl4text.workers.pool import Pool
 
 _BATCH_SHARE = 2 / 3
@@ -236,7 +236,7 @@ class _LoadedReward:
 
     def overlap(
         self, calls: Sequence[Sequence[Completion]], now: Progress, concurrency: int, timeout: float | None
-    ) -> Iterator[Reply]:
+    ) -> Iterator[Result]:
         assert isinstance(self.reward, AsyncReward)
         progress.step, progress.max_steps = now.step, now.max_steps
         positions = {future: i for i, future in enumerate(self.reward._start(calls, concurrency, timeout))}

@@ -6,23 +6,23 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 from rl4text.workers import pickling
-from rl4text.workers.jobs import Order, RawReply
+from rl4text.workers.jobs import Order, RawResult
 
 HEADER = struct.Struct("<qQ")
-"""A reply's position, and the length of the pickle that follows."""
+"""A result's position, and the length of the pickle that follows."""
 
 
 _ORDER_HEADER = struct.Struct("<qqQQ")
-"""An order's key and slot, and the lengths of the recipe and the body that follow."""
+"""An order's key and slot, and the lengths of the builder and the body that follow."""
 
 
 def pack_order(order: Order) -> bytes:
-    recipe = order.recipe or b""
-    return b"".join([_ORDER_HEADER.pack(order.key, order.slot, len(recipe), len(order.body)), recipe, order.body])
+    builder = order.builder or b""
+    return b"".join([_ORDER_HEADER.pack(order.key, order.slot, len(builder), len(order.body)), builder, order.body])
 
 
 def read_orders(file: BinaryIO) -> Iterator[tuple[int, int, bytes, bytes]]:
-    """Each one's key, slot, recipe and body, until the file ends."""
+    """Each one's key, slot, builder and body, until the file ends."""
     while header := file.read(_ORDER_HEADER.size):
         key, slot, recipe_length, body_length = _ORDER_HEADER.unpack(header)
         yield key, slot, file.read(recipe_length), file.read(body_length)
@@ -36,7 +36,7 @@ def pack(position: int, value: Any, name: str) -> bytes:
     return HEADER.pack(position, len(body)) + body
 
 
-def take(buffer: bytearray) -> Iterator[RawReply]:
+def take(buffer: bytearray) -> Iterator[RawResult]:
     """Removes the whole frames from the front of `buffer`, and yields each one's position and pickle."""
     while len(buffer) >= HEADER.size:
         position, length = HEADER.unpack_from(buffer)

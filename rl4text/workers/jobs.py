@@ -11,13 +11,13 @@ from rl4text.errors import RewardError, RunError, UsageError
 from rl4text.workers import pickling
 
 READY = -1
-"""The position of a job's first reply: None once the service is built, or the `Failure` to build it."""
+"""The position of a job's first result: None once the service is built, or the `Failure` to build it."""
 
-Reply = tuple[int, Any]
+Result = tuple[int, Any]
 """An item's position in its job, and its result or `Failure`."""
 
-RawReply = tuple[int, bytes]
-"""A reply that is still pickled."""
+RawResult = tuple[int, bytes]
+"""A result that is still pickled."""
 
 _PACKAGE = str(Path(__file__).parents[1])
 _keys = itertools.count()
@@ -32,7 +32,7 @@ class Service:
     def __init__(self, build: Callable[[int], Any], name: str) -> None:
         self.build, self.name, self.key = build, name, next(_keys)
 
-    def recipe(self) -> bytes:
+    def builder(self) -> bytes:
         """Made anew for each worker, so that one that replaces another is built from the present state."""
         return pickling.dumps(self.build, self.name)
 
@@ -42,7 +42,7 @@ class Call:
     """`method(item, *args)` of a service, for each item in turn.
 
     With an `overlap`, it is `method(items, *args)` instead, which has so many under way at once, begun in order, and
-    yields replies in any order.
+    yields results in any order.
     """
 
     method: str
@@ -58,7 +58,7 @@ class Order:
     """The service's."""
     slot: int
     """The number that the service is built with."""
-    recipe: bytes | None
+    builder: bytes | None
     """Given where the service is to be built first."""
     body: bytes
     """The call and its items, pickled."""
@@ -95,8 +95,8 @@ class Failure:
 
 def run(
     services: dict[Any, Any], key: Hashable, build: Callable[[], Any], call: Call, items: Sequence[Any]
-) -> Iterator[Reply]:
-    """A job's replies. `services` are those that this worker has built so far."""
+) -> Iterator[Result]:
+    """A job's results. `services` are those that this worker has built so far."""
     if key not in services:
         built = attempt(build)
         if isinstance(built, Failure):

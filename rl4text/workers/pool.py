@@ -24,8 +24,8 @@ class Worker(Protocol):
 
     def send(self, order: Order) -> None: ...
 
-    def receive(self) -> list[jobs.RawReply]:
-        """The replies that have arrived. Raises `EOFError`, with the cause, if it died or is overdue, or `Lost`."""
+    def receive(self) -> list[jobs.RawResult]:
+        """The results that have arrived. Raises `EOFError`, with the cause, if it died or is overdue, or `Lost`."""
 
     def stop(self, grace: float = 0) -> None:
         """Ends the worker and all that it started, after up to `grace` seconds in which it may exit by itself."""
@@ -172,7 +172,7 @@ class _Round:
                 for worker in self.pool._backend.wait(list(numbers)):
                     self._hear(numbers[worker])
         finally:
-            for number in self.running:  # Their replies would be taken for the next round's.
+            for number in self.running:  # Their results would be taken for the next round's.
                 self.pool._discard(number)
         return self.results
 
@@ -194,20 +194,20 @@ class _Round:
 
     def _order(self, number: int, job: _Job) -> Order:
         slot = number if job.slot is None else job.slot
-        recipe = None if self.holders.get(slot) == number else self.service.recipe()
+        builder = None if self.holders.get(slot) == number else self.service.builder()
         body = pickling.dumps((self.call, [self.items[index] for index in job.indices]), "A worker's input")
-        return Order(self.service.key, slot, recipe, body, len(job.indices), self.timeout)
+        return Order(self.service.key, slot, builder, body, len(job.indices), self.timeout)
 
     def _hear(self, number: int) -> None:
         job = self.running[number]
         try:
-            replies = self.pool._worker(number).receive()
+            results = self.pool._worker(number).receive()
         except (EOFError, Lost) as end:
             del self.running[number]
             self.pool._discard(number)
             (self._redo if isinstance(end, Lost) else self._recover)(job, str(end))
             return
-        for position, pickled in replies:
+        for position, pickled in results:
             result = jobs.attempt(pickle.loads, pickled)
             if position != jobs.READY:
                 self.results[job.indices[position]] = result
@@ -241,7 +241,7 @@ class _Round:
 
     def _redo(self, job: _Job, cause: str) -> None:
         """Queues a lost worker's job again. Only one that goes on to bring down new workers too is to blame."""
-        # What a slot's finished items changed is lost as well, and its recipe does not know of them yet.
+        # What a slot's finished items changed is lost as well, and its builder does not know of them yet.
         left = job.left if job.slot is None else job.indices
         if job.losses <= self.pool.n_workers:
             self.queue.appendleft(_Job(left, job.slot, losses=job.losses + 1))

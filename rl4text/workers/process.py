@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from rl4text.workers import frames
-from rl4text.workers.jobs import Order, RawReply
+from rl4text.workers.jobs import Order, RawResult
 from rl4text.workers.settings import WorkerSettings
 from rl4text.workers.threads import thread_environment
 
@@ -31,7 +31,7 @@ class ProcessWorker:
     def __init__(self, n_workers: int, python_path: Sequence[str], folder: Path | None = None) -> None:
         """It shares the cores with `n_workers` in all, and works in `folder`, or else where this process does."""
         self.owed = 0
-        """The replies that its job has still to give."""
+        """The results that its job has still to give."""
         self._timeout = self._deadline = math.inf
         self._buffer = bytearray()
         self._socket, theirs = socket.socketpair()
@@ -71,7 +71,7 @@ class ProcessWorker:
 
     def send(self, order: Order) -> None:
         self.owed, self._timeout = 1 + order.count, order.timeout or math.inf
-        timeout = None if order.recipe else order.timeout
+        timeout = None if order.builder else order.timeout
         self._socket.settimeout(timeout)
         with contextlib.suppress(OSError):  # `receive` finds that it is dead or stuck.
             self._socket.sendall(frames.pack_order(order))
@@ -80,7 +80,7 @@ class ProcessWorker:
 
     @staticmethod
     def wait(workers: Sequence["ProcessWorker"], until: float = math.inf) -> None:
-        """Returns when one of `workers` has replies, has died or is overdue, or else at the time `until`."""
+        """Returns when one of `workers` has results, has died or is overdue, or else at the time `until`."""
         if all(worker.owed > 64 for worker in workers):
             time.sleep(_NAP)
         seconds = min(until, *(worker._deadline for worker in workers)) - time.monotonic()
@@ -89,15 +89,15 @@ class ProcessWorker:
                 selector.register(worker._socket, selectors.EVENT_READ)
             selector.select(None if seconds == math.inf else max(seconds, 0))
 
-    def receive(self) -> list[RawReply]:
+    def receive(self) -> list[RawResult]:
         self._buffer += self._read()
-        replies = list(frames.take(self._buffer))
-        if replies:
-            self.owed -= len(replies)
+        results = list(frames.take(self._buffer))
+        if results:
+            self.owed -= len(results)
             self._deadline = time.monotonic() + self._timeout
         elif time.monotonic() >= self._deadline:
             raise EOFError(f"timed out after {self._timeout:.3g} s")
-        return replies
+        return results
 
     def stop(self, grace: float = 0) -> None:
         descendants = []

@@ -11,10 +11,10 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rl4text import user_files
 from rl4text.errors import RunError, UsageError
+from rl4text.support import user_files
 from rl4text.workers import cluster, side_files
-from rl4text.workers.jobs import Lost, Order, RawReply
+from rl4text.workers.jobs import Lost, Order, RawResult
 from rl4text.workers.relay import Relay
 from rl4text.workers.settings import WorkerSettings
 
@@ -23,7 +23,7 @@ _PATIENCE = 30.0
 _CLOSING = 5.0
 
 
-class _Seat:
+class _Placement:
     """One worker's CPUs and GPUs, and the actor on them. Ray finds them again elsewhere if their node is lost."""
 
     def __init__(self, resources: dict[str, float], runtime_env: dict[str, Any] | None, folder: Path | None) -> None:
@@ -61,7 +61,7 @@ class _Seat:
         return self.failure is None and ray.util.placement_group_table(self.group)["state"] == "CREATED"
 
 
-class _Luggage:
+class _ShippedFiles:
     """The side files that every worker gets. They are read again only when there is a new one."""
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class _Luggage:
         self._files: side_files.Files | None = None
 
     def for_order(self, order: Order) -> side_files.Files | None:
-        sources = user_files.loaded() | side_files.named_in(order.recipe or b"")
+        sources = user_files.loaded() | side_files.named_in(order.builder or b"")
         if not sources <= self._sources:
             self._sources |= sources
             self._files = side_files.with_neighbours(self._sources)
@@ -77,51 +77,51 @@ class _Luggage:
 
 
 class RayWorker:
-    def __init__(self, seat: _Seat, luggage: _Luggage) -> None:
-        self._seat, self._actor, self._luggage = seat, seat.actor, luggage
+    def __init__(self, placement: _Placement, shipped: _ShippedFiles) -> None:
+        self._placement, self._actor, self._shipped = placement, placement.actor, shipped
         self._files: side_files.Files | None = None
         self._answer: Any = None
 
     def send(self, order: Order) -> None:
-        sent, self._files = self._files, self._luggage.for_order(order)
+        sent, self._files = self._files, self._shipped.for_order(order)
         self._answer = self._actor.begin.remote(order, None if self._files is sent else self._files)
 
     def answer(self) -> Any:
         self._answer = self._answer or self._actor.listen.remote()
         return self._answer
 
-    def receive(self) -> list[RawReply]:
+    def receive(self) -> list[RawResult]:
         answer, self._answer = self._answer, None
         try:
-            replies = ray.get(answer)
+            results = ray.get(answer)
         except RayTaskError as error:
             raise RunError(f"A Ray actor cannot run its worker: {error.cause}") from error
         except RayError as error:
-            self._seat.renew()
+            self._placement.renew()
             raise Lost(str(error)) from None
-        if isinstance(replies, str):
-            raise EOFError(replies)
-        return replies
+        if isinstance(results, str):
+            raise EOFError(results)
+        return results
 
     def stop(self, grace: float = 0) -> None:
         """The actor stays for the next worker, and takes its calls in order."""
-        if self._actor is self._seat.actor and ray.is_initialized():
+        if self._actor is self._placement.actor and ray.is_initialized():
             self._actor.stop.remote(grace)
 
 
 class RayBackend:
     def __init__(self, n_workers: int, settings: WorkerSettings) -> None:
         self._resources = {"CPU": settings.cpus_per_worker or 1, "GPU": settings.gpus_per_worker or 0}
-        self._luggage = _Luggage()
-        self._seats: list[_Seat] = []
+        self._shipped = _ShippedFiles()
+        self._placements: list[_Placement] = []
         with contextlib.ExitStack() as closing:
             connection = closing.enter_context(cluster.connected(settings.address, settings.runtime_env))
             closing.callback(self._vacate)
-            self._take_seats(n_workers, settings.runtime_env, connection)
+            self._take_placements(n_workers, settings.runtime_env, connection)
             self._closing = closing.pop_all()
 
     def worker(self, number: int) -> RayWorker:
-        return RayWorker(self._seats[number], self._luggage)
+        return RayWorker(self._placements[number], self._shipped)
 
     def present(self) -> list[int]:
         if not ray.is_initialized():
@@ -129,10 +129,12 @@ class RayBackend:
         deadline = time.monotonic() + _PATIENCE
         present = self._arrived(0)
         while not present:
-            if any(seat.is_promising() for seat in self._seats):
+            if any(placement.is_promising() for placement in self._placements):
                 deadline = time.monotonic() + _PATIENCE
             elif time.monotonic() > deadline:
-                cause = next((seat.failure for seat in self._seats if seat.failure), None) or self._lack(1)
+                cause = next(
+                    (placement.failure for placement in self._placements if placement.failure), None
+                ) or self._lack(1)
                 raise RunError(f"Every Ray worker is lost, and no new one has started. {cause}")
             present = self._arrived(0.2)
         return present
@@ -144,7 +146,7 @@ class RayBackend:
     def close(self) -> None:
         self._closing.close()
 
-    def _take_seats(self, count: int, runtime_env: dict[str, Any] | None, connection: cluster.Connection) -> None:
+    def _take_placements(self, count: int, runtime_env: dict[str, Any] | None, connection: cluster.Connection) -> None:
         if connection.address == cluster.LOCAL:  # It will not grow, so there is nothing to wait for.
             total = ray.cluster_resources()
             if any(count * amount > total.get(name, 0) + 1e-6 for name, amount in self._resources.items()):
@@ -153,22 +155,22 @@ class RayBackend:
         own_env = None if runtime_env == connection.runtime_env else runtime_env
         try:
             for _ in range(count):
-                self._seats.append(_Seat(self._resources, own_env, None if has_folder else Path.cwd()))
-                self._seats[-1].renew()
+                self._placements.append(_Placement(self._resources, own_env, None if has_folder else Path.cwd()))
+                self._placements[-1].renew()
         except (TypeError, ValueError) as error:
             raise UsageError(f"Ray refuses the workers' settings: {error}") from None
         deadline = time.monotonic() + _PATIENCE
         while len(self._arrived(0.2)) < count:
-            if failure := next((seat.failure for seat in self._seats if seat.failure), None):
+            if failure := next((placement.failure for placement in self._placements if placement.failure), None):
                 raise UsageError(f"A Ray worker cannot start. Each node needs rl4text, and runtime_env. {failure}")
-            if time.monotonic() > deadline and not all(seat.is_promising() for seat in self._seats):
+            if time.monotonic() > deadline and not all(placement.is_promising() for placement in self._placements):
                 raise UsageError(self._lack(count))
 
     def _arrived(self, seconds: float) -> list[int]:
-        if awaited := {seat.arrival: seat for seat in self._seats if seat.arrival is not None}:
+        if awaited := {placement.arrival: placement for placement in self._placements if placement.arrival is not None}:
             for arrival in ray.wait(list(awaited), num_returns=len(awaited), timeout=seconds)[0]:
                 awaited[arrival].greet()
-        return [number for number, seat in enumerate(self._seats) if seat.arrival is None]
+        return [number for number, placement in enumerate(self._placements) if placement.arrival is None]
 
     def _lack(self, count: int) -> str:
         total = ray.cluster_resources()
@@ -182,7 +184,11 @@ class RayBackend:
     def _vacate(self) -> None:
         if not ray.is_initialized():  # Any call would start it again.
             return
-        farewells = [seat.actor.close.remote() for seat in self._seats if seat.actor and seat.arrival is None]
+        farewells = [
+            placement.actor.close.remote()
+            for placement in self._placements
+            if placement.actor and placement.arrival is None
+        ]
         ray.wait(farewells, num_returns=len(farewells), timeout=_CLOSING)
-        for seat in self._seats:
-            ray.util.remove_placement_group(seat.group)  # This ends its actor too.
+        for placement in self._placements:
+            ray.util.remove_placement_group(placement.group)  # This ends its actor too.

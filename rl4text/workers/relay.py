@@ -1,4 +1,4 @@
-"""What a Ray actor does: it runs an ordinary worker process on its node, and passes on orders and replies.
+"""What a Ray actor does: it runs an ordinary worker process on its node, and passes on orders and results.
 
 No code of the user's runs in the actor itself. So a crash or a hang is seen and timed on the node, as a local worker's
 is, and an actor that stops answering says nothing against the work that it held.
@@ -13,9 +13,9 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from rl4text import user_files
+from rl4text.support import user_files
 from rl4text.workers import side_files
-from rl4text.workers.jobs import Order, RawReply
+from rl4text.workers.jobs import Order, RawResult
 from rl4text.workers.process import ProcessWorker
 
 _LONGEST_CALL = 0.25
@@ -33,7 +33,7 @@ class Relay:
     def ping(self) -> None:
         """Its answer shows that the actor has started."""
 
-    def begin(self, order: Order, files: side_files.Files | None) -> list[RawReply] | str:
+    def begin(self, order: Order, files: side_files.Files | None) -> list[RawResult] | str:
         """Starts on a job, and listens."""
         if files and (self._copies.exists() or not files.are_here()):
             self._copies.mkdir(0o700, exist_ok=True)
@@ -42,18 +42,18 @@ class Relay:
         self._worker.send(order)
         return self.listen()
 
-    def listen(self) -> list[RawReply] | str:
-        """The replies of the next moment, or else why there will be no more."""
+    def listen(self) -> list[RawResult] | str:
+        """The results of the next moment, or else why there will be no more."""
         assert self._worker is not None
-        replies: list[RawReply] = []
+        results: list[RawResult] = []
         end = time.monotonic() + _LONGEST_CALL
         try:
             while self._worker.owed and time.monotonic() < end:
                 ProcessWorker.wait([self._worker], end)
-                replies += self._worker.receive()
+                results += self._worker.receive()
         except EOFError as death:
-            return replies or str(death)  # The next call finds the death again.
-        return replies
+            return results or str(death)  # The next call finds the death again.
+        return results
 
     def stop(self, grace: float) -> None:
         if self._worker is not None:

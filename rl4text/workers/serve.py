@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from rl4text.imports import keep_tensorflow_out
+from rl4text.support.imports import keep_tensorflow_out
 from rl4text.workers import frames, jobs
 
 
@@ -17,7 +17,7 @@ def serve(parent: socket.socket) -> None:
     """Does jobs until the parent hangs up. Each result leaves at once, so that a crash loses none that is finished."""
     services: dict[tuple[int, int], Any] = {}
     for order in frames.read_orders(parent.makefile("rb")):
-        for position, result in _replies(services, *order):
+        for position, result in _results(services, *order):
             try:
                 frame = frames.pack(position, result, "The result")
             except Exception as error:
@@ -25,19 +25,19 @@ def serve(parent: socket.socket) -> None:
             parent.sendall(frame)
 
 
-def _replies(
-    services: dict[tuple[int, int], Any], key: int, slot: int, recipe: bytes, body: bytes
-) -> Iterator[jobs.Reply]:
+def _results(
+    services: dict[tuple[int, int], Any], key: int, slot: int, builder: bytes, body: bytes
+) -> Iterator[jobs.Result]:
     job = jobs.attempt(pickle.loads, body)
     if isinstance(job, jobs.Failure):
         return iter([(jobs.READY, job)])
-    if recipe:  # Any that is here is out of date, as another worker has had the slot since.
+    if builder:  # Any that is here is out of date, as another worker has had the slot since.
         services.pop((key, slot), None)
-    return jobs.run(services, (key, slot), functools.partial(_build, recipe, slot), *job)
+    return jobs.run(services, (key, slot), functools.partial(_build, builder, slot), *job)
 
 
-def _build(recipe: bytes, slot: int) -> Any:
-    return pickle.loads(recipe)(slot)
+def _build(builder: bytes, slot: int) -> Any:
+    return pickle.loads(builder)(slot)
 
 
 def _let_go(connection: socket.socket) -> None:

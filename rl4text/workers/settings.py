@@ -5,8 +5,8 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from rl4text.errors import UsageError
-from rl4text.imports import require
-from rl4text.settings import Count, NonNegative, Positive, Section, SettingError
+from rl4text.support.imports import require
+from rl4text.support.settings import Count, NonNegative, Positive, Section, SettingError
 
 
 class WorkerSettings(Section):

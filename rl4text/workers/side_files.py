@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from rl4text import user_files
+from rl4text.support import user_files
 
 _LARGEST_DATA = 10 * 2**20
 _MOST_DATA_FILES = 1000
@@ -38,9 +38,9 @@ class Files:
         return file.suffix != ".py" and file.is_file() and file.stat().st_mtime > self.read_at - 1
 
 
-def named_in(recipe: bytes) -> set[Path]:
+def named_in(builder: bytes) -> set[Path]:
     """The files of a pickle's `file.py:name` texts, which perhaps only the worker will load."""
-    texts = (argument for _, argument, _ in pickletools.genops(recipe)) if b".py:" in recipe else ()
+    texts = (argument for _, argument, _ in pickletools.genops(builder)) if b".py:" in builder else ()
     specs = (_SPEC.fullmatch(text) for text in texts if isinstance(text, str))
     return {_normal(Path.cwd() / spec[1]) for spec in specs if spec}
 

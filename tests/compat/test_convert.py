@@ -7,7 +7,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from rl4text.compat.convert import convert, is_rl4lms
-from rl4text.settings import SettingError
+from rl4text.support.settings import SettingError
 from tests.compat.configs import PPO, SUPERVISED, changed, converted
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -6,7 +6,7 @@ import pytest
 
 from rl4text.data.settings import DataSettings, is_source, sources_in
 from rl4text.errors import UsageError
-from rl4text.settings import Section
+from rl4text.support.settings import Section
 from rl4text.types import Sample
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rl4text.user_code import load_object
+from rl4text.support.user_code import load_object
 from tests.envs.talk import call, make, play
 
 ENVS = Path(__file__).parents[2] / "envs"

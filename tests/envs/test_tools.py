@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 from transformers.utils import get_json_schema
 
 from rl4text import Reply, Sample, TextGenEnv, TextVecEnv, UsageError
-from rl4text.envs.tools import Call, Toolbox, parse_tags
+from rl4text.envs.tools import Toolbox, ToolCall, parse_tags
 from rl4text.envs.turns import Start
 from tests import tiny
 from tests.envs.talk import CHAT, add, call, make, play
@@ -32,7 +32,7 @@ values = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
     max_leaves=4,
 )
-calls = st.builds(Call, texts, st.dictionaries(texts, values, max_size=2))
+calls = st.builds(ToolCall, texts, st.dictionaries(texts, values, max_size=2))
 
 
 def spelt(call, space="", indent=None):
@@ -61,7 +61,7 @@ def test_a_call_that_breaks_off_is_malformed(call, data):
 
 @pytest.mark.parametrize("rest", ['"arguments": "{\\"a\\": 1}"', '"parameters": {"a": 1}'])
 def test_other_common_spellings_of_the_arguments_are_read(rest):
-    assert parse_tags(f'<tool_call>{{"name": "f", {rest}}}</tool_call>').calls == [Call("f", {"a": 1})]
+    assert parse_tags(f'<tool_call>{{"name": "f", {rest}}}</tool_call>').calls == [ToolCall("f", {"a": 1})]
 
 
 def test_a_documented_function_has_the_schema_that_transformers_gives_it():
@@ -184,7 +184,7 @@ def test_a_number_will_do_for_a_text():
 
 def test_a_call_that_is_only_thought_of_is_not_made():
     thought = f"<think>No <tool_call>, or {call(a=1, b=1)}?</think>"
-    assert parse_tags(thought + call(a=1, b=2)) == (thought, [Call("add", {"a": 1, "b": 2})])
+    assert parse_tags(thought + call(a=1, b=2)) == (thought, [ToolCall("add", {"a": 1, "b": 2})])
 
 
 class Counting(TextGenEnv):

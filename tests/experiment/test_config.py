@@ -10,7 +10,7 @@ from rl4text import UsageError
 from rl4text.experiment import yaml_file
 from rl4text.experiment.config import Config
 from rl4text.experiment.source import ConfigSource, key_and_value
-from rl4text.settings import Section
+from rl4text.support.settings import Section
 
 ROOT = Path(__file__).parents[2]
 

@@ -20,7 +20,7 @@ import ray
 from rl4text import RewardError, Sample, TextGenEnv, TextVecEnv, UsageError
 from rl4text.models.tokenizer import Vocabulary
 from rl4text.rewards import RewardPool, load_reward
-from rl4text.user_code import load_object
+from rl4text.support.user_code import load_object
 from tests import tiny
 from tests.backends import HEAD_CPUS, cluster, on_ray
 from tests.processes import alive, descendants, wait_until

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import model_validator
 
 from rl4text.errors import suggestion
-from rl4text.settings import Section, SettingError
+from rl4text.support.settings import Section, SettingError
 
 Tree = dict[str, Any]
 T = TypeVar("T")

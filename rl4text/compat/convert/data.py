@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from rl4text.compat.convert.base import Choice, Theirs, Tree, warn
-from rl4text.settings import Count, Share, Whole
+from rl4text.support.settings import Count, Share, Whole
 
 _IMDB = {"train": "hf:stanfordnlp/imdb", "split": "train", "eval_size": 0.2}
 

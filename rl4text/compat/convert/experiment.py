@@ -9,7 +9,7 @@ from rl4text.compat.convert.generation import Generation
 from rl4text.compat.convert.on_policy import Env, OnPolicy, Side
 from rl4text.compat.convert.scorers import convert_metrics, convert_reward
 from rl4text.compat.convert.supervised import Supervised
-from rl4text.settings import Count
+from rl4text.support.settings import Count
 
 _OUR_SECTIONS = ("model", "data", "rewards", "env", "sampling", "algorithm", "metrics", "eval", "run")
 

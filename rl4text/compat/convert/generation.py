@@ -1,7 +1,7 @@
 """From `generation_kwargs` to `sampling`."""
 
 from rl4text.compat.convert.base import Theirs, Tree, warn
-from rl4text.settings import Count, Number, Positive, Share, Whole
+from rl4text.support.settings import Count, Number, Positive, Share, Whole
 
 
 class Generation(Theirs):

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from rl4text.compat.convert.base import Choice, Theirs, Tree, warn
 from rl4text.compat.convert.generation import Generation
-from rl4text.settings import Count, NonNegative, Positive, SettingError, Share, Whole
+from rl4text.support.settings import Count, NonNegative, Positive, SettingError, Share, Whole
 
 Side = Literal["left", "right"]
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from rl4text.compat.convert.base import Choice, Theirs, Tree, warn
-from rl4text.settings import Share, Whole
+from rl4text.support.settings import Share, Whole
 
 
 def _entry(id: str, **args: Any) -> Tree:

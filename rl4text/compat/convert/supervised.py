@@ -4,7 +4,7 @@ from typing import Literal
 
 from rl4text.compat.convert.base import Theirs, Tree
 from rl4text.compat.convert.generation import Generation
-from rl4text.settings import Count, NonNegative, Positive, Share, Whole
+from rl4text.support.settings import Count, NonNegative, Positive, Share, Whole
 
 
 class TrainingArgs(Theirs):

@@ -11,8 +11,8 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from rl4text.errors import UsageError
-from rl4text.imports import require
 from rl4text.rewards.builtin._bleurt_pairs import PairEncoder
+from rl4text.support.imports import require
 from rl4text.workers.threads import threads_in_foreign_worker
 
 Pair = tuple[str, str]

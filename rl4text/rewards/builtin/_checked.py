@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 from pydantic import create_model
 
 from rl4text.errors import UsageError
-from rl4text.settings import Section
+from rl4text.support.settings import Section
 
 Init = TypeVar("Init", bound=Callable[..., None])
 

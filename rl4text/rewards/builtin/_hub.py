@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from rl4text.environ import expand
 from rl4text.errors import UsageError
+from rl4text.support.environ import expand
 
 
 def _known_device(device: str) -> str:

@@ -15,7 +15,7 @@ import threading
 from pathlib import Path
 
 from rl4text.errors import RewardError
-from rl4text.imports import require
+from rl4text.support.imports import require
 
 
 def equivalent(truth: str, answer: str, seconds: float) -> bool | None:

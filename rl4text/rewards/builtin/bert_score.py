@@ -8,7 +8,7 @@ from rl4text.rewards.base import Reward
 from rl4text.rewards.builtin._checked import checked
 from rl4text.rewards.builtin._hub import Device, ModelName, read_config
 from rl4text.rewards.lazy import LazyReward
-from rl4text.settings import Count, Whole
+from rl4text.support.settings import Count, Whole
 from rl4text.types import Completion, Sample, Score
 
 if TYPE_CHECKING:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from rl4text.environ import expand
 from rl4text.errors import UsageError
 from rl4text.rewards.base import Reward
 from rl4text.rewards.builtin._bleurt_models import SavedModel, TorchModel, check_saved_model
 from rl4text.rewards.builtin._checked import checked
 from rl4text.rewards.builtin._hub import Device, ModelName, count_labels, read_config
 from rl4text.rewards.lazy import LazyReward
-from rl4text.settings import Count
+from rl4text.support.environ import expand
+from rl4text.support.settings import Count
 from rl4text.types import Completion, Sample, Score
 
 HUB = "hf:"

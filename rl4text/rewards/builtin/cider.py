@@ -9,7 +9,7 @@ from rl4text.errors import UsageError
 from rl4text.rewards.builtin._checked import checked
 from rl4text.rewards.builtin._ngrams import Ngram, count_ngrams, words
 from rl4text.rewards.builtin._references import ReferenceMetric
-from rl4text.settings import Count, Positive
+from rl4text.support.settings import Count, Positive
 from rl4text.types import Sample
 
 Vector = dict[Ngram, float]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from rl4text.rewards.base import SingleReward
 from rl4text.rewards.builtin._checked import checked
 from rl4text.rewards.builtin._ngrams import Ngram, count_ngrams, words
-from rl4text.settings import Count
+from rl4text.support.settings import Count
 from rl4text.types import Completion
 
 

@@ -9,13 +9,13 @@ import reprlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from rl4text.environ import expand
 from rl4text.errors import UsageError
-from rl4text.imports import require
 from rl4text.rewards.asynchronous import AsyncReward
 from rl4text.rewards.base import Reward
 from rl4text.rewards.builtin._checked import checked
-from rl4text.settings import Number, Whole
+from rl4text.support.environ import expand
+from rl4text.support.imports import require
+from rl4text.support.settings import Number, Whole
 from rl4text.types import Completion, Sample, Score
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from rl4text.rewards.builtin._checked import checked
 from rl4text.rewards.builtin._numbers import DECIMAL, MAX_LENGTH, read_number, undecorated
 from rl4text.rewards.builtin._patterns import Pattern
 from rl4text.rewards.builtin._symbolic import equivalent
-from rl4text.settings import NonNegative, Number, Positive
+from rl4text.support.settings import NonNegative, Number, Positive
 from rl4text.types import Completion, Score
 
 _CANDIDATE = re.compile(

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from rl4text.errors import UsageError
-from rl4text.imports import require
 from rl4text.rewards.base import Reward
 from rl4text.rewards.builtin._checked import checked
 from rl4text.rewards.builtin._references import ReferenceMetric
-from rl4text.settings import Count, NonNegative, Share, Whole
+from rl4text.support.imports import require
+from rl4text.support.settings import Count, NonNegative, Share, Whole
 from rl4text.types import Completion
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 from rl4text.rewards.base import SingleReward
 from rl4text.rewards.builtin._answers import boxes
 from rl4text.rewards.builtin._checked import checked
-from rl4text.settings import Count, Number
+from rl4text.support.settings import Count, Number
 from rl4text.types import Completion, Prompt
 
 _ORDINAL = r"(?:(?:First|Second|Third|Fourth|Fifth|Sixth|Seventh|Eighth|Ninth|Tenth)(?:ly)?|Next|Lastly|Finally)\b"

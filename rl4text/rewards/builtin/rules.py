@@ -14,7 +14,7 @@ from rl4text.rewards.builtin._checked import checked
 from rl4text.rewards.builtin._ngrams import count_ngrams
 from rl4text.rewards.builtin._numbers import undecorated
 from rl4text.rewards.builtin._patterns import Pattern
-from rl4text.settings import Count
+from rl4text.support.settings import Count
 from rl4text.types import Completion, Sample
 
 

@@ -8,7 +8,7 @@ import cloudpickle
 import pytest
 
 from rl4text import UsageError
-from rl4text.user_code import absolute_spec, load_object
+from rl4text.support.user_code import absolute_spec, load_object
 
 COUNT_RUNS = "with open(__file__ + '.runs', 'a') as log: log.write('x')\n"
 

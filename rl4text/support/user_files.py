@@ -1,8 +1,8 @@
 """Imports a Python file by its path, under a name that any other process can import too.
 
-`/home/ada/score.py` becomes the module `rl4text.user_files./home/ada.score`. As the name says where the file is, two
-files never clash, and plain `pickle` finds the file's functions again: importing the name first imports this module,
-which installs the finder. `sys.path` is left alone.
+`/home/ada/score.py` becomes the module `rl4text.support.user_files./home/ada.score`. As the name says where the
+file is, two files never clash, and plain `pickle` finds the file's functions again: importing the name first imports
+this module, which installs the finder. `sys.path` is left alone.
 
 A machine that lacks the files is sent copies. Names and paths here are always the originals', so that a pickle means
 the same on both machines, and a copy shows only where a file is looked for or read.

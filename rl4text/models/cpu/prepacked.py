@@ -16,7 +16,7 @@ from rl4text.models.fast import other_forward
 
 Product = Callable[[Tensor], Tensor]
 
-_THIN = 128
+_MOST_ROWS = 128
 """Past so many rows, a plain product is as quick."""
 
 _MOST_PARAMETERS = 2 * 10**9
@@ -47,12 +47,12 @@ def product(*layers: Any, dtype: torch.dtype) -> Product:
     return lambda x: torch.ops.mkldnn._linear_pointwise.default(x.to(dtype), matrix, bias, "none", [], "")
 
 
-def thin_products(net: nn.Module, dtype: torch.dtype) -> contextlib.AbstractContextManager[None]:
+def products(net: nn.Module, dtype: torch.dtype) -> contextlib.AbstractContextManager[None]:
     """Inside the block, the weights must not change."""
 
     def forward_of(layer: nn.Module) -> Product:
-        plain, thin = layer.forward, functools.cache(lambda: product(layer, dtype=dtype))
-        return lambda x: thin()(x) if 0 < x.shape[:-1].numel() <= _THIN else plain(x)
+        plain, prepacked = layer.forward, functools.cache(lambda: product(layer, dtype=dtype))
+        return lambda x: prepacked()(x) if 0 < x.shape[:-1].numel() <= _MOST_ROWS else plain(x)
 
     return other_forward(filter(is_plain, net.modules()), forward_of)
 

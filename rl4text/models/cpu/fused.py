@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
-from rl4text.models import thin
+from rl4text.models.cpu import prepacked
 
 _FAMILY = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 
@@ -21,9 +21,9 @@ def suits(net: Any, dtype: torch.dtype) -> bool:
         return False
     matrices = [module for name, module in net.named_modules() if name.endswith(("_proj", "lm_head"))]
     return (
-        all(map(thin.is_plain, matrices))
-        and not any(map(thin.is_intercepted, net.modules()))
-        and thin.suits(net, dtype)
+        all(map(prepacked.is_plain, matrices))
+        and not any(map(prepacked.is_intercepted, net.modules()))
+        and prepacked.suits(net, dtype)
     )
 
 
@@ -31,7 +31,7 @@ class FusedStep:
     """It computes with the weights that the model had when it was made."""
 
     def __init__(self, net: Any, dtype: torch.dtype) -> None:
-        self.body, self.head = net.model, thin.product(net.lm_head, dtype=dtype)
+        self.body, self.head = net.model, prepacked.product(net.lm_head, dtype=dtype)
         self.layers = [_Layer(layer, dtype) for layer in self.body.layers]
 
     def __call__(self, tokens_B: Tensor, cache: Any, attention_mask: Tensor, position_ids: Tensor) -> Tensor:
@@ -49,10 +49,10 @@ class FusedStep:
 class _Layer:
     def __init__(self, layer: Any, dtype: torch.dtype) -> None:
         attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
-        self.qkv = thin.product(attention.q_proj, attention.k_proj, attention.v_proj, dtype=dtype)
-        self.out = thin.product(attention.o_proj, dtype=dtype)
-        self.gate_and_up = thin.product(mlp.gate_proj, mlp.up_proj, dtype=dtype)
-        self.down, self.activation = thin.product(mlp.down_proj, dtype=dtype), mlp.act_fn.forward
+        self.qkv = prepacked.product(attention.q_proj, attention.k_proj, attention.v_proj, dtype=dtype)
+        self.out = prepacked.product(attention.o_proj, dtype=dtype)
+        self.gate_and_up = prepacked.product(mlp.gate_proj, mlp.up_proj, dtype=dtype)
+        self.down, self.activation = prepacked.product(mlp.down_proj, dtype=dtype), mlp.act_fn.forward
         self.gains = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
         self.n_queries, self.n_keys = config.num_attention_heads, config.num_key_value_heads
         self.head_size, self.scale, self.eps = attention.head_dim, attention.scaling, config.rms_norm_eps

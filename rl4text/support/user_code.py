@@ -11,8 +11,8 @@ from typing import Any
 
 import cloudpickle
 
-from rl4text import user_files
 from rl4text.errors import UsageError, suggestion
+from rl4text.support import user_files
 
 
 def load_object(spec: str) -> Any:

@@ -1,0 +1,1 @@
+"""Shortcuts for decoding on a CPU."""

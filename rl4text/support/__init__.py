@@ -1,0 +1,1 @@
+"""What every package needs, and which knows nothing of training: settings, files, imports and users' code."""
