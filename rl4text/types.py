@@ -65,6 +65,12 @@ class Completion:
     """`text` without any special token. None where no tokenizer was at hand to say."""
     done: bool = True
     """False while the model is still writing, which only `Reward.per_token` sees."""
+    episode_ids: Sequence[int] | None = field(default=None, repr=False)
+    """All after the prompt, with tools' results and replies. None where that is just `token_ids`."""
+    episode_text: str | None = field(default=None, repr=False)
+    """`episode_ids` decoded, without special tokens."""
+    seed: int | None = field(default=None, repr=False, compare=False)
+    """In a run, what the random generators are seeded with for the reward's call."""
 
 
 @dataclass
@@ -91,3 +97,5 @@ class Score:
     """Anything else worth keeping. Numbers are averaged into the metrics."""
     error: str | None = None
     """Why the reward failed. With a `value` beside it, that value is the reward's `on_failure`."""
+    weights: Mapping[str, float] = field(default_factory=dict, repr=False, compare=False)
+    """Of a mixture: each part's weight, by the name under which `extras` has its value."""

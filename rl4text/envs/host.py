@@ -67,7 +67,7 @@ class Host:
 
     def play(self, item: tuple[int, Sequence[int]]) -> TurnResult:
         index, tokens = item
-        with self._scoring_later(index):
+        with self._scoring_later(index, raises_failures=False):
             played = replay(self.envs[index].step, self._core(index)._completion, tokens)
         return played if played.info else replace(played, answers=dict(self._core(index)._answers))
 
@@ -119,13 +119,13 @@ class Host:
         return self.envs[index].unwrapped
 
     @contextlib.contextmanager
-    def _scoring_later(self, index: int) -> Iterator[None]:
+    def _scoring_later(self, index: int, *, raises_failures: bool = True) -> Iterator[None]:
         core = self._core(index)
-        core._scores_itself = self.recipe(index) is None
+        core._scores_itself, core._raises_failures = self.recipe(index) is None, raises_failures
         try:
             yield
         finally:
-            core._scores_itself = True
+            core._scores_itself = core._raises_failures = True
 
 
 def _wrappers(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:

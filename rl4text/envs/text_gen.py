@@ -25,7 +25,6 @@ from rl4text.rewards.load import load_reward
 from rl4text.rewards.scoring import Scorer, number
 from rl4text.support.settings import Count, Positive, Section, listed
 from rl4text.types import Completion, Message, Prompt, Reply, Sample, Score
-from rl4text.workers.jobs import Failure, attempt
 from rl4text.workers.pool import Pool
 
 Observation = dict[str, np.ndarray]
@@ -121,6 +120,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self.observation_space, self.action_space = spaces_for(vocabulary.size, max_prompt_length, max_episode_length)
         self.state: dict[str, Any] = {}
         self._scores_itself = True
+        self._raises_failures = True  # Our trainers leave a failed completion out instead.
         self._over = True
         self._scorer: tuple[Reward, Scorer] | None = None
 
@@ -157,6 +157,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self._prompt_length = np.array([self._end], np.int64)
         self._shaped = self.reward_function._has_per_token()
         self._over = self._ended = False
+        self._failure: Score | None = None
         return self._observe(), {PIXELS: self._prompt.arrays} if isinstance(self._prompt, Pictured) else {}
 
     def step(self, action: int) -> Step:
@@ -183,9 +184,9 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         if not self._over:
             return self._observe(), reward, False, False, {}
         info = {"prompt": self.sample.prompt_text, "output": completion.text, "completion": completion}
-        if self._scores_itself:
-            score = self._score(completion)
-            info["score"], reward = score, reward + number(completion, score)
+        if self._failure is not None or self._scores_itself:
+            score = info["score"] = self._failure or self._score(completion)
+            reward += number(completion, score) if self._raises_failures else score.value or 0.0
         return self._observe(), reward, True, False, info
 
     def _observe(self) -> Observation:
@@ -254,24 +255,34 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             text, plain = self._turn_text()
             texts, plain_texts = [*texts, text], [*plain_texts, plain]
             messages = [*messages, {"role": "assistant", "content": text}]
+        sampled = (*past.token_ids, *self._tokens)
+        was_answered = self._end - len(self._prompt) > len(sampled)
+        whole = self._ids[len(self._prompt) : self._end].tolist() if was_answered and self._over else None
         return Completion(
             self.sample,
             "\n".join(texts),
-            token_ids=(*past.token_ids, *self._tokens),
+            token_ids=sampled,
             finished=self._ended or self._closed(),
             messages=tuple(messages) if past.is_chat or self._converses else (),
             tool_calls=past.tool_calls,
             state=dict(self.state),
             plain_text="\n".join(plain_texts),
             done=self._over,
+            episode_ids=None if whole is None else tuple(whole),
+            episode_text=None if whole is None else self.vocabulary.decode(whole, skip_special=True),
         )
 
     def _per_token(self, completion: Completion) -> float:
-        reward = attempt(lambda: float(self.reward_function.per_token(completion)))
-        if isinstance(reward, Failure) or not np.isfinite(reward):
-            cause = reward.message if isinstance(reward, Failure) else f"per_token returned {reward}"
-            return number(completion, Score(None, error=cause))
-        return reward
+        """Once it has failed it pays nothing more, and that failure is the completion's score."""
+        if self._failure is not None:
+            return 0.0
+        score = self.reward_function._per_token(completion)
+        if score.error is None:
+            return number(completion, score)
+        self._failure = Score(score.value, error=score.error)
+        if self._raises_failures:
+            number(completion, score)
+        return 0.0
 
     def _score(self, completion: Completion) -> Score:
         if self._scorer is None or self._scorer[0] is not self.reward_function:

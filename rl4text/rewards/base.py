@@ -15,6 +15,7 @@ from rl4text.models.tokenizer import Vocabulary
 from rl4text.support.settings import Count, Number, Positive, Section
 from rl4text.types import Completion, Sample, Score
 from rl4text.workers import pickling
+from rl4text.workers.jobs import Failure, attempt
 
 Scope = Literal["completion", "group", "iteration", "auto"]
 
@@ -98,6 +99,13 @@ class Reward:
         """Does any slow set-up, outside every deadline, and returns the reward that does the work."""
         return self
 
+    def _per_token(self, completion: Completion) -> Score:
+        """What `per_token` pays, or why it failed."""
+        paid = attempt(lambda: float(self.per_token(completion)))
+        if isinstance(paid, Failure):
+            return Score(self.on_failure, error=paid.message)
+        return Score(paid) if fits_float32(paid) else Score(self.on_failure, error=f"per_token returned {paid}")
+
     def _has_per_token(self) -> bool:
         return type(self).per_token is not Reward.per_token
 
@@ -125,6 +133,11 @@ class SingleReward(Reward):
 
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
         return [as_score(self._score(completion), self) for completion in completions]
+
+
+def fits_float32(value: float) -> bool:
+    """Whether training can hold it. NaN does not."""
+    return abs(value) <= float(np.finfo(np.float32).max)
 
 
 def as_score(result: Any, reward: Reward) -> Score:

@@ -85,6 +85,9 @@ class LazyReward(Reward):
                 _built[recipe] = reward
         return reward
 
+    def _per_token(self, completion: Completion) -> Score:
+        return self._load()._per_token(completion)
+
     def _has_per_token(self) -> bool:
         if self._class is not None and self._class.per_token is Reward.per_token:
             return False

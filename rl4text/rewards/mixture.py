@@ -113,6 +113,13 @@ class Mixture(Reward):
             part.reward._load()
         return self
 
+    def _per_token(self, completion: Completion) -> Score:
+        if type(self).per_token is not Mixture.per_token:
+            return super()._per_token(completion)
+        shaped = (part for part in self._parts if part.applies(completion.sample) and part.reward._has_per_token())
+        verdicts = [(part, part.reward._per_token(completion)) for part in shaped]
+        return _total(verdicts) if verdicts else Score(0.0)
+
     def _has_per_token(self) -> bool:
         return any(part.reward._has_per_token() for part in self._parts)
 
@@ -129,7 +136,9 @@ def _total(verdicts: Sequence[tuple[Part, Score]]) -> Score:
     errors = [f"{part.reward.name}: {score.error}" for part, score in verdicts if score.error]
     terms = [part.weight * score.value for part, score in verdicts if score.value is not None]
     failed = any(score.error and score.value is None for _, score in verdicts)
-    return Score(sum(terms) if terms and not failed else None, extras=extras, error="\n".join(errors) or None)
+    weights = {part.reward.name: part.weight for part, _ in verdicts}
+    total = sum(terms) if terms and not failed else None
+    return Score(total, extras=extras, error="\n".join(errors) or None, weights=weights)
 
 
 def _texts(values: Any) -> set[str]:

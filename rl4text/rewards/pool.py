@@ -100,6 +100,9 @@ class RewardPool(Reward):
             self._scorer = Scorer(Pool(self.n_workers, self._settings), self.reward, self._timeout)
         return self._scorer
 
+    def _per_token(self, completion: Completion) -> Score:
+        return self.reward._per_token(completion)
+
     def _has_per_token(self) -> bool:
         return self.reward._has_per_token()
 
