@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -45,6 +46,33 @@ def test_a_package_imports_only_from_those_before_it(package):
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module}
     used = {module.split(".")[1] for module in modules if module.startswith("rl4text.")}
     assert used and used.isdisjoint(ORDER[ORDER.index(package) + 1 :])
+
+
+def imported_by(node):
+    """The dotted names that are imported outside functions, under TYPE_CHECKING too."""
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        assert node.level == 0, "The package's imports are absolute."
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    elif not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        for child in ast.iter_child_nodes(node):
+            yield from imported_by(child)
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    files = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    imports = {
+        module: {
+            name if name in files else name.rpartition(".")[0] for name in imported_by(ast.parse(path.read_text()))
+        }
+        for module, path in files.items()
+    }
+    assert "rl4text.models.decoding" in imports["rl4text.models.lm"]
+    graphlib.TopologicalSorter(imports).prepare()  # Its CycleError names the circle.
 
 
 @pytest.mark.parametrize("package", [rl4text, rl4text.rewards])

@@ -1,17 +1,16 @@
 """Rows that grow a token at a time. `hidden_BH` and `logits_BV` predict each one's next token."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
 
+from rl4text.models.cpu.fused import FusedStep
 from rl4text.models.fast import preallocate
 from rl4text.models.inputs import Ids, distinct, image_inputs, pad, positions
-
-if TYPE_CHECKING:
-    from rl4text.models.lm import LanguageModel
+from rl4text.models.plain import PlainModel
 
 _CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 """What this version of transformers calls the KV cache."""
@@ -24,9 +23,14 @@ class CachedDecoding:
     logits_BV: Tensor
 
     def __init__(
-        self, model: "LanguageModel", prompts: Sequence[Ids], into_head: Callable[[Tensor], Tensor] | None = None
+        self,
+        model: PlainModel,
+        prompts: Sequence[Ids],
+        *,
+        into_head: Callable[[Tensor], Tensor] | None = None,
+        step: FusedStep | None = None,
     ) -> None:
-        self.model, self.into_head = model, into_head or last_state
+        self.model, self.into_head, self.step = model, into_head or last_state, step
         self.cache: Any = None
         if model.encoder_decoder:
             self.context = model.encode(prompts)
@@ -48,7 +52,7 @@ class CachedDecoding:
 
     def advance(self, tokens_B: Tensor) -> None:
         preallocate(self.cache)
-        if step := self.model.fused_step:
+        if step := self.step:
             self._lengthen(torch.ones_like(tokens_B)[:, None])
             self.hidden_BH = step(tokens_B, self.cache, **self.context)
             self.logits_BV = step.head(self.hidden_BH)
@@ -82,7 +86,7 @@ class CachedDecoding:
 class PlainDecoding:
     """For a model whose cache does not fit: every token costs a pass over the whole row."""
 
-    def __init__(self, model: "LanguageModel", prompts: Sequence[Ids]) -> None:
+    def __init__(self, model: PlainModel, prompts: Sequence[Ids]) -> None:
         self.model, self.prompts = model, prompts
         self.tokens_BT = torch.zeros(len(prompts), 0, dtype=torch.long, device=model.device)
         self._predict()

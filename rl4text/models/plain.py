@@ -1,0 +1,147 @@
+"""Any Hugging Face language model as two steps: tokens to hidden states, and hidden states to logits.
+
+Shapes: B rows, U distinct prompts, P prompt tokens, T completion tokens, N tokens of any rows, H hidden, V vocabulary.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutput
+
+from rl4text.data.images import Pictured, followed_by
+from rl4text.errors import UsageError
+from rl4text.models.fast import other_forward
+from rl4text.models.inputs import Ids, distinct, image_inputs, pad
+
+Context = contextlib.AbstractContextManager[Any]
+
+
+class PlainModel(nn.Module):
+    """The model's own forward pass over whole rows, which every shortcut must agree with. Dropout is always off."""
+
+    def __init__(self, net: Any, *, bfloat16: bool = False, checkpointing: bool = False) -> None:
+        super().__init__()
+        if net.get_output_embeddings() is None:
+            raise UsageError(f"{type(net).__name__} has no language-model head, so it cannot write text.")
+        self.net, self.checkpointing = net, checkpointing
+        self.encoder_decoder: bool = net.config.is_encoder_decoder
+        self.vocabulary_size, self.hidden_size = net.get_output_embeddings().weight.shape
+        ids = [getattr(net.config, f"{kind}_token_id", None) for kind in ("image", "video")]
+        self.image_ids: list[int] = [id for id in ids if id is not None and id < self.vocabulary_size]
+        """Tokens that stand for pixels."""
+        self.autocasts, self.bare_head = bfloat16, False
+        self.eval()
+        with torch.no_grad(), self.autocast():
+            self.bare_head = self._head_is_bare()
+
+    @property
+    def device(self) -> torch.device:
+        return self.net.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the matrix products."""
+        return torch.bfloat16 if self.autocasts else self.net.get_output_embeddings().weight.dtype
+
+    @property
+    def precise(self) -> bool:
+        """Whether a row's results are the same, to float32's precision, in any batch and by any path."""
+        tf32 = self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return not (self.autocasts or tf32) and all(weight.dtype == torch.float32 for weight in self.parameters())
+
+    @property
+    def has_adapter(self) -> bool:
+        return hasattr(self.net, "merge_and_unload")
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def autocast(self) -> Context:
+        """Nested calls share the outermost one's bfloat16 copies of the weights."""
+        return torch.autocast(self.device.type, torch.bfloat16) if self.autocasts else contextlib.nullcontext()
+
+    def hidden(self, prompts: Sequence[Ids], tokens_BT: Tensor, lengths: Sequence[int] | None = None) -> Tensor:
+        """BTH: the state from which each token is predicted. Past a row's length, it may be any."""
+        with self._recomputing_layers(contextlib.nullcontext):
+            if not self.encoder_decoder:
+                return self._hidden_of_whole_rows(prompts, tokens_BT)
+            decoder_ids = torch.cat([self.decoder_start(len(prompts)), tokens_BT[:, :-1]], 1)
+            hidden, _ = self.run(no_states, **self.encode(prompts), decoder_input_ids=decoder_ids, use_cache=False)
+            return hidden[:, -tokens_BT.shape[1] :]
+
+    def logits(self, hidden_NH: Tensor) -> Tensor:
+        """NV, in float32."""
+        if self.bare_head:
+            with self.autocast():
+                return self.net.get_output_embeddings()(hidden_NH).float()
+        # The model caps, scales or shifts its logits. Its own code does that, after a pass over one dummy token.
+        dummy = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+        inputs = {
+            "input_ids": dummy,
+            "attention_mask": torch.ones_like(dummy),
+            **({"decoder_input_ids": dummy} if self.encoder_decoder else {}),
+        }
+        return self.run(lambda _: hidden_NH[None], **inputs, use_cache=False)[1].logits[0].float()
+
+    def run(self, into_head: Callable[[Tensor], Tensor], **inputs: Any) -> tuple[Tensor, Any]:
+        """The states that were on their way to the output layer, which gets `into_head` of them; and the output."""
+        seen = []
+
+        def intercept(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
+            seen.append(args[0])
+            return (into_head(args[0]),)
+
+        with self.net.get_output_embeddings().register_forward_pre_hook(intercept), self.autocast():
+            output = self.net(**inputs)
+        return seen[0], output
+
+    def encode(self, prompts: Sequence[Ids]) -> dict[str, Any]:
+        """An encoder-decoder's arguments for these prompts."""
+        if any(isinstance(prompt, Pictured) for prompt in prompts):
+            raise UsageError("A sample has images, which an encoder-decoder model cannot have. Use a causal model.")
+        different, index_B = distinct(prompts, self.device)
+        ids, mask = pad(different, "right", self.device)
+        with self.autocast():
+            states = self.net.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
+        return {"encoder_outputs": BaseModelOutput(states.index_select(0, index_B)), "attention_mask": mask[index_B]}
+
+    def decoder_start(self, rows: int) -> Tensor:
+        """What comes before the first token. BART has a BOS there too."""
+        config = self.net.generation_config
+        starts = (config.decoder_start_token_id, config.bos_token_id, config.pad_token_id, 0)
+        ids = [next(id for id in starts if id is not None), config.forced_bos_token_id]
+        return torch.tensor([id for id in ids if id is not None], device=self.device).expand(rows, -1)
+
+    def _hidden_of_whole_rows(self, prompts: Sequence[Ids], tokens_BT: Tensor) -> Tensor:
+        """Padding is on the right, where no causal model can see it."""
+        rows = list(map(followed_by, prompts, tokens_BT[:, :-1].tolist()))
+        ids, _ = pad(rows, "right", self.device)
+        images = image_inputs(rows, "right", self.device)
+        hidden, _ = self.run(no_states, input_ids=ids, attention_mask=torch.ones_like(ids), **images, use_cache=False)
+        first_B = torch.tensor([len(prompt) - 1 for prompt in prompts], device=self.device)
+        positions_BT = first_B[:, None] + torch.arange(tokens_BT.shape[1], device=self.device)
+        return hidden.take_along_dim(positions_BT[..., None], 1)
+
+    def _recomputing_layers(self, again: Callable[[], Context]) -> Context:
+        """Gradient checkpointing. transformers' own works only in training mode, which turns dropout on."""
+        if not (self.checkpointing and torch.is_grad_enabled()):
+            return contextlib.nullcontext()
+        layers = [module for module in self.net.modules() if isinstance(module, GradientCheckpointingLayer)]
+        options: dict[str, Any] = {"use_reentrant": False, "context_fn": lambda: (contextlib.nullcontext(), again())}
+        return other_forward(layers, lambda layer: functools.partial(checkpoint, layer.forward, **options))
+
+    def _head_is_bare(self) -> bool:
+        head = self.net.get_output_embeddings()
+        large_NH = 1000 * torch.arange(2 * self.hidden_size).sin().view(2, -1).to(head.weight)
+        return torch.equal(self.logits(large_NH), head(large_NH[None])[0].float())
+
+
+def no_states(hidden_BTH: Tensor) -> Tensor:
+    """For `run`, where only the hidden states are wanted, so that the output layer computes nothing."""
+    return hidden_BTH[:, :0]
