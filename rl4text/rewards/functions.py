@@ -80,7 +80,7 @@ class BoundFunction:
 
 def _rebind(source: str | Callable[..., Any], args: Mapping[str, Any], name: str) -> BoundFunction:
     return (
-        BoundFunction(load_object(source), args, name, source)
+        BoundFunction(load_object(source, reread=False), args, name, source)
         if isinstance(source, str)
         else BoundFunction(source, args, name, None)
     )

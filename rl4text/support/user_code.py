@@ -15,12 +15,15 @@ from rl4text.errors import UsageError, suggestion
 from rl4text.support import user_files
 
 
-def load_object(spec: str) -> Any:
-    """The object that `file.py:name` or `package.module:name` names. A file runs once in a process."""
+def load_object(spec: str, *, reread: bool = True) -> Any:
+    """The object that `file.py:name` or `package.module:name` names. A file runs once in a process.
+
+    `reread` is as for `user_files.import_file`.
+    """
     where, _, name = spec.rpartition(":")
     if not where or not name:
         raise UsageError(f"{spec!r} should be file.py:name or package.module:name.")
-    found: Any = _load_module(where)
+    found: Any = _load_module(where, reread)
     for attribute in name.split("."):
         if not hasattr(found, attribute):
             names = [key for key, value in vars(found).items() if callable(value) and not key.startswith("_")]
@@ -77,14 +80,14 @@ def _is_file(where: str) -> bool:
     return where.endswith(".py") or "/" in where
 
 
-def _load_module(where: str) -> ModuleType:
+def _load_module(where: str, reread: bool) -> ModuleType:
     file = Path(where).expanduser() if _is_file(where) else None
-    if file and not (file.suffix == ".py" and user_files.located(user_files.original(file)).is_file()):
+    if file and not (file.suffix == ".py" and user_files.exists(user_files.original(file))):
         others = sorted(other.name for other in file.parent.glob("*.py"))
         hint = suggestion(file.name, others) if others else ""
         raise UsageError(f"There is no Python file {file.absolute()}. {hint}".rstrip())
     try:
-        return user_files.import_file(file) if file else importlib.import_module(where)
+        return user_files.import_file(file, reread=reread) if file else user_files.import_module(where)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and not file and f"{where}.".startswith(f"{error.name}."):
             raise UsageError(f"There is no module {error.name}. For a file, write file.py:name.") from None

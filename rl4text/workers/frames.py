@@ -2,7 +2,8 @@
 
 import pickle
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from rl4text.workers import pickling
@@ -12,20 +13,22 @@ HEADER = struct.Struct("<qQ")
 """A result's position, and the length of the pickle that follows."""
 
 
-_ORDER_HEADER = struct.Struct("<qqQQ")
-"""An order's key and slot, and the lengths of the builder and the body that follow."""
+_ORDER_HEADER = struct.Struct("<qqQQQ")
+"""An order's key and slot, and the lengths of the sources, the builder and the body that follow."""
 
 
-def pack_order(order: Order) -> bytes:
-    builder = order.builder or b""
-    return b"".join([_ORDER_HEADER.pack(order.key, order.slot, len(builder), len(order.body)), builder, order.body])
+def pack_order(order: Order, sources: Mapping[Path, bytes] | None) -> bytes:
+    """`sources` are the user's code, where the worker does not yet have it all."""
+    parts = [pickle.dumps(sources) if sources else b"", order.builder or b"", order.body]
+    return b"".join([_ORDER_HEADER.pack(order.key, order.slot, *map(len, parts)), *parts])
 
 
-def read_orders(file: BinaryIO) -> Iterator[tuple[int, int, bytes, bytes]]:
-    """Each one's key, slot, builder and body, until the file ends."""
+def read_orders(file: BinaryIO) -> Iterator[tuple[int, int, bytes, bytes, bytes]]:
+    """Each one's key, slot, sources, builder and body, until the file ends."""
     while header := file.read(_ORDER_HEADER.size):
-        key, slot, recipe_length, body_length = _ORDER_HEADER.unpack(header)
-        yield key, slot, file.read(recipe_length), file.read(body_length)
+        key, slot, *lengths = _ORDER_HEADER.unpack(header)
+        sources, builder, body = map(file.read, lengths)
+        yield key, slot, sources, builder, body
 
 
 def pack(position: int, value: Any, name: str) -> bytes:

@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import psutil
@@ -17,6 +17,7 @@ import psutil
 from rl4text.workers import frames
 from rl4text.workers.jobs import Order, RawResult
 from rl4text.workers.settings import WorkerSettings
+from rl4text.workers.snapshot import Snapshot, Sources
 from rl4text.workers.threads import thread_environment
 
 _STANDARD_ERROR = 2
@@ -28,8 +29,19 @@ class ProcessWorker:
     """A fresh interpreter. It is never a fork, which is unsafe once torch or TensorFlow has threads, and it does not
     import the user's script, which therefore needs no `__main__` guard and costs the worker no memory."""
 
-    def __init__(self, n_workers: int, python_path: Sequence[str], folder: Path | None = None) -> None:
-        """It shares the cores with `n_workers` in all, and works in `folder`, or else where this process does."""
+    def __init__(
+        self,
+        n_workers: int,
+        python_path: Sequence[str],
+        sources: Callable[[Order], Sources],
+        folder: Path | None = None,
+    ) -> None:
+        """It shares the cores with `n_workers` in all, and works in `folder`, or else where this process does.
+
+        `sources` gives the user's code for an order: the same object for as long as there is no more of it.
+        """
+        self._sources = sources
+        self._sent: Sources | None = None
         self.owed = 0
         """The results that its job has still to give."""
         self._timeout = self._deadline = math.inf
@@ -72,9 +84,10 @@ class ProcessWorker:
     def send(self, order: Order) -> None:
         self.owed, self._timeout = 1 + order.count, order.timeout or math.inf
         timeout = None if order.builder else order.timeout
+        sent, self._sent = self._sent, self._sources(order)
         self._socket.settimeout(timeout)
         with contextlib.suppress(OSError):  # `receive` finds that it is dead or stuck.
-            self._socket.sendall(frames.pack_order(order))
+            self._socket.sendall(frames.pack_order(order, None if self._sent is sent else self._sent))
         self._socket.setblocking(False)
         self._deadline = time.monotonic() + (timeout or math.inf)
 
@@ -142,10 +155,10 @@ class ProcessBackend:
     """Workers on this machine, where there is always room for another."""
 
     def __init__(self, n_workers: int, _settings: WorkerSettings) -> None:
-        self._n_workers = n_workers
+        self._n_workers, self._snapshot = n_workers, Snapshot()
 
     def worker(self, number: int) -> ProcessWorker:
-        return ProcessWorker(self._n_workers, sys.path)
+        return ProcessWorker(self._n_workers, sys.path, self._snapshot.for_order)
 
     def present(self) -> Sequence[int]:
         return range(self._n_workers)

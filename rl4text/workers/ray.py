@@ -12,11 +12,11 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rl4text.errors import RunError, UsageError
-from rl4text.support import user_files
 from rl4text.workers import cluster, side_files
 from rl4text.workers.jobs import Lost, Order, RawResult
-from rl4text.workers.relay import Relay
+from rl4text.workers.relay import Relay, Shipment
 from rl4text.workers.settings import WorkerSettings
+from rl4text.workers.snapshot import Snapshot
 
 _PATIENCE = 30.0
 """Seconds for which a cluster may have no room. It may be busy, or growing."""
@@ -62,29 +62,28 @@ class _Placement:
 
 
 class _ShippedFiles:
-    """The side files that every worker gets. They are read again only when there is a new one."""
+    """The user's code, and the side files for a node that lacks it. They are read again only if there is new code."""
 
     def __init__(self) -> None:
-        self._sources: set[Path] = set()
-        self._files: side_files.Files | None = None
+        self._snapshot = Snapshot()
+        self._shipment: Shipment | None = None
 
-    def for_order(self, order: Order) -> side_files.Files | None:
-        sources = user_files.loaded() | side_files.named_in(order.builder or b"")
-        if not sources <= self._sources:
-            self._sources |= sources
-            self._files = side_files.with_neighbours(self._sources)
-        return self._files
+    def for_order(self, order: Order) -> Shipment:
+        sources = self._snapshot.for_order(order)
+        if self._shipment is None or self._shipment.sources is not sources:
+            self._shipment = Shipment(sources, side_files.with_data(self._snapshot.by_path))
+        return self._shipment
 
 
 class RayWorker:
     def __init__(self, placement: _Placement, shipped: _ShippedFiles) -> None:
         self._placement, self._actor, self._shipped = placement, placement.actor, shipped
-        self._files: side_files.Files | None = None
+        self._sent: Shipment | None = None
         self._answer: Any = None
 
     def send(self, order: Order) -> None:
-        sent, self._files = self._files, self._shipped.for_order(order)
-        self._answer = self._actor.begin.remote(order, None if self._files is sent else self._files)
+        sent, self._sent = self._sent, self._shipped.for_order(order)
+        self._answer = self._actor.begin.remote(order, None if self._sent is sent else self._sent)
 
     def answer(self) -> Any:
         self._answer = self._answer or self._actor.listen.remote()

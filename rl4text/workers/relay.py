@@ -12,14 +12,23 @@ import time
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from rl4text.support import user_files
 from rl4text.workers import side_files
 from rl4text.workers.jobs import Order, RawResult
 from rl4text.workers.process import ProcessWorker
+from rl4text.workers.snapshot import Sources
 
 _LONGEST_CALL = 0.25
 """Seconds. An actor takes one call at a time, so this is also how long `stop` may have to queue."""
+
+
+class Shipment(NamedTuple):
+    sources: Sources
+    """The code that the worker is to run, whatever the node's files hold."""
+    files: side_files.Files
+    """What to copy if the node lacks it."""
 
 
 class Relay:
@@ -27,17 +36,20 @@ class Relay:
         """The arguments are the parent's `sys.path` and working directory, which this node may or may not have."""
         self._python_path, self._folder = python_path, folder
         self._worker: ProcessWorker | None = None
+        self._sources: Sources = {}
         self._copies = Path(tempfile.gettempdir(), f"rl4text-{uuid.uuid4().hex}").resolve()
         os.environ[user_files.COPIES] = str(self._copies)
 
     def ping(self) -> None:
         """Its answer shows that the actor has started."""
 
-    def begin(self, order: Order, files: side_files.Files | None) -> list[RawResult] | str:
+    def begin(self, order: Order, shipment: Shipment | None) -> list[RawResult] | str:
         """Starts on a job, and listens."""
-        if files and (self._copies.exists() or not files.are_here()):
-            self._copies.mkdir(0o700, exist_ok=True)
-            files.write_copies()
+        if shipment is not None:
+            self._sources, files = shipment
+            if self._copies.exists() or not files.are_here():
+                self._copies.mkdir(0o700, exist_ok=True)
+                files.write_copies()
         self._worker = self._worker or self._start()
         self._worker.send(order)
         return self.listen()
@@ -71,4 +83,5 @@ class Relay:
             folder.mkdir(parents=True, exist_ok=True)
         copies = [str(user_files.copy_of(Path(entry))) for entry in self._python_path]
         # Ray has set OMP_NUM_THREADS to this actor's CPUs, and they are all for the one worker.
-        return ProcessWorker(1, list(dict.fromkeys([*sys.path, *copies, *self._python_path])), folder)
+        python_path = list(dict.fromkeys([*sys.path, *copies, *self._python_path]))
+        return ProcessWorker(1, python_path, lambda _: self._sources, folder)

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from rl4text.support import user_files
 from rl4text.support.imports import keep_tensorflow_out
 from rl4text.workers import frames, jobs
 
@@ -26,8 +27,10 @@ def serve(parent: socket.socket) -> None:
 
 
 def _results(
-    services: dict[tuple[int, int], Any], key: int, slot: int, builder: bytes, body: bytes
+    services: dict[tuple[int, int], Any], key: int, slot: int, sources: bytes, builder: bytes, body: bytes
 ) -> Iterator[jobs.Result]:
+    if sources:
+        user_files.inherit(pickle.loads(sources))
     job = jobs.attempt(pickle.loads, body)
     if isinstance(job, jobs.Failure):
         return iter([(jobs.READY, job)])
