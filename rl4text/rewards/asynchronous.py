@@ -1,13 +1,13 @@
 """Rewards that wait rather than compute, and so overlap their calls."""
 
 import asyncio
-import functools
-import os
-import threading
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future
 
-from rl4text.rewards.base import Reward
+from rl4text.rewards import event_loop
+from rl4text.rewards.base import Reward, seed_of
+from rl4text.support.seeds import seeded_coroutine
 from rl4text.types import Completion, Score
 
 
@@ -27,22 +27,19 @@ class AsyncReward(Reward):
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
         alone = self.batch_size == 1 and self.scope == "completion"
         calls = [[completion] for completion in completions] if alone else [completions]
-        futures = self._start(calls, self.concurrency, self.timeout)
-        try:
-            return [score for future in futures for score in future.result()]
-        finally:
-            for future in futures:
-                future.cancel()
+        with contextlib.closing(self._as_completed(calls, self.concurrency, self.timeout)) as ended:
+            scores = {position: future.result() for position, future in ended}
+        return [score for position in range(len(calls)) for score in scores[position]]
 
-    def _start(
+    def _as_completed(
         self, calls: Sequence[Sequence[Completion]], concurrency: int, timeout: float | None
-    ) -> list[Future[list[Score]]]:
+    ) -> Generator[tuple[int, Future[list[Score]]], None, None]:
         slots = asyncio.Semaphore(concurrency)
 
         async def run(completions: Sequence[Completion]) -> list[Score]:
             try:
                 async with slots, asyncio.timeout(timeout) as deadline:
-                    return await self.call(completions)
+                    return await seeded_coroutine(self.call(completions), seed_of(completions))
             except TimeoutError:
                 if deadline.expired():
                     raise Overdue(f"timed out after {timeout:g} s") from None
@@ -50,12 +47,4 @@ class AsyncReward(Reward):
             except SystemExit as error:  # It would end the loop, and every other call with it.
                 raise RuntimeError(f"{self.name} called exit({error.code!r})") from error
 
-        return [asyncio.run_coroutine_threadsafe(run(call), _event_loop(os.getpid())) for call in calls]
-
-
-@functools.cache
-def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
-    """A loop on its own thread, as a notebook's thread already runs one. A forked child, by its `pid`, gets another."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="rl4text-rewards", daemon=True).start()
-    return loop
+        return event_loop.as_completed(map(run, calls))

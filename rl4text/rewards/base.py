@@ -1,6 +1,7 @@
 """What every reward is."""
 
 import copy
+import math
 import numbers
 import re
 import reprlib
@@ -12,12 +13,16 @@ import numpy as np
 
 from rl4text.errors import UsageError
 from rl4text.models.tokenizer import Vocabulary
+from rl4text.support.seeds import branch_seed, seeded
 from rl4text.support.settings import Count, Number, Positive, Section
+from rl4text.support.values import as_text
 from rl4text.types import Completion, Sample, Score
 from rl4text.workers import pickling
 from rl4text.workers.jobs import Failure, attempt
 
 Scope = Literal["completion", "group", "iteration", "auto"]
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Options(Section):
@@ -101,10 +106,11 @@ class Reward:
 
     def _per_token(self, completion: Completion) -> Score:
         """What `per_token` pays, or why it failed."""
-        paid = attempt(lambda: float(self.per_token(completion)))
+        with seeded(branch_seed(completion.seed, f"token {len(completion.token_ids)}")):
+            paid = attempt(lambda: float(self.per_token(completion)))
         if isinstance(paid, Failure):
-            return Score(self.on_failure, error=paid.message)
-        return Score(paid) if fits_float32(paid) else Score(self.on_failure, error=f"per_token returned {paid}")
+            return failed(paid.message, self.on_failure)
+        return Score(paid) if fits_float32(paid) else failed(out_of_range("per_token returned", paid), self.on_failure)
 
     def _has_per_token(self) -> bool:
         return type(self).per_token is not Reward.per_token
@@ -137,7 +143,25 @@ class SingleReward(Reward):
 
 def fits_float32(value: float) -> bool:
     """Whether training can hold it. NaN does not."""
-    return abs(value) <= float(np.finfo(np.float32).max)
+    return abs(value) <= _FLOAT32_MAX
+
+
+def out_of_range(subject: str, value: float) -> str:
+    """The error for a value that does not fit."""
+    hint = ", and training cannot hold a score beyond ±3.4e38" if abs(value) < math.inf else ""
+    return f"{subject} {as_text(value)}{hint}"
+
+
+def failed(error: str, on_failure: float | None, extras: Mapping[str, Any] | None = None) -> Score:
+    """The score of a completion on which a reward failed."""
+    if on_failure is not None and not fits_float32(on_failure):
+        error, on_failure = f"{error}\n{out_of_range('Its on_failure is', on_failure)}", None
+    return Score(on_failure, extras=extras or {}, error=error)
+
+
+def seed_of(completions: Sequence[Completion]) -> int | None:
+    """What a call on these completions is seeded with."""
+    return completions[0].seed if completions else None
 
 
 def as_score(result: Any, reward: Reward) -> Score:
@@ -149,7 +173,7 @@ def as_score(result: Any, reward: Reward) -> Score:
             return result
         return Score(_as_value(result.value, reward), extras=result.extras, error=result.error)
     if isinstance(result, Mapping) and "score" in result:
-        extras = {str(key): value for key, value in result.items() if key != "score"}
+        extras = {as_text(key): value for key, value in result.items() if key != "score"}
         return Score(_as_value(result["score"], reward), extras=extras)
     return Score(_as_value(result, reward))
 
@@ -168,7 +192,10 @@ def _as_value(value: Any, reward: Reward) -> float | None:
     if value is None:
         return None
     if isinstance(value, numbers.Real) or (hasattr(value, "__float__") and not isinstance(value, str | bytes)):
-        return float(value)
+        try:
+            return float(value)
+        except OverflowError:
+            return -math.inf if value < 0 else math.inf
     raise TypeError(
         f"{reward.name} returned {reprlib.repr(value)}, not a number, a bool, None or a dict with the key 'score'."
     )

@@ -55,7 +55,7 @@ OURS = Convention(
     {
         "completion": attrgetter("text"),
         **{name: attrgetter(f"sample.{name}") for name in ("prompt", "ground_truth", "references", "meta")},
-        **{field.name: attrgetter(field.name) for field in fields(Completion)},
+        **{field.name: attrgetter(field.name) for field in fields(Completion) if field.name != "seed"},
     },
     fills_kwargs=False,
 )

@@ -3,16 +3,18 @@
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from pydantic import model_validator
 
 from rl4text.errors import UsageError
 from rl4text.models.tokenizer import Vocabulary
-from rl4text.rewards.base import Options, Reward, as_scores
+from rl4text.rewards.base import Options, Reward, as_scores, fits_float32, out_of_range
 from rl4text.rewards.load import load_reward
+from rl4text.support.seeds import branch_seed
 from rl4text.support.settings import Number, listed
+from rl4text.support.values import as_text
 from rl4text.types import Completion, Sample, Score
 
 
@@ -71,7 +73,7 @@ class Mixture(Reward):
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
         def score(part: int, rows: list[int]) -> list[Score]:
             reward = self._parts[part].reward
-            return as_scores(reward([completions[row] for row in rows]), len(rows), reward)
+            return as_scores(reward([self._seeded_for(part, completions[row]) for row in rows]), len(rows), reward)
 
         return self._combine(completions, score)
 
@@ -108,6 +110,12 @@ class Mixture(Reward):
                 verdicts[row].append((part, verdict))
         return [_total(verdict) for verdict in verdicts]
 
+    def _seeded_for(self, part: int, completion: Completion) -> Completion:
+        """With a seed of the part's own, so that no two parts draw the same numbers."""
+        if completion.seed is None or len(self._parts) == 1:
+            return completion
+        return replace(completion, seed=branch_seed(completion.seed, part))
+
     def _load(self) -> Reward:
         for part in self._parts:
             part.reward._load()
@@ -116,8 +124,11 @@ class Mixture(Reward):
     def _per_token(self, completion: Completion) -> Score:
         if type(self).per_token is not Mixture.per_token:
             return super()._per_token(completion)
-        shaped = (part for part in self._parts if part.applies(completion.sample) and part.reward._has_per_token())
-        verdicts = [(part, part.reward._per_token(completion)) for part in shaped]
+        verdicts = [
+            (part, part.reward._per_token(self._seeded_for(index, completion)))
+            for index, part in enumerate(self._parts)
+            if part.applies(completion.sample) and part.reward._has_per_token()
+        ]
         return _total(verdicts) if verdicts else Score(0.0)
 
     def _has_per_token(self) -> bool:
@@ -132,12 +143,14 @@ def _total(verdicts: Sequence[tuple[Part, Score]]) -> Score:
     extras: dict[str, Any] = {}
     for part, score in verdicts:
         extras[part.reward.name] = score.value
-        extras.update({f"{part.reward.name}/{key}": extra for key, extra in score.extras.items()})
+        extras.update({f"{part.reward.name}/{as_text(key)}": extra for key, extra in score.extras.items()})
     errors = [f"{part.reward.name}: {score.error}" for part, score in verdicts if score.error]
     terms = [part.weight * score.value for part, score in verdicts if score.value is not None]
     failed = any(score.error and score.value is None for _, score in verdicts)
     weights = {part.reward.name: part.weight for part, _ in verdicts}
     total = sum(terms) if terms and not failed else None
+    if total is not None and not fits_float32(total):
+        errors, total = [*errors, out_of_range("The weighted total is", total)], None
     return Score(total, extras=extras, error="\n".join(errors) or None, weights=weights)
 
 

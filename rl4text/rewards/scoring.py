@@ -1,18 +1,31 @@
 """Scoring in a pool of workers: what each call sees, and what becomes of one that fails."""
 
-import concurrent.futures
 import functools
 import itertools
 import math
 import reprlib
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rl4text.errors import RewardError, RunError, UsageError, printable
+from rl4text.rewards import extras
 from rl4text.rewards.asynchronous import AsyncReward, Overdue
-from rl4text.rewards.base import Progress, Reward, Scope, as_score, as_scores, progress
+from rl4text.rewards.base import (
+    Progress,
+    Reward,
+    Scope,
+    as_score,
+    as_scores,
+    failed,
+    fits_float32,
+    out_of_range,
+    progress,
+    seed_of,
+)
 from rl4text.rewards.mixture import Mixture
+from rl4text.support.seeds import reseed, seeded
+from rl4text.support.values import as_text
 from rl4text.types import Completion, Score
 from rl4text.workers.jobs import Call, Failure, Result, Service, attempt
 from rl4text.workers.pool import Pool
@@ -23,7 +36,7 @@ _BATCH_SHARE = 2 / 3
 _ASYNC_GRACE = 0.5
 """Seconds that an async reward's worker gets to report its own time-outs, before it counts as hung."""
 
-_Fields = tuple[float | None, Mapping[str, Any], str | None]
+_Fields = tuple[float | None, extras.Packed, str | None]
 """A `Score` on its way back. As a tuple it pickles several times faster."""
 
 
@@ -65,29 +78,32 @@ class Scorer:
 
     def score(self, completions: Sequence[Completion], groups: Sequence[Hashable] | None = None) -> list[Score]:
         """A score each, in order, and no exception for a call that fails. `groups` is given by group algorithms."""
-        if self._mixture is not None:
+        if (mixture := self._mixture) is not None:
 
             def score_part(part: int, rows: list[int]) -> list[Score]:
-                return self.parts[part].score([completions[row] for row in rows], groups and [groups[r] for r in rows])
+                own = [mixture._seeded_for(part, completions[row]) for row in rows]
+                return self.parts[part].score(own, groups and [groups[row] for row in rows])
 
-            return self._mixture._combine(completions, score_part)
+            return mixture._combine(completions, score_part)
         if not completions:
             return []
         traits = self._traits
         scope = traits.scope if traits.scope != "auto" else "group" if groups else "completion"
         timeout = traits.timeout or self.timeout
-        if scope == "completion":
-            scores = self._score_batches(completions, groups, timeout)
-        else:
-            scores = self._score_scopes(completions, _scopes(completions, scope, groups), timeout)
+        # Without workers the calls reseed this process's generators, which must then go on where they were.
+        with seeded(None if self.pool.n_workers else seed_of(completions)):
+            if scope == "completion":
+                scores = self._score_batches(completions, groups, timeout)
+            else:
+                scores = self._score_scopes(completions, _scopes(completions, scope, groups), timeout)
         if traits.on_failure is None:
             return scores
-        return [replace(score, value=traits.on_failure) if score.error else score for score in scores]
+        return [failed(score.error, traits.on_failure, score.extras) if score.error else score for score in scores]
 
     def corpus(self, completions: Sequence[Completion]) -> Score:
         """The reward's figure for a whole evaluation. Its value is None where it has none, or failed."""
         (result,) = self._map(Call("corpus"), [completions], timeout=self._corpus_timeout(len(completions)))
-        return Score(None, error=result.message) if isinstance(result, Failure) else result
+        return Score(None, error=result.message) if isinstance(result, Failure) else _unpacked(result)
 
     def _corpus_timeout(self, count: int) -> float | None:
         timeout = self._traits.timeout or self.timeout
@@ -150,10 +166,7 @@ class Scorer:
             lanes = max(1, min(self.pool.n_workers, concurrency))
             call = Call("overlap", (progress, concurrency // lanes, timeout), overlap=concurrency // lanes)
             results = self._map(call, calls, timeout=timeout and timeout + _ASYNC_GRACE, lanes=lanes, shares=shares)
-        return [
-            rows if _failed(rows) else [Score(value, extras=extras, error=error) for value, extras, error in rows]
-            for rows in results
-        ]
+        return [rows if _failed(rows) else [_unpacked(row) for row in rows] for rows in results]
 
     def _map(self, call: Call, items: Sequence[Any], **how: Any) -> list[Any]:
         try:
@@ -188,6 +201,11 @@ def number(completion: Completion, score: Score) -> float:
 
 def _failed(result: Any) -> bool:
     return isinstance(result, Failure)
+
+
+def _unpacked(fields: _Fields) -> Score:
+    value, packed, error = fields
+    return Score(value, extras=extras.unpack(packed), error=error)
 
 
 def _scopes(completions: Sequence[Completion], scope: Scope, groups: Sequence[Hashable] | None) -> list[list[int]]:
@@ -232,6 +250,7 @@ class _LoadedReward:
 
     def score(self, completions: Sequence[Completion], now: Progress) -> list[_Fields]:
         progress.step, progress.max_steps = now.step, now.max_steps
+        reseed(seed_of(completions))
         return self._checked(self.reward(completions), len(completions))
 
     def overlap(
@@ -239,20 +258,21 @@ class _LoadedReward:
     ) -> Iterator[Result]:
         assert isinstance(self.reward, AsyncReward)
         progress.step, progress.max_steps = now.step, now.max_steps
-        positions = {future: i for i, future in enumerate(self.reward._start(calls, concurrency, timeout))}
-        for future in concurrent.futures.as_completed(positions):
-            position, result = positions[future], attempt(future.result)
+        for position, future in self.reward._as_completed(calls, concurrency, timeout):
+            result = attempt(future.result)
             if not future.cancelled() and isinstance(future.exception(), Overdue):
                 result = Failure(str(future.exception()), lingers=True)
             yield position, result if _failed(result) else attempt(self._checked, result, len(calls[position]))
 
-    def corpus(self, completions: Sequence[Completion]) -> Score:
-        return as_score(self.reward.corpus(completions), self.reward)
+    def corpus(self, completions: Sequence[Completion]) -> _Fields:
+        with seeded(seed_of(completions)):
+            score = as_score(self.reward.corpus(completions), self.reward)
+        return score.value, extras.pack(score.extras), score.error
 
     def _checked(self, results: Any, count: int) -> list[_Fields]:
         return [
-            (score.value, score.extras, score.error)
-            if score.value is None or math.isfinite(score.value)
-            else (None, score.extras, f"{self.reward.name} returned {score.value}")
+            (score.value, extras.pack(score.extras), score.error and as_text(score.error))
+            if score.value is None or fits_float32(score.value)
+            else (None, extras.pack(score.extras), out_of_range(f"{self.reward.name} returned", score.value))
             for score in as_scores(results, count, self.reward)
         ]

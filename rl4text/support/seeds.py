@@ -1,37 +1,93 @@
 """Every random choice follows from the run's seed and a count, so a checkpoint needs no generator's state."""
 
 import contextlib
+import hashlib
 import random
 import sys
-from collections.abc import Iterator
+import types
+from collections.abc import Coroutine, Generator, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
 
 
 def derive_seed(seed: int, purpose: str, count: int) -> int:
     return int(np.random.SeedSequence([seed, count, *purpose.encode()]).generate_state(1)[0])
 
 
+def branch_seed(seed: int | None, branch: int | str) -> int | None:
+    """Another seed for each `branch`. It is cheap enough for every completion, which `derive_seed` is not."""
+    if seed is None:
+        return None
+    return int.from_bytes(hashlib.blake2s(f"{seed} {branch}".encode(), digest_size=4).digest())
+
+
+def reseed(seed: int | None) -> None:
+    """Starts the global generators of Python, NumPy and torch (on the CPU) from `seed`. None leaves them alone."""
+    if seed is not None:
+        seed = int(seed) % 2**32
+        random.seed(seed)
+        np.random.seed(seed)
+        if (torch := _torch_generator()) is not None:
+            torch.manual_seed(seed)
+
+
 @contextlib.contextmanager
 def seeded(seed: int | None) -> Iterator[None]:
-    """Around users' code: the global generators of Python, NumPy and torch (on the CPU) start from `seed`.
+    """`reseed` around users' code. Afterwards the generators go on where they were.
 
-    Afterwards they go on where they were. With None they are left alone.
+    Saving their states is most of the cost, so put many calls in one block, with a `reseed` before each.
     """
     if seed is None:
         yield
         return
-    torch = getattr(sys.modules.get("torch"), "default_generator", None)  # Code that uses torch has imported it.
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    torch_state = None if torch is None else torch.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    if torch is not None:
-        torch.manual_seed(seed)
+    before = _States()
+    reseed(seed)
     try:
         yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        if torch is not None:
-            torch.set_state(torch_state)
+        before.restore()
+
+
+@types.coroutine
+def seeded_coroutine(coroutine: Coroutine[Any, Any, T], seed: int | None) -> Generator[Any, Any, T]:
+    """Awaits `coroutine`, which draws as if no other ran between its steps. Tasks that it starts are not seeded."""
+    if seed is None:
+        return (yield from coroutine.__await__())
+    resume: Any = coroutine.send
+    own, answer = None, None
+    while True:
+        others = _States()
+        own.restore() if own else reseed(seed)
+        try:
+            awaited = resume(answer)
+            own = _States()
+        except StopIteration as end:
+            return end.value
+        finally:
+            others.restore()
+        try:
+            resume, answer = coroutine.send, (yield awaited)
+        except BaseException as error:
+            resume, answer = coroutine.throw, error
+
+
+class _States:
+    """The global generators' states at one moment."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
+        self._torch = None if (torch := _torch_generator()) is None else torch.get_state()
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        if self._torch is not None:
+            _torch_generator().set_state(self._torch)
+
+
+def _torch_generator() -> Any:
+    """Code that uses torch has imported it."""
+    return getattr(sys.modules.get("torch"), "default_generator", None)

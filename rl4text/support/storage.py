@@ -2,12 +2,13 @@
 
 import contextlib
 import json
-import math
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from rl4text.support.values import as_json
 
 
 @contextlib.contextmanager
@@ -48,22 +49,8 @@ def remove(path: Path) -> None:
 
 
 def json_line(value: Any) -> str:
-    """Valid JSON whatever it is given: NaN is null, arrays are lists, and other objects are their text."""
-    return json.dumps(_plain(value), ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else None
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return [_plain(item) for item in sorted(value, key=repr)]
-    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+    """Valid JSON whatever it is given: see `as_json`."""
+    return json.dumps(as_json(value), ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
 
 
 def _beside(path: Path, state: str) -> Path:

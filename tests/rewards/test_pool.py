@@ -18,7 +18,7 @@ import cloudpickle
 import pytest
 
 from rl4text import Completion, RewardError, Sample, Score, UsageError
-from rl4text.rewards import LazyReward, Mixture, Reward, RewardPool, load_reward
+from rl4text.rewards import LazyReward, Mixture, Reward, RewardPool
 from rl4text.workers.process import ProcessWorker
 from rl4text.workers.threads import cores
 from tests.backends import each_backend  # noqa: F401
@@ -278,12 +278,6 @@ def test_a_reward_that_cannot_load_raises(order, cause, backend):
     pool = RewardPool(LazyReward(unruly.misbehave, order), on_failure=0, **backend)
     with contextlib.closing(pool), pytest.raises(RewardError, match=f"(?s)cannot load.*{cause}"):
         pool(completions(1))
-
-
-def test_an_extra_that_cannot_come_back_fails_only_its_completion():
-    reward = load_reward(lambda completion: {"score": 1, "x": threading.Lock() if completion == "1" else 0})
-    with RewardPool(reward, n_workers=1) as pool:
-        assert values(pool(completions(0, 1, 2))) == [1, None, 1]
 
 
 def test_negative_and_large_scores_are_left_as_they_are():

@@ -1,0 +1,67 @@
+"""Where async rewards run."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from rl4text import Completion, Sample
+from rl4text.rewards import RewardPool, load_reward
+
+HALF = Completion(Sample("p", "$0.5$"), r"\boxed{\frac{1}{2}}")
+
+
+@pytest.mark.parametrize("n_workers", [0, 1])
+def test_math_verify_inside_try_scores_as_under_asyncio_run(n_workers):
+    async def verified(completion, ground_truth):
+        from math_verify import parse, verify
+
+        await asyncio.sleep(0)
+        try:
+            return float(verify(parse(ground_truth), parse(completion)))
+        except Exception:
+            return 0.0
+
+    assert asyncio.run(verified(HALF.text, HALF.sample.ground_truth)) == 1
+    with RewardPool(verified, n_workers=n_workers, timeout=120) as pool:
+        assert [score.value for score in pool([HALF] * 3)] == [1] * 3
+
+
+def test_the_main_thread_other_threads_and_a_notebook_share_one_loop():
+    async def loop_id(completion):
+        return id(asyncio.get_running_loop())
+
+    async def cell():
+        return reward([HALF])
+
+    reward = load_reward(loop_id)
+    with ThreadPoolExecutor(1) as thread:
+        assert reward([HALF]) == thread.submit(reward, [HALF]).result() == asyncio.run(cell()) == reward([HALF])
+
+
+def test_calls_from_two_threads_overlap():
+    both, waiting = asyncio.Barrier(2), threading.Event()
+
+    async def meet(completion):
+        waiting.set()
+        return await both.wait()
+
+    reward = load_reward(meet).with_options(timeout=60)
+    with ThreadPoolExecutor(1) as thread:
+        other = thread.submit(reward, [HALF])
+        waiting.wait()
+        assert {reward([HALF])[0].value, other.result()[0].value} == {0, 1}
+
+
+def test_the_loop_works_on_after_ctrl_c():
+    async def interrupted(completion):
+        if completion == "stop":
+            raise KeyboardInterrupt
+        return 1
+
+    reward = load_reward(interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        reward([Completion(Sample("p"), "stop")])
+    with ThreadPoolExecutor(1) as thread:
+        assert reward([HALF])[0].value == thread.submit(reward, [HALF]).result()[0].value == 1
