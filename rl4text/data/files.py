@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
-from rl4text.data.lines import STDIN, read_lines, shown
-from rl4text.data.rows import Row, as_row
-from rl4text.data.tables import read_csv, read_tsv
+from rl4text.data.lines import MAX_ROW_LENGTH, STDIN, oversize, read_lines, shown
+from rl4text.data.parquet import read_parquet
+from rl4text.data.rows import Row, as_row, is_chat
+from rl4text.data.tables import read_table
 from rl4text.errors import UsageError
-from rl4text.support.imports import require
 
 Reader = Callable[[str, Sequence[str], Sequence[str]], Iterator[Row]]
 
@@ -41,7 +41,7 @@ def read_rows(
 
 
 def is_table(path: str) -> bool:
-    return READERS.get(Path(path).suffix.lower()) in (read_csv, read_tsv)
+    return READERS.get(Path(path).suffix.lower()) is read_table
 
 
 def _reader_for(path: str) -> Reader:
@@ -81,28 +81,41 @@ def _read_json_lines(path: str, *_: Sequence[str]) -> Iterator[Row]:
 def _read_json(path: str, *_: Sequence[str]) -> Iterator[Row]:
     text = "".join(read_lines(path, limited=False))
     # Hugging Face's `to_json` writes JSON Lines, whatever the file is called.
-    if not text.strip() or _STARTS_JSON_LINES.match(text):
+    if not text or text.isspace() or _STARTS_JSON_LINES.match(text):
         return _read_json_lines(path)
-    origin = f"{path}, row "
-    return (as_row(item, number, origin) for number, item in enumerate(_rows_in(_parse_json(text, path, 1), path), 1))
+    items, origin = _rows_in(_parse_json(text, path, 1), path), f"{path}, row "
+    if len(text) > MAX_ROW_LENGTH:
+        del text
+        _check_lengths(items, origin)
+    return (as_row(item, number, origin) for number, item in enumerate(items, 1))
+
+
+def _check_lengths(items: list[Any], origin: str, step: int = 1024) -> None:
+    """Measures `step` rows at once, which is several times faster, and single ones only where those are too long."""
+    for start in range(0, len(items), step):
+        if len(to_json(batch := items[start : start + step])) > MAX_ROW_LENGTH:
+            for number, item in enumerate(batch, start + 1):
+                if len(to_json(item).decode()) > MAX_ROW_LENGTH:
+                    raise oversize(f"{origin}{number}")
 
 
 def _rows_in(document: Any, path: str) -> list[Any]:
     """The document if it is a list, or else its only list of objects, as in {"version": 1, "data": [...]}."""
     if isinstance(document, list):
         return document
-    if isinstance(document, dict) and isinstance(document.get("prompt"), str):
+    if isinstance(document, dict) and (isinstance(prompt := document.get("prompt"), str) or is_chat(prompt)):
         return [document]
     values = document.values() if isinstance(document, dict) and "prompt" not in document else ()
     lists = [value for value in values if isinstance(value, list) and value and isinstance(value[0], dict)]
     if len(lists) != 1:
-        raise UsageError(f'{path}:1: the file should hold one list of rows, like [{{"prompt": "..."}}].')
+        example = 'like [{"prompt": "..."}]. pandas writes that with orient="records"'
+        raise UsageError(f"{path}:1: the file should hold one list of rows, {example}.")
     return lists[0]
 
 
 def _read_text(path: str, columns: Sequence[str], expected: Sequence[str]) -> Iterator[Row]:
     if len(columns) > 1:
-        yield from read_tsv(path, columns, expected)
+        yield from read_table(path, columns, expected)
         return
     column, origin = [*columns, *expected, "prompt"][0], f"{path}:"
     for number, line in enumerate(read_lines(path), 1):
@@ -110,25 +123,12 @@ def _read_text(path: str, columns: Sequence[str], expected: Sequence[str]) -> It
             yield Row({column: line.rstrip()}, number, origin)
 
 
-def _read_parquet(path: str, *_: Sequence[str]) -> Iterator[Row]:
-    require("pyarrow", "data")
-    import pyarrow.parquet
-
-    origin = f"{path}, row "
-    try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            rows = (values for batch in file.iter_batches(batch_size=1024) for values in batch.to_pylist())
-            yield from (Row(values, number, origin) for number, values in enumerate(rows, 1))
-    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
-        raise UsageError(f"{path}: not a readable Parquet file: {error}") from None
-
-
 READERS: dict[str, Reader] = {
     ".jsonl": _read_json_lines,
     ".ndjson": _read_json_lines,
     ".json": _read_json,
-    ".csv": read_csv,
-    ".tsv": read_tsv,
+    ".csv": read_table,
+    ".tsv": read_table,
     ".txt": _read_text,
-    ".parquet": _read_parquet,
+    ".parquet": read_parquet,
 }

@@ -16,14 +16,17 @@ def open_dataset(source: Source, usual_splits: Sequence[str]) -> Any:
     import datasets
 
     name = source.source.removeprefix(HUB)
+    saved = any(Path(name, marker).is_file() for marker in ("dataset_dict.json", "state.json"))
     try:
-        if any(Path(name, marker).is_file() for marker in ("dataset_dict.json", "state.json")):
+        if saved:
             found = datasets.load_from_disk(name)
         else:
             found = datasets.load_dataset(name, source.subset, split=source.split, revision=source.revision)
     except Exception as error:  # The hub, the network and each file format raise their own kinds.
         cause = f"{error} ({error.__cause__})" if error.__cause__ else error
         raise UsageError(f"{source.source}: cannot load this data set: {cause}") from error
+    if saved and "[" in (source.split or ""):
+        raise UsageError(f"{source.source} was written by save_to_disk, so split cannot take a slice of it.")
     if not isinstance(found, datasets.DatasetDict):
         return found
     wanted = [source.split] if source.split else usual_splits
@@ -34,14 +37,19 @@ def open_dataset(source: Source, usual_splits: Sequence[str]) -> Any:
 
 
 def dataset_rows(dataset: Any, label: str) -> Iterator[Row]:
+    transformed = getattr(dataset, "format", {}).get("type") == "custom"  # By `with_transform`.
+    batches = (dataset if transformed else _plain(dataset)).iter(batch_size=1024)  # Many times faster than rows.
+    rows = (dict(zip(batch, cells, strict=True)) for batch in batches for cells in zip(*batch.values(), strict=True))
+    origin = f"{label}, row "
+    return (Row(values, number, origin, from_arrow=True) for number, values in enumerate(rows, 1))
+
+
+def _plain(dataset: Any) -> Any:
+    """Gives Python values, and images as they are stored: decoded, they would fill the memory."""
     import datasets
 
-    encoded = datasets.Image(decode=False)  # Decoded, a data set's images would fill the memory.
+    encoded = datasets.Image(decode=False)
     for name, feature in (dataset.features or {}).items():
         if isinstance(getattr(feature, "feature", feature), datasets.Image):
             dataset = dataset.cast_column(name, datasets.List(encoded) if hasattr(feature, "feature") else encoded)
-    # Batches are many times faster than rows, and no format gives plain Python values.
-    batches = dataset.with_format(None).iter(batch_size=1024)
-    rows = (dict(zip(batch, cells, strict=True)) for batch in batches for cells in zip(*batch.values(), strict=True))
-    origin = f"{label}, row "
-    return (Row(values, number, origin) for number, values in enumerate(rows, 1))
+    return dataset.with_format(None)

@@ -10,8 +10,7 @@ from rl4text.data.rows import fold, respell
 
 HEAD_LINES = 20
 DELIMITERS = ",;\t|"
-
-_NO_CELLS = re.compile(r'sep=.\s*|[\s,;|"]*')
+NO_CELLS = re.compile(r'(sep=.|```\w*)\s*|[\s,;|"]*')
 
 
 @dataclass(frozen=True)
@@ -34,71 +33,60 @@ class Layout:
 def read_head(lines: Iterator[str]) -> list[str]:
     """Takes lines until `HEAD_LINES` of them hold something."""
     head, filled = [], 0
-    for line in lines:
+    while filled < HEAD_LINES and (line := next(lines, "")):
         head.append(line)
-        filled += not _NO_CELLS.fullmatch(line)
-        if filled == HEAD_LINES:
-            break
+        filled += not NO_CELLS.fullmatch(line)
     return head
 
 
 def find_layout(head: list[str], usual_delimiter: str, columns: Sequence[str], expected: Sequence[str]) -> Layout:
     """With `columns`, the table has no header, or one that only repeats them."""
-    delimiters = [usual_delimiter, *DELIMITERS.replace(usual_delimiter, "")]
-    layout = _with_header(head, delimiters, columns or expected)
+    delimiters = usual_delimiter + DELIMITERS.replace(usual_delimiter, "")
+    layout = _find_header(head, delimiters, columns or expected)
     if columns and list(layout.names) != list(columns):
-        candidates = [Layout(delimiter, columns) for delimiter in (delimiters if columns[1:] else delimiters[:1])]
-        layout = max(candidates, key=lambda candidate: _count_fitting(head, candidate))
-    if layout.delimiter == usual_delimiter == "\t":
-        return replace(layout, quoted=_quotes_fields(head, layout))
-    return layout
+        candidates = [Layout(delimiter, columns) for delimiter in (delimiters if columns[1:] else usual_delimiter)]
+        layout = max(candidates, key=lambda c: sum(_fits([x], c, True) or _fits([x], c, False) for x in head))
+    return replace(layout, quoted=not layout.delimiter == usual_delimiter == "\t" or _quotes_fields(head, layout))
 
 
-def _with_header(head: list[str], delimiters: Sequence[str], expected: Sequence[str]) -> Layout:
-    """The header is the first line, unless a later one names the first `expected` column, and more of them in all."""
-    wanted = [fold(name) for name in expected]
-    lines = [(number, line) for number, line in enumerate(head, 1) if not _NO_CELLS.fullmatch(line)]
-    headers = [_header(line, number, delimiter) for number, line in lines for delimiter in delimiters]
+def _find_header(head: list[str], delimiters: str, expected: Sequence[str]) -> Layout:
+    """The first line that names the first `expected` column, if only titles stand above it. Or else the first line."""
 
-    def rank(header: Layout) -> tuple[int, int, bool, int]:
-        found = set(map(fold, header.names)).intersection(wanted)
-        usual = header.delimiter == delimiters[0] and len(header.names) > 1
-        return len(found) if found and wanted[0] in found else 0, -header.skip, usual, len(header.names)
+    def rank(line: Layout) -> tuple[bool, bool, int]:
+        names_it = bool(expected) and fold(expected[0]) in map(fold, line.names)
+        return names_it, line.delimiter == delimiters[0] and len(line.names) > 1, len(line.names)
 
-    best = max(headers, key=rank, default=Layout(delimiters[0], skip=len(head)))
-    return replace(best, names=_respell_header(best.names, expected))
+    def shape(line: Layout) -> tuple[str, bool, int]:
+        return line.delimiter, line.padded, sum(map(bool, line.names))
+
+    filled = [(number, text) for number, text in enumerate(head, 1) if not NO_CELLS.fullmatch(text)]
+    lines = [max((_as_header(text, number, d) for d in delimiters), key=rank) for number, text in filled]
+    header = max(lines, key=lambda line: rank(line)[0], default=Layout(delimiters[0], skip=len(head)))
+    if shape(header)[-1] > 1:  # A line that looks just like the header is no title.
+        header = next(line for line in lines if shape(line) == shape(header))
+    names = respell(header.names, expected)
+    if expected and expected[0].islower() and expected[0] in names and expected[0] not in header.names:
+        # Who asks for `prompt` in a file headed `Prompt` will also ask for its other columns in lower case.
+        names = respell(names, [*expected, *(name.lower() for name in names if name not in expected)])
+    return replace(header, names=names)
 
 
-def _header(line: str, number: int, delimiter: str) -> Layout:
+def _as_header(line: str, number: int, delimiter: str) -> Layout:
     names = [name.strip() for name in next(Layout(delimiter, padded=True).reader([line]))]
     return Layout(delimiter, names, number, padded=line.count(f"{delimiter} ") == len(names) - 1 > 0)
 
 
-def _respell_header(names: Sequence[str], expected: Sequence[str]) -> list[str]:
-    """Who asks for `prompt` in a file headed `Prompt` will also ask for its other columns in lower case."""
-    spelt = respell(names, expected)
-    if expected and expected[0].islower() and expected[0] in spelt and expected[0] not in names:
-        return respell(spelt, [*expected, *(name.lower() for name in spelt if name not in expected)])
-    return spelt
-
-
 def _quotes_fields(head: list[str], layout: Layout) -> bool:
     """Whether a TSV shows that a program quoted its fields: a whole first line, or fields that otherwise fall apart."""
-    first = head[max(layout.skip - 1, 0)].rstrip("\n").split("\t") if head else []
-    if first[0 if layout.skip else 1 :] and all(re.fullmatch(r'".*"', cell) for cell in first):
-        return True
-    rows = head[layout.skip :]
-    return _fits(rows, layout) and not _fits(rows, replace(layout, quoted=False))
+    first, rows = head[max(layout.skip - 1, 0)].rstrip("\n").split("\t") if head else [], head[layout.skip :]
+    all_quoted = bool(first[0 if layout.skip else 1 :]) and all(re.fullmatch(r'".*"', cell) for cell in first)
+    return all_quoted or (_fits(rows, layout, True) and not _fits(rows, layout, False))
 
 
-def _count_fitting(lines: list[str], layout: Layout) -> int:
-    return sum(_fits([line], layout) or _fits([line], replace(layout, quoted=False)) for line in lines)
-
-
-def _fits(lines: list[str], layout: Layout) -> bool:
+def _fits(lines: list[str], layout: Layout, quoted: bool) -> bool:
     """Whether each row in `lines` has one field for each name, and beyond those only empty ones."""
-    width = len(layout.names)
+    width, rows = len(layout.names), replace(layout, quoted=quoted).reader(lines, strict=True)
     try:
-        return all(len(row) >= width and not any(row[width:]) for row in layout.reader(lines, strict=True) if row)
+        return all(len(row) >= width and not any(row[width:]) for row in rows if row)
     except csv.Error:
         return False

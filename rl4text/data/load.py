@@ -2,23 +2,24 @@
 
 import gc
 import logging
-import random
 import reprlib
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
+from rl4text.data.doubts import warn_of_doubts
 from rl4text.data.files import is_table, read_rows
 from rl4text.data.hub import dataset_rows, open_dataset
-from rl4text.data.images import digest
+from rl4text.data.last_turn import settle_last_turns
 from rl4text.data.rows import Row, as_row
 from rl4text.data.samples import SampleMaker, expected_columns, ground_truth_columns
 from rl4text.data.settings import HUB, DataSettings, Source, sources_in
+from rl4text.data.splits import hold_out, prompt_key, warn_of_overlap
 from rl4text.errors import UsageError
 from rl4text.support.user_code import load_object
 from rl4text.types import Sample
@@ -51,15 +52,19 @@ def _without_collection() -> Iterator[None]:
 
 
 @_without_collection()
-def load_data(settings: DataSettings, seed: int) -> Data:
-    """Reads every source. `seed` chooses the samples that `eval_size` holds out."""
+def load_data(settings: DataSettings, seed: int, *, split_by_row: bool = True) -> Data:
+    """Reads every source. `seed` chooses the samples that `eval_size` holds out.
+
+    With `split_by_row`, a prompt that repeats may be on both sides, as in the runs that version 0.1.0 began.
+    """
     train = [sample for samples in _load(settings, "train").values() for sample in samples]
     held_out = _load(settings, "eval")
     if settings.merge_references:
         train = _merge_references(train, settings)
         held_out = {name: _merge_references(samples, settings) for name, samples in held_out.items()}
     if settings.eval_size is not None:
-        train, held_out["held_out"] = _hold_out(train, settings.eval_size, seed)
+        train, held_out["held_out"] = hold_out(train, settings.eval_size, seed, by_row=split_by_row)
+    warn_of_overlap(train, held_out)
     return Data(train, held_out)
 
 
@@ -96,6 +101,8 @@ def _rows_of(source: Source, settings: DataSettings, key: str) -> Iterator[Row]:
     if _on_hub(source):
         defaults = {"subset": source.subset or settings.subset, "split": source.split or settings.split}
         return dataset_rows(open_dataset(source.model_copy(update=defaults), USUAL_SPLITS[key]), source.source)
+    if ignored := [name for name in ("subset", "split", "revision") if getattr(source, name)]:
+        logger.warning("%s is a file, which has no %s: all its rows are read.", source.source, ignored[0])
     # The settings name the columns that `map` returns, and say nothing of those that it takes.
     expected = () if settings.map else expected_columns(settings)
     return read_rows(source.source, columns=settings.columns or (), expected=expected)
@@ -105,7 +112,8 @@ def _rows_in_memory(items: Any, label: str) -> Iterator[Row | Sample]:
     if hasattr(items, "column_names"):
         return dataset_rows(items, label)
     origin = f"{label}, row "
-    return (item if isinstance(item, Sample) else as_row(item, number, origin) for number, item in enumerate(items, 1))
+    own = (dict(item) if type(item) is dict or isinstance(item, Mapping) else item for item in items)
+    return (item if isinstance(item, Sample) else as_row(item, number, origin) for number, item in enumerate(own, 1))
 
 
 def _samples(rows: Iterable[Row | Sample], settings: DataSettings, label: str, id_prefix: str = "") -> list[Sample]:
@@ -123,9 +131,8 @@ def _samples(rows: Iterable[Row | Sample], settings: DataSettings, label: str, i
     if not samples:
         raise UsageError(f"{label}: no rows are left after data.map." if rewrite else f"{label} has no rows.")
     make.check_columns()
-    if n_empty := sum(not sample.prompt for sample in samples):
-        logger.warning("%s: %d of %d prompts are empty.", label, n_empty, len(samples))
-    return samples
+    warn_of_doubts(samples, label, table=make.table)
+    return settle_last_turns(samples, settings, label)
 
 
 def _load_map(settings: DataSettings) -> Rewrite | None:
@@ -147,14 +154,14 @@ def _rewritten(row: Row, rewrite: Rewrite) -> Row | None:
         return None
     if not isinstance(values, Mapping):
         raise UsageError(f"{row.where}: data.map should return a dict or None, not {reprlib.repr(values)}.")
-    return Row(dict(values), row.line, row.origin)
+    return row._replace(values=dict(values))
 
 
 def _merge_references(samples: list[Sample], settings: DataSettings) -> list[Sample]:
     """One sample a prompt: its first, with the ground truths of all in a list."""
-    groups: dict[str, list[Sample]] = {}
+    groups: dict[Hashable, list[Sample]] = {}
     for sample in samples:
-        groups.setdefault(repr(sample.prompt) + digest(sample.images), []).append(sample)
+        groups.setdefault(prompt_key(sample), []).append(sample)
     merged = [_merge(group, ground_truth_columns(settings)) for group in groups.values()]
     if merged and all(sample.ground_truth is None for sample in merged):
         raise UsageError("data.merge_references found no references. Name their column in data.ground_truth.")
@@ -167,11 +174,3 @@ def _merge(group: list[Sample], columns: Sequence[str]) -> Sample:
     first = group[0]
     column = next((name for name in columns if name in first.meta), None)
     return replace(first, ground_truth=merged, meta={**first.meta, column: merged} if column else first.meta)
-
-
-def _hold_out(samples: list[Sample], size: float, seed: int) -> tuple[list[Sample], list[Sample]]:
-    count = int(size) if size >= 1 else max(1, round(size * len(samples)))
-    if count >= len(samples):
-        raise UsageError(f"data.eval_size holds out {count} of {len(samples)} samples, which leaves none to train on.")
-    chosen = set(random.Random(seed).sample(range(len(samples)), count))
-    return [s for index, s in enumerate(samples) if index not in chosen], [samples[index] for index in sorted(chosen)]

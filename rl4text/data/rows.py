@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ class Row(NamedTuple):
     """The line on which the row starts or, in a format without lines, its number. Both count from 1."""
     origin: str
     """What stands before `line` in a message, such as "a.csv:" or "a.parquet, row "."""
+    from_arrow: bool = False
+    """Whether Arrow stored it, which gives all objects in a column the same keys."""
 
     @property
     def where(self) -> str:
@@ -22,9 +25,9 @@ class Row(NamedTuple):
 
 
 def as_row(item: Any, line: int, origin: str) -> Row:
-    """The row for a mapping, or for a bare prompt: a text or a list of messages."""
-    if type(item) is dict or isinstance(item, Mapping):
-        return Row(dict(item), line, origin)
+    """The row for a dict, which it takes over, or for a bare prompt: a text or a list of messages."""
+    if type(item) is dict:
+        return Row(item, line, origin)
     if isinstance(item, str) or is_chat(item):
         return Row({"prompt": item}, line, origin)
     raise UsageError(f'{origin}{line}: a row should be like {{"prompt": "..."}}, not {reprlib.repr(item)}.')
@@ -35,7 +38,8 @@ def is_chat(value: Any) -> bool:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, Mapping) and "role" in value and ("content" in value or "tool_calls" in value)
+    is_mapping = type(value) is dict or isinstance(value, Mapping)  # The first test is much the faster.
+    return is_mapping and "role" in value and ("content" in value or "tool_calls" in value)
 
 
 def fold(name: object) -> str:
@@ -45,10 +49,11 @@ def fold(name: object) -> str:
 
 def respell(names: Sequence[str], expected: Iterable[str]) -> list[str]:
     """`names`, in which each `expected` one that is missing replaces its only other spelling."""
-    spelt = list(names)
-    expected = list(expected)
-    for wanted in expected:
-        alike = [index for index, name in enumerate(spelt) if fold(name) == fold(wanted)]
-        if len(alike) == 1 and spelt[alike[0]] not in expected:
-            spelt[alike[0]] = wanted
-    return spelt
+    known = dict.fromkeys(expected)
+    wanted = {fold(name): name for name in reversed(known)}
+    folded = [fold(name) for name in names]
+    counts = Counter(folded)
+    return [
+        name if name in known or counts[key] > 1 else wanted.get(key, name)
+        for name, key in zip(names, folded, strict=True)
+    ]

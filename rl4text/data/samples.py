@@ -1,13 +1,17 @@
 """How a row becomes a Sample."""
 
 import logging
+import math
 import reprlib
+import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rl4text.data.fields import Filled
+from rl4text.data.cells import from_table, plain, spelt_out, without_padding
+from rl4text.data.fields import Filled, edit_texts
 from rl4text.data.images import in_cell
+from rl4text.data.lines import MAX_ROW_LENGTH, oversize
 from rl4text.data.rows import Row, is_chat, respell
 from rl4text.data.settings import DataSettings
 from rl4text.data.template import Template, placeholders
@@ -60,8 +64,10 @@ class SampleMaker:
         keys = tuple(row.values)
         names, truth_column = self.known.get(keys) or self.known.setdefault(keys, self._study(row))
         meta = row.values if names == keys else dict(zip(names, row.values.values(), strict=True))
-        truth = self._ground_truth(meta, truth_column) if truth_column else None
+        truth = self._ground_truth(meta, truth_column, row) if truth_column else None
         prompt = self.template.fill(meta) if self.template else meta.pop(self.prompt_column)
+        if self.table and not self.template:
+            prompt = from_table(prompt, row)
         prompt = self._as_chat(_checked(prompt, row))
         images = self._images(meta, row) if self.image_columns else ()
         # An emptied dict keeps its table, and a new one has none.
@@ -93,13 +99,19 @@ class SampleMaker:
             raise UsageError(f"{row.where}: both image and images are given. Choose one with data.images.")
         return tuple(found[0]) if found else ()
 
-    def _ground_truth(self, values: Mapping[str, Any], column: str) -> Any:
+    def _ground_truth(self, values: Mapping[str, Any], column: str, row: Row) -> Any:
         """The value of a column or, after a dot, of a key inside one."""
         if column not in values:
             outer, _, inner = column.partition(".")
-            return self._ground_truth(values[outer], inner) if isinstance(values.get(outer), dict) else None
+            cell = spelt_out(cell) if isinstance(cell := values.get(outer), str) else cell
+            return self._ground_truth(cell, inner, row) if isinstance(cell, Mapping) else None
         self.found_ground_truth = True
-        return None if self.table and isinstance(values[column], str) and not values[column] else values[column]
+        truth = values[column]
+        if self.table and isinstance(truth, str):
+            truth = from_table(truth, row) or None
+        if isinstance(truth, str):
+            return truth
+        return without_padding(truth, row) if is_chat(truth := plain(truth)) else truth
 
     def _study(self, row: Row) -> tuple[tuple[str, ...], str | None]:
         """For rows with these columns: the columns as the settings spell them, and which has the ground truth."""
@@ -126,29 +138,41 @@ class SampleMaker:
 
 
 def _own_id(value: Any, default: str | int) -> str | int:
-    if value is None:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
         return default
     return value if isinstance(value, int) else str(value) or default
 
 
 def _checked(prompt: Any, row: Row) -> Prompt:
     if isinstance(prompt, str):
-        return prompt if prompt.isascii() else _whole_characters(prompt, row)
-    if is_chat(prompt):
-        for message in prompt:
-            if isinstance(message.get("content"), str):
-                _whole_characters(message["content"], row)
-        return prompt
+        return prompt if prompt.isascii() and len(prompt) <= MAX_ROW_LENGTH else _checked_text(prompt, row)
+    if is_chat(prompt := plain(prompt)):
+        chat = without_padding(prompt, row)
+        for message in chat:
+            _check_message(message, row)
+        return chat
     if type(prompt) in (int, float):
         return str(prompt)
     given = "null" if prompt is None else reprlib.repr(prompt)
     raise UsageError(f"{row.where}: the prompt should be text, or messages with role and content, not {given}.")
 
 
-def _whole_characters(text: str, row: Row) -> str:
-    """A Python string can hold half of an emoji, which no tokenizer takes."""
+def _check_message(message: Message, row: Row) -> None:
+    role, content = message.get("role"), message.get("content")
+    if not isinstance(role, str) or (content is None and message.keys() <= {"role", "content"}):
+        raise UsageError(f"{row.where}: a message needs a role and content, and this is {reprlib.repr(message)}.")
+    if isinstance(content, str):
+        _checked_text(content, row)
+    else:
+        edit_texts(content, lambda text: _checked_text(text, row))
+
+
+def _checked_text(text: str, row: Row) -> str:
+    if len(text) > MAX_ROW_LENGTH:
+        raise oversize(row.where)
     try:
-        text.encode()
+        if not text.isascii():
+            text.encode()  # A Python string can hold half of an emoji, which no tokenizer takes.
     except UnicodeEncodeError as error:
         raise UsageError(f"{row.where}: the prompt holds {text[error.start]!a}, which is half a character.") from None
     return text
@@ -156,7 +180,7 @@ def _whole_characters(text: str, row: Row) -> str:
 
 def _missing(row: Row, column: str, key: str) -> UsageError:
     names = [str(name)[:40] for name in row.values]
-    advice = suggestion(column, names) if names else "The row is empty."
+    advice = textwrap.shorten(suggestion(column, names), 500, placeholder=" ...") if names else "The row is empty."
     if any(name.isdigit() or " " in name for name in names):
-        advice += " If the file has no header, name its columns in data.columns."
+        advice += " If the file has no header, name its columns in data.columns. If it has a title, remove that."
     return UsageError(f"{row.where}: no column {column!r}, which {key} asks for. {advice}")

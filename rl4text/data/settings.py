@@ -3,7 +3,7 @@
 import os
 import re
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self
 
@@ -11,12 +11,19 @@ from pydantic import BeforeValidator, Field, GetPydanticSchema, PlainValidator, 
 from pydantic_core import core_schema
 
 from rl4text.data.files import READERS
+from rl4text.data.rows import fold, is_chat
+from rl4text.data.template import placeholders
+from rl4text.support.environ import VARIABLE
 from rl4text.support.settings import Section, SettingError, listed
 
 HUB = "hf:"
 # We cannot read these, but their names are no prompts either.
 UNREADABLE = (".arrow", ".gz", ".xls", ".xlsx", ".zip", ".zst")
 _FILE_NAME = re.compile(r"\S*[./]\w+")
+_WITH_VARIABLE = re.compile(rf"\S*{VARIABLE.pattern}\S*")
+_COLUMN_NAME = re.compile(r"[\w.-]*", re.ASCII)
+_SHORT_LIST = 50
+"""A longer list is data, unless it is plainly one of sources."""
 
 Side = Literal["left", "right"]
 Overlong = Literal["truncate", "drop", "error"]
@@ -42,22 +49,50 @@ class Source(Section):
     """What results call it, instead of its short name."""
 
 
+def lists_sources(items: Sequence[Any]) -> bool:
+    """Tells a list of sources from one of texts or rows, which may well have a column called `source`.
+
+    One source is enough beside names like "b.jsnol", which are then refused and not trained on.
+    """
+    if all(map(_may_name_source, items)) and any(map(_names_source, items)):
+        return True
+    # A source with a key that we do not know holds settings, where a row holds a prompt.
+    return len(items) <= _SHORT_LIST and all(map(_has_file, items)) and not any(map(_holds_prose, items))
+
+
 def _names_source(item: Any) -> bool:
-    """Tells a source from a text or a row, which may well have a column called `source`."""
     if isinstance(item, Mapping):
         source = item.get("source")
         only_our_keys = item.keys() <= Source.model_fields.keys()
         return str(source).startswith(HUB) or (only_our_keys and _may_name_source(source))
-    return isinstance(item, Source | PurePath) or (isinstance(item, str) and is_source(item))
+    if isinstance(item, str):
+        return is_source(item) or ("${env:" in item and _WITH_VARIABLE.fullmatch(item) is not None)
+    return isinstance(item, Source | PurePath)
 
 
 def _may_name_source(item: Any) -> bool:
-    return _names_source(item) or (isinstance(item, str) and _FILE_NAME.fullmatch(item) is not None)
+    looks_like_file = isinstance(item, str) and _FILE_NAME.fullmatch(item) is not None
+    return looks_like_file or _names_source(item) or _has_file(item)
 
 
-def _lists_sources(items: list[Any] | tuple[Any, ...]) -> bool:
-    """One source is enough beside names like "b.jsnol", which are then refused and not trained on."""
-    return all(map(_may_name_source, items)) and any(map(_names_source, items))
+def _has_file(item: Any) -> bool:
+    source = item.get("source") if isinstance(item, Mapping) else None
+    return isinstance(source, str | PurePath) and _names_source(source)
+
+
+def _is_mistaken_source(item: Any, prompt_columns: set[str]) -> bool:
+    """Whether `item` has no prompt and names a file, as `source` or beside nothing that could be a prompt."""
+    if not isinstance(item, Mapping) or not prompt_columns.isdisjoint(map(fold, item)):
+        return False
+    others = {key: value for key, value in item.items() if not (isinstance(value, str) and is_source(value))}
+    return _has_file(item) or (len(others) < len(item) and not _holds_prose(others))
+
+
+def _holds_prose(item: Mapping[str, Any]) -> bool:
+    """Whether it has messages, or a text that is neither the name of a column nor a template."""
+    values = [value for key, value in item.items() if key not in Source.model_fields]
+    texts = (value for value in values if isinstance(value, str))
+    return any(map(is_chat, values)) or any(not (_COLUMN_NAME.fullmatch(text) or placeholders(text)) for text in texts)
 
 
 def _source(value: Any, *where: int) -> Source:
@@ -73,7 +108,7 @@ def _sources_or_rows(value: Any, _pydantics_checks: object) -> Any:
     if isinstance(value, list | tuple):
         if not value:
             raise ValueError("is an empty list")
-        return [_source(item, index) for index, item in enumerate(value)] if _lists_sources(value) else value
+        return [_source(item, index) for index, item in enumerate(value)] if lists_sources(value) else value
     if hasattr(value, "column_names"):
         if isinstance(value, Mapping):
             raise ValueError(f"holds several splits. Give one of them: {', '.join(value)}")
@@ -123,6 +158,8 @@ class DataSettings(Section):
 
     chat: bool = False
     system: str | None = None
+    last_turn: Literal["continue", "drop", "ground_truth"] | None = None
+    """For a prompt that ends with the assistant. None continues that turn, with a warning."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     overlong: Overlong = "truncate"
     truncation_side: Side = "left"
@@ -137,6 +174,16 @@ class DataSettings(Section):
             raise SettingError(["map_args"], "{key} is for map, which is not given.")
         if self.columns and len(set(self.columns)) < len(self.columns):
             raise SettingError(["columns"], "{key} has a name twice.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_rows_are_rows(self) -> Self:
+        columns = {fold(name) for name in placeholders(self.prompt) or [self.prompt]}
+        for key, given in ("train", self.train), ("eval", self.eval):
+            if isinstance(given, list | tuple) and len(given) <= _SHORT_LIST and self.map is None:
+                for index, item in enumerate(given):
+                    if _is_mistaken_source(item, columns):
+                        Source.parse(item, key, index)  # Says which key is unknown.
         return self
 
 

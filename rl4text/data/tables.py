@@ -1,45 +1,56 @@
 """CSV and TSV files. Every cell stays text."""
 
 import csv
+import logging
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, islice
 
-from rl4text.data.layout import Layout, find_layout, read_head
+from rl4text.data.layout import NO_CELLS, Layout, find_layout, read_head
 from rl4text.data.lines import MAX_ROW_LENGTH, oversize, read_lines
 from rl4text.data.rows import Row, fold
 from rl4text.errors import UsageError
 
+logger = logging.getLogger(__name__)
+
 _ESCAPED_CELL = re.compile(r'"[^"]*+(?:""[^"]*+)++"')
 
-Record = tuple[int, list[str]]
 
-
-def read_csv(path: str, columns: Sequence[str], expected: Sequence[str]) -> Iterator[Row]:
-    return _read(path, ",", columns, expected)
-
-
-def read_tsv(path: str, columns: Sequence[str], expected: Sequence[str]) -> Iterator[Row]:
-    return _read(path, "\t", columns, expected)
-
-
-def _read(path: str, usual_delimiter: str, columns: Sequence[str], expected: Sequence[str]) -> Iterator[Row]:
+def read_table(path: str, columns: Sequence[str], expected: Sequence[str]) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LENGTH))
-    lines = read_lines(path)
-    head = read_head(lines)
-    layout = find_layout(head, usual_delimiter, columns, expected)
-    names, origin = layout.names, f"{path}:"
-    if repeated := [name for index, name in enumerate(names) if name and name in names[:index]]:
-        raise UsageError(f"{origin}{layout.skip}: the header has {repeated[0]!r} twice. Rename one.")
-    regular = all(names)
-    for line, cells in _only_samples(path, _records(path, chain(head[layout.skip :], lines), layout), layout):
+    head = read_head(lines := read_lines(path))
+    layout = find_layout(head, "," if path.lower().endswith(".csv") else "\t", columns, expected)
+    _check_head(path, head, layout)
+    names, origin, regular = list(layout.names), f"{path}:", all(layout.names)
+    fenced = any(text.startswith("```") for text in head[: layout.skip])
+    records = _records(path, chain(head[layout.skip :], lines), layout)
+    first = list(islice(records, 2))
+    if not layout.skip and [any(cells[1:]) for _, cells in first] == [False, True]:
+        problem = "looks like a title. Remove this row or, if it is a sample, move it further into the file."
+        raise UsageError(f"{origin}{first[0][0]}: {first[0][1][0]!r} {problem}")
+    line, cells = 0, [""]
+    for line, cells in chain(first, records):
+        if cells == names:
+            logger.warning("%s%d: this row repeats the header, and is read as a sample.", origin, line)
+        if fenced and cells == ["```"]:
+            continue
         if regular and len(cells) == len(names):
             yield Row(dict(zip(names, cells, strict=True)), line, origin)
         else:
             yield Row(_named_cells(cells, layout, f"{origin}{line}"), line, origin)
+    if cells[1:] and fold(cells[0]) in ("total", "totals", "grandtotal"):
+        logger.warning("%s%d: %r is read as a sample. If this row is a total, remove it.", origin, line, cells[0])
 
 
-def _records(path: str, lines: Iterable[str], layout: Layout) -> Iterator[Record]:
+def _check_head(path: str, head: list[str], layout: Layout) -> None:
+    if repeated := [name for name, count in Counter(layout.names).items() if name and count > 1]:
+        raise UsageError(f"{path}:{layout.skip}: the header has {repeated[0]!r} twice. Rename one.")
+    if layout.skip and not all(map(NO_CELLS.fullmatch, head[: layout.skip - 1])):
+        logger.warning("%s:%d: this line is read as the header, and the text above it is skipped.", path, layout.skip)
+
+
+def _records(path: str, lines: Iterable[str], layout: Layout) -> Iterator[tuple[int, list[str]]]:
     """The cells of each row that is not blank, with the line on which it starts."""
     reader = layout.reader(lines, strict=True)
     line = layout.skip + 1
@@ -51,27 +62,8 @@ def _records(path: str, lines: Iterable[str], layout: Layout) -> Iterator[Record
     except csv.Error as error:
         if "field limit" in str(error):
             raise oversize(f"{path}:{line}") from None
-        raise UsageError(
-            f"{path}:{line}: a quoted field is not closed properly ({error}). "
-            'Put the whole field in quotes, and write each quote inside it as "".'
-        ) from None
-
-
-def _only_samples(path: str, records: Iterator[Record], layout: Layout) -> Iterator[Record]:
-    """Drops a closing code fence. Refuses a first row that may be a title, and a last one that may be a total."""
-    doubt = "{}:{}: {!r} looks like {}. Remove this row or, if it is a sample, move it further into the file."
-    if (held := next(records, None)) is None:
-        return
-    for index, record in enumerate(records):
-        if index == 0 and layout.skip == 0 and not any(held[1][1:]) and any(record[1][1:]):
-            raise UsageError(doubt.format(path, held[0], held[1][0], "a title"))
-        yield held
-        held = record
-    line, cells = held
-    if cells[1:] and fold(cells[0]) in ("total", "totals", "grandtotal"):
-        raise UsageError(doubt.format(path, line, cells[0], "a total"))
-    if cells != ["```"]:
-        yield held
+        advice = 'Put the whole field in quotes, and write each quote inside it as "".'
+        raise UsageError(f"{path}:{line}: a quoted field is not closed properly ({error}). {advice}") from None
 
 
 def _unescape(cell: str) -> str:
@@ -88,9 +80,8 @@ def _named_cells(cells: list[str], layout: Layout, where: str) -> dict[str, str]
         count = f"{len(cells)} field{'s' * (len(cells) > 1)} separated by {layout.delimiter!r}"
         raise UsageError(f"{where}: this row has {count}, but {standard} has {width}. {_advice(layout, width)}")
     # The first column may go unnamed, as pandas and R write their row numbers there.
-    for index in range(1, width):
-        if not names[index] and cells[index].strip():
-            raise UsageError(f"{where}: field {index + 1} has no name in the header on line {layout.skip}.")
+    if nameless := [index + 1 for index in range(1, width) if not names[index] and cells[index].strip()]:
+        raise UsageError(f"{where}: field {nameless[0]} has no name in the header on line {layout.skip}.")
     return {name: cell for name, cell in zip(names, cells, strict=False) if name}
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from rl4text.data.cells import plain
 from rl4text.data.fields import Filled
 
 _PLACEHOLDER = re.compile(r"\{(\w(?:[\w .-]*\w)?)\}")
@@ -46,6 +47,6 @@ class Template:
 def _as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
-    if isinstance(value, list | dict):
+    if isinstance(value := plain(value), list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     return "" if value is None else str(value)

@@ -115,6 +115,14 @@ def test_an_oversize_row_is_refused_with_the_limit(write, name, piece):
         values(path)
 
 
+def test_a_json_file_may_be_long_but_no_row_in_it(write, monkeypatch):
+    monkeypatch.setattr("rl4text.data.files.MAX_ROW_LENGTH", 100)
+    rows = [{"prompt": "é" * 80}] * 2000
+    assert values(write("a.json", json.dumps(rows))) == rows
+    with pytest.raises(UsageError, match=r"a\.json, row 2001: this row is over the limit"):
+        values(write("a.json", json.dumps([*rows, {"prompt": "a", "notes": [0] * 100}])))
+
+
 def test_a_one_column_csv_is_read_whole(write):
     path = write("a.csv", "prompt\nhappy people; pep | pop\n")
     assert values(path) == [{"prompt": "happy people; pep | pop"}]

@@ -50,6 +50,20 @@ def test_an_unknown_data_set_subset_or_split_is_refused(name, load):
         load(eval=name, subset="de")
 
 
+def test_a_data_sets_transform_is_applied(load):
+    dataset = datasets.Dataset.from_dict({"prompt": ["a", "b"]})
+    louder = dataset.with_transform(lambda batch: {"prompt": [text.upper() for text in batch["prompt"]]})
+    assert [sample.prompt for sample in load(train=louder).train] == [row["prompt"] for row in louder] == ["A", "B"]
+
+
+def test_a_split_that_cannot_be_taken_is_not_ignored_in_silence(tmp_path, write, load, caplog):
+    datasets.Dataset.from_dict({"prompt": ["a", "b"]}).save_to_disk(tmp_path / "saved")
+    with pytest.raises(UsageError, match="cannot take a slice"):
+        load(train=f"hf:{tmp_path / 'saved'}", split="train[:1]")
+    load(train={"source": write("a.txt", "a\nb"), "split": "train[:1]"})
+    assert "a.txt is a file, which has no split" in caplog.text
+
+
 def test_a_data_set_loads_from_memory_and_from_save_to_disk(tmp_path, load):
     dataset = datasets.Dataset.from_dict({"prompt": ["a", "b"], "ground_truth": [1, 2]})
     splits = datasets.DatasetDict(train=dataset)

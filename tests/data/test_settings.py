@@ -26,6 +26,8 @@ class Config(Section):
         (["example.com", "a/b"], []),
         ([{"source": "Hallo", "target": "Hello"}], []),
         ([{"source": "notes.txt", "prompt": "Sum up"}], []),
+        ([{"source": "notes.txt", "prompt": "总结"}], []),
+        ([{"source": "words.csv", "prompt": "cat"}] * 100, []),
     ],
 )
 def test_sources_are_told_from_texts_and_rows_and_survive_a_dump(train, sources):
@@ -50,6 +52,16 @@ def test_rows_in_memory_are_never_copied(rows):
         ({"promt": "a"}, "unknown key data.promt. Did you mean prompt"),
         ({"train": {"source": "hf:a", "splt": "b"}}, "unknown key data.train.splt. Did you mean split"),
         ({"eval": ["a.csv", {"source": "hf:a", "split": 3}]}, "data.eval.1.split should be a valid string"),
+        (
+            {"train": [{"source": "a.csv", "splt": "b"}], "map": len},
+            "unknown key data.train.0.splt. Did you mean split",
+        ),
+        ({"train": [{"source": "a.csv", "prompt": "question"}]}, "unknown key data.train.0.prompt"),
+        ({"train": [{"source": "a.csv", "prompt": "Solve {question}"}]}, "unknown key data.train.0.prompt"),
+        ({"eval": [{"source": "a.csv", "note": "the hard ones"}]}, "unknown key data.eval.0.note"),
+        ({"train": ["a.csv", {"source": "b.csv", "prompt": "Say it"}]}, "unknown key data.train.1.prompt"),
+        ({"train": ["a.csv", {"sorce": "b.csv"}]}, "unknown key data.train.1.sorce. Did you mean source"),
+        ({"last_turn": "keep"}, "data.last_turn should be 'continue'"),
         ({"train": 3}, "data.train should be a file"),
         ({"train": []}, "data.train is an empty list"),
         ({"train": "a.csv", "eval": "b.csv", "eval_size": 2}, "data.eval_size .* Keep only one"),

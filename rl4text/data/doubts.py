@@ -1,0 +1,35 @@
+"""Warnings about samples that can be trained on, but are unlikely to be what their writer meant."""
+
+import logging
+import re
+from collections.abc import Sequence
+
+from rl4text.data.cells import looks_like_chat
+from rl4text.types import Sample
+
+logger = logging.getLogger(__name__)
+
+USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
+_LIST_OF_TEXTS = re.compile(r"""\s*\[\s*(["']).*\1\s*\]\s*""", re.DOTALL)
+
+
+def warn_of_doubts(samples: Sequence[Sample], label: str, *, table: bool) -> None:
+    texts = [sample.prompt for sample in samples if isinstance(sample.prompt, str)]
+    if n_empty := texts.count(""):
+        logger.warning("%s: %d of %d prompts are empty.", label, n_empty, len(samples))
+    if n_chats := sum(looks_like_chat(text) for text in texts if text[:1] == "["):
+        message = "%s: %d of %d prompts look like messages, but are read as text. If they are, parse them in data.map."
+        logger.warning(message, label, n_chats, len(samples))
+    chats = (sample.prompt for sample in samples if not isinstance(sample.prompt, str))
+    if len(texts) < len(samples) and (roles := {m["role"] for chat in chats for m in chat} - USUAL_ROLES):
+        message = "%s: a message has the role %r, which a chat template may leave out. Rename it in data.map."
+        logger.warning(message, label, min(roles))
+    if table and _all_spell_lists(samples):
+        message = "%s: the ground truths look like lists, but are read as text. For lists, use JSON Lines or data.map."
+        logger.warning(message, label)
+
+
+def _all_spell_lists(samples: Sequence[Sample]) -> bool:
+    truths = (sample.ground_truth for sample in samples if sample.ground_truth is not None)
+    verdicts = (isinstance(truth, str) and _LIST_OF_TEXTS.fullmatch(truth) is not None for truth in truths)
+    return next(verdicts, False) and all(verdicts)
