@@ -1,8 +1,12 @@
 """Which texts in a config are paths, and what they are relative to."""
 
 import contextlib
+import functools
+import operator
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from rl4text.data.settings import HUB
 from rl4text.errors import UsageError
@@ -20,15 +24,17 @@ _NAME_OR_PATH = (
     *("model", "model.name", "model.tokenizer", "model.adapter", "model.chat_template"),
     *("rewards.args.model", "rewards.args.checkpoint", "metrics.args.model", "metrics.args.checkpoint"),
 )
+_SERVED = ("judge",)
+"""Built-in rewards whose `model` is a name on a server."""
 
 
-def absolute(key: Key, text: str, folder: Path) -> str:
-    """`text`, which stands at `key`, with any path in it made absolute. `${env:NAME}` stays in it."""
-    meant = text
-    with contextlib.suppress(UsageError):  # An override may yet replace a variable that is not set.
-        meant = expand(text)
+def absolute(key: Key, text: str, tree: Mapping[str, Any], folder: Path) -> str:
+    """`text`, which stands at `key` in `tree`, with any path in it made absolute. `${env:NAME}` stays in it."""
+    meant = _expanded(text)
     dotted = ".".join(part for part in key if isinstance(part, str))
     if not meant or meant.startswith("/"):
+        return text
+    if (reward := _built_in_taking(key, tree)) and (dotted not in _NAME_OR_PATH or reward in _SERVED):
         return text
     if dotted in _CODE:
         return absolute_spec(text, folder) if ":" in meant else text
@@ -36,6 +42,20 @@ def absolute(key: Key, text: str, folder: Path) -> str:
     if _is_path(dotted, meant, exists=os.path.exists(_joined(folder, meant.removeprefix(HUB)))):  # noqa: PTH110
         return prefix + _joined(folder, text.removeprefix(prefix))
     return text
+
+
+def _expanded(text: str) -> str:
+    with contextlib.suppress(UsageError):  # An override may yet replace a variable that is not set.
+        return expand(text)
+    return text
+
+
+def _built_in_taking(key: Key, tree: Any) -> str | None:
+    """The built-in reward that has `key` among its `args`."""
+    if key[0] not in ("rewards", "metrics") or "args" not in key:
+        return None
+    name = functools.reduce(operator.getitem, key[: key.index("args")], tree).get("id")
+    return _expanded(name) if isinstance(name, str) and ":" not in _expanded(name) else None
 
 
 def _is_path(dotted: str, text: str, *, exists: bool) -> bool:

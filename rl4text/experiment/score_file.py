@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rl4text.data.files import read_rows
+from rl4text.data.cells import from_table, spelt_out, without_padding
+from rl4text.data.files import is_table, read_rows
 from rl4text.data.rows import Row, is_chat
 from rl4text.errors import UsageError
 from rl4text.rewards.pool import RewardPool
@@ -27,12 +28,27 @@ def score_file(path: str, pool: RewardPool) -> Iterator[tuple[Completion, Score]
 
 
 def _read(path: str) -> Iterator[Completion]:
-    return map(_completion, read_rows(path, expected=("output", "input", "gts")))
+    rows = read_rows(path, expected=("output", "input", "gts"))
+    return map(_completion, map(_with_types, rows) if is_table(path) else rows)
+
+
+def _with_types(row: Row) -> Row:
+    """A table's row, with the values that JSON Lines would have in the columns that we read."""
+    values = row.values
+    for name in values.keys() & {"input", "gts", "messages", "plain_output", "id"}:
+        values[name] = from_table(values[name], row) or None
+    for name in values.keys() & {"meta", "state"}:
+        values[name] = found if isinstance(found := spelt_out(values[name]), dict) else values[name]
+    if "finished" in values:
+        values["finished"] = values["finished"].strip().lower() != "false"
+    return row
 
 
 def _completion(row: Row) -> Completion:
     values = row.values
-    prompt, text = values.get("input") or "", values.get("output")
+    for name in values.keys() & {"input", "gts", "messages"}:
+        values[name] = without_padding(values[name], row) if is_chat(values[name]) else values[name]
+    prompt, text = "" if values.get("input") is None else values["input"], values.get("output")
     if not isinstance(text, str):
         found = f"{text!r} there" if "output" in values else f"only {', '.join(values)}"
         raise UsageError(f"{row.where}: a row needs the completion's text as `output`, and this has {found}.")
@@ -42,9 +58,8 @@ def _completion(row: Row) -> Completion:
     meta = {name: value for name, value in values.items() if name not in _OWN}
     if isinstance(meta.get("meta"), dict):  # Our own dump of the sample's columns.
         meta |= meta.pop("meta")
-    sample = Sample(
-        prompt if is_chat(prompt) else str(prompt), values.get("gts"), meta=meta, id=values.get("id", row.line)
-    )
+    own_id = row.line if values.get("id") is None else values["id"]
+    sample = Sample(prompt if is_chat(prompt) else str(prompt), values.get("gts"), meta=meta, id=own_id)
     state = values["state"] if isinstance(values.get("state"), dict) else {}
     finished, plain = values.get("finished") is not False, values.get("plain_output")
     return Completion(sample, text, finished=finished, messages=messages, state=state, plain_text=plain)

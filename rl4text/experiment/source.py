@@ -3,14 +3,16 @@
 import contextlib
 import functools
 import json
+import logging
 import os
+import re
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rl4text.compat.convert import convert, is_rl4lms
-from rl4text.data.settings import is_source
+from rl4text.data.settings import lists_sources
 from rl4text.errors import UsageError
 from rl4text.experiment import yaml_file
 from rl4text.experiment.config import Config
@@ -18,9 +20,13 @@ from rl4text.experiment.paths import absolute
 from rl4text.support.environ import expand
 from rl4text.support.settings import Key, SettingError
 
+logger = logging.getLogger(__name__)
+
 _SHORTHAND = {"model": "name", "algorithm": "id", "rewards": "id", "metrics": "id", "train": "source", "eval": "source"}
 """The key that a section stands for when it is a single text."""
 _RIVALS = {"iterations": "epochs", "epochs": "iterations"}
+_ESCAPES = {"\a": "a", "\b": "b", "\f": "f", "\v": "v"}
+_ESCAPED = re.compile(f"[{''.join(_ESCAPES)}]")
 
 
 class ConfigSource:
@@ -43,11 +49,12 @@ class ConfigSource:
             if is_rl4lms(tree := dict(tree)):
                 tree = self.converted = convert(tree)
                 self._lines = {}
-            tree = _edit(tree, functools.partial(absolute, folder=self.path.parent if self.path else Path()))
+            tree = _with_absolute_paths(tree, self.path.parent if self.path else Path())
             for key, value in [*_keys_of(sections or {}, tree), *map(_dotted, overrides)]:
                 self._overridden.append(key)
                 tree = _assign(tree, key, value, ())
-            tree = _edit(tree, functools.partial(absolute, folder=Path()))
+            tree = _with_absolute_paths(tree, Path())
+            _edit(tree, self._check_escapes)
             self.config = Config.parse(_edit(tree, self._expand))
 
     @property
@@ -74,6 +81,15 @@ class ConfigSource:
             return ""
         known = (key[:length] for length in range(len(key), 0, -1) if key[:length] in self._lines)
         return next((f"{self.path}:{self._lines[start]}: " for start in known), f"{self.path}: ")
+
+    def _check_escapes(self, key: Key, text: str) -> str:
+        """In double quotes, LaTeX's boxed and a pattern's word boundary lose their b to a backspace."""
+        if found := _ESCAPED.search(text):
+            message = (
+                "%s%s holds a control character, which is what \\%s means in double quotes. For a backslash, write two."
+            )
+            logger.warning(message, self._place_of(key), ".".join(map(str, key)), _ESCAPES[found[0]])
+        return text
 
     def _expand(self, key: Key, text: str) -> str:
         """What is under `args` is only checked. Whoever uses it reads the secret, so that no pickle holds it."""
@@ -134,6 +150,10 @@ def _assign(node: Any, key: Key, value: Any, where: Key) -> Any:
     return kept | {step: _assign(kept.get(step), key[1:], value, here)}
 
 
+def _with_absolute_paths(tree: Any, folder: Path) -> Any:
+    return _edit(tree, functools.partial(absolute, tree=tree, folder=folder))
+
+
 def _edit(node: Any, edit: Callable[[Key, str], str], key: Key = ()) -> Any:
     """A copy of the tree with its texts edited. Rows of data that came from Python are left alone."""
     if isinstance(node, os.PathLike):
@@ -142,11 +162,6 @@ def _edit(node: Any, edit: Callable[[Key, str], str], key: Key = ()) -> Any:
         return edit(key, node)
     if type(node) is dict:
         return {name: _edit(item, edit, (*key, name)) for name, item in node.items()}
-    if type(node) is list and (key not in (("data", "train"), ("data", "eval")) or any(map(_names_file, node[:20]))):
+    if type(node) is list and (key not in (("data", "train"), ("data", "eval")) or lists_sources(node)):
         return [_edit(item, edit, (*key, index)) for index, item in enumerate(node)]
     return node
-
-
-def _names_file(item: Any) -> bool:
-    item = item.get("source") if isinstance(item, Mapping) else item
-    return isinstance(item, str | os.PathLike) and is_source(os.fspath(item))

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,10 +14,13 @@ from ruamel.yaml.constructor import SafeConstructor
 from rl4text.errors import UsageError
 from rl4text.support.settings import Key
 
+logger = logging.getLogger(__name__)
+
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**20, 50, 200_000
 
 _NO_BREAK = "\N{NO-BREAK SPACE}"
 _COLON = re.compile(r"\s*:.?")
+_HASHES = re.compile(r"\s*:\s+##")
 
 
 def read(path: Path) -> tuple[Any, dict[Key, int]]:
@@ -28,11 +32,13 @@ def read(path: Path) -> tuple[Any, dict[Key, int]]:
         raise UsageError(f"{path}: cannot read the config: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise UsageError(f"{path}: a config may be at most {MAX_BYTES // 2**20} MiB. Put prompts in a data file.")
-    _check_spaces(path, content.decode("utf-8-sig", errors="replace"))
+    text = content.decode("utf-8-sig", errors="replace")
+    _check_spaces(path, text)
     with _explaining(path):
         _check_shape(path, _yaml().parse(content))
-        lines = {key: start.start_mark.line + 1 for key, start in _starts(_yaml().compose(content), ())}
-    return load(path, content), lines
+        entries = list(_entries(_yaml().compose(content), ()))
+    _check_unquoted(path, text.split("\n"), entries)
+    return load(path, content), {key: start.start_mark.line + 1 for key, start, _ in entries}
 
 
 def load(path: Path, content: str | bytes) -> Any:
@@ -101,10 +107,10 @@ def _check_spaces(path: Path, text: str) -> None:
     meant = text.replace(_NO_BREAK, " ")
     try:
         _check_shape(path, _yaml().parse(meant))
-        starts = list(_starts(_yaml().compose(meant), ()))
+        entries = list(_entries(_yaml().compose(meant), ()))
     except (YAMLError, ValueError):  # What is wrong, if anything, shows when the file is read as it is.
         return
-    for key, start in starts:
+    for key, start, _ in entries:
         mark = start.start_mark
         before, after = text[mark.index - mark.column : mark.index], _COLON.match(text, start.end_mark.index)
         if isinstance(key[-1], str) and after and _NO_BREAK in before[len(before.rstrip()) :] + after[0]:
@@ -114,13 +120,27 @@ def _check_spaces(path: Path, text: str) -> None:
             )
 
 
-def _starts(node: Any, key: Key) -> Iterator[tuple[Key, Any]]:
-    """Each key below `node`, with the node at which it starts: its name, or a list's item."""
+def _check_unquoted(path: Path, lines: list[str], entries: list[tuple[Key, Any, Any]]) -> None:
+    """To YAML, the value in `marker: ####` is a comment, and that in `prompt: {title}` is a mapping."""
+    for key, start, value in entries:
+        mark = start.end_mark
+        where = f"{path}:{mark.line + 1}"
+        line = lines[mark.line] if mark.line < len(lines) else ""
+        if value.value == "" and not value.style and _HASHES.match(line, mark.column):
+            logger.warning(
+                "%s: %s is empty, as # begins a comment. If # is its value, put quotes round it.", where, key[-1]
+            )
+        if key == ("data", "prompt") and isinstance(value, nodes.MappingNode) and value.flow_style:
+            raise UsageError(f"{where}: data.prompt begins with a brace, so it needs quotes round it.")
+
+
+def _entries(node: Any, key: Key) -> Iterator[tuple[Key, Any, Any]]:
+    """Each key below `node`, the node at which it starts (its name, or a list's item), and its value's node."""
     children = []
     if isinstance(node, nodes.MappingNode):
         children = [(str(name.value), name, value) for name, value in node.value]
     elif isinstance(node, nodes.SequenceNode):
         children = [(index, value, value) for index, value in enumerate(node.value)]  # type: ignore[misc]
     for step, start, child in children:
-        yield (*key, step), start
-        yield from _starts(child, (*key, step))
+        yield (*key, step), start, child
+        yield from _entries(child, (*key, step))

@@ -177,7 +177,7 @@ def test_only_paths_are_taken_for_paths_also_with_variables_in_them(project, mon
     project.config.write_text(
         "model: org/name\n"
         "data: {train: 'part-${env:JOB}.csv', eval: '${env:ROOT}/dev.csv'}\n"
-        "rewards: [{id: regex, args: {pattern: '../..x', words: mine.py}, when: {day: 2024-01-31}}]\n"
+        "rewards: [{id: 'a.py:f', args: {pattern: '../..x', words: mine.py}, when: {day: 2024-01-31}}]\n"
         "run: {output: '~/runs/${env:JOB}'}\n"
     )
     source = ConfigSource(project.config)

@@ -1,3 +1,4 @@
+import csv
 import json
 import subprocess
 import sys
@@ -44,6 +45,22 @@ def test_verls_dumps_with_verls_function_and_failures_in_place(project):
     assert [row["score"] for row in rows] == [5, None, 0]
     assert rows[0] == {"score": 5, "error": None, "extras": {"source": "sums"}}
     assert "ValueError" in rows[1]["error"] and "failed on 1 of 3" in errors
+
+
+def test_a_table_gives_the_completions_that_json_lines_give(project):
+    project.add_code("def shown(prompt, ground_truth, finished, state): return {'score': 0, 'got': repr(locals())}")
+    chat = [{"role": "user", "content": "Hi"}]
+    dump = [
+        {"input": chat, "output": "a", "gts": "1", "finished": False, "state": {"n": 1}},
+        {"input": "Hi", "output": "", "gts": None, "finished": True, "state": None},
+    ]
+    project.write_rows(dump, "dump.jsonl")
+    with (project.folder / "dump.csv").open("w") as file:
+        csv.writer(file).writerows([dump[0], *(row.values() for row in dump)])
+    options = ("--reward", f"{project.folder}/mine.py:shown", "--workers", 0)
+    lines, table = (score(project, project.folder / name, *options)[1] for name in ("dump.jsonl", "dump.csv"))
+    assert table == lines
+    assert "'finished': False" in table[0]["extras"]["got"]
 
 
 @pytest.mark.parametrize(("scope", "size"), [("group", 3), ("iteration", 12)])

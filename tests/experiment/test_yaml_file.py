@@ -31,3 +31,15 @@ def test_a_no_break_space_beside_a_key_is_named(text, line, key, tmp_path):
 @pytest.mark.parametrize("value", ['"Note:~be brief"', "Note:~be brief", "|-\n  Note:~be brief"])
 def test_a_no_break_space_in_a_text_is_kept(value, tmp_path):
     assert read(tmp_path, f"system: {value}\n") == {"system": "Note:\N{NO-BREAK SPACE}be brief"}
+
+
+def test_a_value_that_yaml_takes_for_a_comment_is_warned_of(tmp_path, caplog):
+    read(tmp_path, "eval:  # none\nrun:  ## the run\n  seed: 1\nsystem: ''  ## none\n")
+    assert not caplog.text
+    read(tmp_path, "args:\n  marker: ####\n")
+    assert "config.yaml:2: marker is empty, as # begins a comment" in caplog.text
+
+
+def test_a_template_that_yaml_takes_for_a_mapping_is_refused(tmp_path):
+    with pytest.raises(UsageError, match=r"config\.yaml:2: data\.prompt begins with a brace"):
+        read(tmp_path, "data:\n  prompt: {title}\n")
