@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 Message = Mapping[str, Any]
 """A chat message, with `role` and `content`."""
@@ -43,6 +43,17 @@ class Sample:
         return "\n".join(str(message.get("content") or "") for message in self.prompt)
 
 
+class RawTurn(NamedTuple):
+    """One of the model's turns, as a response parser needs it."""
+
+    before: str
+    """The prompt, or else all since the model's last turn, with special tokens."""
+    text: str
+    end: str
+    """The closing EOS, if it wrote one."""
+    plain_text: str
+
+
 @dataclass
 class Completion:
     """What the model wrote for a sample."""
@@ -68,7 +79,10 @@ class Completion:
     episode_ids: Sequence[int] | None = field(default=None, repr=False)
     """All after the prompt, with tools' results and replies. None where that is just `token_ids`."""
     episode_text: str | None = field(default=None, repr=False)
-    """`episode_ids` decoded, without special tokens."""
+    """All after the prompt, decoded by itself without special tokens. None where that is just `plain_text`."""
+    raw_turns: Sequence[RawTurn] = field(default=(), repr=False, compare=False)
+    """For TRL's rewards, where TRL would parse the turns: by `response_template`, or else at `<think>` tags."""
+    response_template: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
     seed: int | None = field(default=None, repr=False, compare=False)
     """In a run, what the random generators are seeded with for the reward's call."""
 

@@ -3,6 +3,7 @@
 import copy
 import math
 import numbers
+import os
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -34,6 +35,11 @@ class Options(Section):
     concurrency: Count | None = None
 
 
+def _torchrun(variable: str) -> int:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdecimal() and "LOCAL_RANK" in os.environ else 0
+
+
 @dataclass
 class Progress:
     """How far training has come, for rewards that change over a run."""
@@ -42,6 +48,10 @@ class Progress:
     """Iterations finished."""
     max_steps: int = 0
     """Iterations in all: 0 where that is not known."""
+    steps_per_epoch: float = 0
+    """Iterations in one pass over the data: 0 where that is not known."""
+    rank: int = _torchrun("RANK")
+    local_rank: int = _torchrun("LOCAL_RANK")
 
 
 progress = Progress()

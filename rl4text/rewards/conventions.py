@@ -2,16 +2,19 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 from rl4text.errors import UsageError, suggestion
-from rl4text.types import Completion, Message
+from rl4text.rewards import trl_chats, verl
+from rl4text.types import Completion
 
 Getter = Callable[[Completion], Any]
 
 GROUND_TRUTH_PARAMETERS = frozenset({"ground_truth", "ground_truths", "references"})
+_NOT_BY_NAME = ("seed", "raw_turns", "response_template")
 TRANSCRIPT: Mapping[str, Getter] = {name: attrgetter(name) for name in ("messages", "tool_calls")}
 """For a function of any convention that names them. The peers put neither in `**kwargs`, so neither do we."""
 
@@ -25,56 +28,44 @@ class Convention:
     takes_lists: bool = False
     fills_kwargs: bool = True
     """Whether `**kwargs` gets the parameters that the function does not name."""
+    if_named: Mapping[str, Getter] = field(default_factory=lambda: TRANSCRIPT)
+    """Parameters that never go into `**kwargs`."""
 
     @property
     def names(self) -> set[str]:
-        return {*self.getters, *TRANSCRIPT}
+        return {*self.getters, *self.if_named}
 
 
 def plain_text(completion: Completion) -> str:
-    """The text as verl, TRL and RL4LMs decode it: without special tokens."""
+    """The text as RL4LMs decodes it: without special tokens."""
     return completion.text if completion.plain_text is None else completion.plain_text
-
-
-def _extra_info(completion: Completion) -> Any:
-    given = completion.sample.meta.get("extra_info")
-    return {} if given is None else given
-
-
-def _trl_completion(completion: Completion) -> str | list[Message]:
-    prompt = completion.sample.prompt
-    if isinstance(prompt, str):
-        return plain_text(completion)
-    turns = list(completion.messages[len(prompt) :])
-    if len(turns) > 1 or any("tool_calls" in turn for turn in turns):
-        return turns
-    return [{"role": "assistant", "content": plain_text(completion)}]
 
 
 OURS = Convention(
     {
         "completion": attrgetter("text"),
         **{name: attrgetter(f"sample.{name}") for name in ("prompt", "ground_truth", "references", "meta")},
-        **{field.name: attrgetter(field.name) for field in fields(Completion) if field.name != "seed"},
+        **{each.name: attrgetter(each.name) for each in fields(Completion) if each.name not in _NOT_BY_NAME},
     },
     fills_kwargs=False,
 )
 VERL = Convention(
     {
         "data_source": lambda completion: completion.sample.meta.get("data_source"),
-        "solution_str": plain_text,
+        "solution_str": trl_chats.decoded,
         "ground_truth": attrgetter("sample.ground_truth"),
-        "extra_info": _extra_info,
+        "extra_info": verl.extra_info,
     }
 )
 VERL_BATCHED = Convention({f"{name}s": getter for name, getter in VERL.getters.items()}, takes_lists=True)
 TRL = Convention(
     {
         "prompts": attrgetter("sample.prompt"),
-        "completions": _trl_completion,
-        "completion_ids": lambda completion: list(completion.token_ids),
+        "completions": trl_chats.completion_of,
+        "completion_ids": lambda completion: list(completion.episode_ids or completion.token_ids),
     },
     takes_lists=True,
+    if_named={**TRANSCRIPT, "environments": lambda completion: SimpleNamespace(**completion.state)},
 )
 TRL_HOOKS = ("trainer_state", "log_metric", "log_extra")
 
@@ -113,7 +104,7 @@ def recognise(signature: Signature, given: Collection[str], owner: str) -> Conve
     """The convention that supplies every required parameter that is not `given`."""
     names = {name for name in signature.names if name not in given}
     required = [name for name in signature.required if name not in given]
-    trl_names = {*TRL.getters, *TRL_HOOKS}
+    trl_names = {*TRL.getters, *TRL_HOOKS, "environments"}
     # TRL's other parameters are columns, which may bear any name, another convention's too.
     if trl_names & (names if "completions" in names else set(required)):
         return TRL

@@ -9,7 +9,7 @@ from rl4text.errors import UsageError, suggestion
 from rl4text.rewards import trl
 from rl4text.rewards.asynchronous import AsyncReward
 from rl4text.rewards.base import Reward, Scope, as_score, as_scores
-from rl4text.rewards.conventions import GROUND_TRUTH_PARAMETERS, TRANSCRIPT, TRL, TRL_HOOKS, Signature, recognise
+from rl4text.rewards.conventions import GROUND_TRUTH_PARAMETERS, TRL, TRL_HOOKS, Signature, recognise
 from rl4text.support.environ import expand
 from rl4text.support.user_code import load_object, make_portable
 from rl4text.types import Completion, Sample, Score
@@ -56,7 +56,7 @@ class BoundFunction:
         self._given = {*args, *(function.keywords if isinstance(function, functools.partial) else ())}
         self.convention = recognise(self._signature, self._given, name)
         self.required = [key for key in self._signature.required if key not in self._given]
-        named = {key: get for key, get in TRANSCRIPT.items() if key in self._signature.names}
+        named = {key: get for key, get in self.convention.if_named.items() if key in self._signature.names}
         self.getters = [(key, get) for key, get in {**self.convention.getters, **named}.items() if self.takes(key)]
 
     def takes(self, key: str) -> bool:
@@ -117,18 +117,20 @@ class ListFunction(_Function):
     scope: Scope = "auto"
     _columns: frozenset[str] = frozenset()
     """The data set's columns, so that TRL's `**kwargs` has the same keys whichever rows are in the call."""
+    _has_images = False
 
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
         if not completions:
             return []
         log = trl.Log()
-        return log.attach(as_scores(self._invoke(completions, log), len(completions), self), self.name)
+        return log.attach(as_scores(self._invoke(completions, log), len(completions), self))
 
     def prepare(self, samples: Sequence[Sample]) -> None:
         if self.bound.convention is not TRL:
             super().prepare(samples)
         elif samples:
             self._columns |= trl.column_names(samples)
+            self._has_images |= "images" in self._columns and any(sample.images for sample in samples)
             offered = sorted({*self._columns, *TRL.names, *TRL_HOOKS})
             if missing := [key for key in self.bound.required if key not in offered]:
                 raise UsageError(
@@ -139,13 +141,17 @@ class ListFunction(_Function):
     def _invoke(self, completions: Sequence[Completion], log: trl.Log) -> Any:
         values = {key: [get(completion) for completion in completions] for key, get in self.bound.getters}
         if self.bound.convention is TRL:
-            samples = [completion.sample for completion in completions]
-            columns = {*self._columns, *trl.column_names(samples)}
-            values = {key: value for key, value in values.items() if not (key in TRANSCRIPT and key in columns)}
-            offered = {name: trl.column(name, samples) for name in sorted({*columns, *self.bound.required})}
-            offered |= log.hooks()
-            values = {key: value for key, value in offered.items() if self.bound.takes(key)} | values
+            values |= self._from_the_data([completion.sample for completion in completions])
+            values |= {key: hook for key, hook in log.hooks().items() if self.bound.takes(key)}
         return self.bound.call(**values)
+
+    def _from_the_data(self, samples: Sequence[Sample]) -> dict[str, list[Any]]:
+        """A column replaces none of TRL's own three lists, and anything else of its name."""
+        columns = {*self._columns, *trl.column_names(samples)}
+        names = (columns | {*self.bound.required} - TRL.names) - TRL.getters.keys()
+        has_images = self._has_images or any(sample.images for sample in samples)
+        wanted = filter(self.bound.takes, sorted(names | {"prompts"} if has_images else names))
+        return trl.columns(list(wanted), samples, has_images)
 
 
 class AsyncListFunction(AsyncReward, ListFunction):
@@ -157,4 +163,4 @@ class AsyncListFunction(AsyncReward, ListFunction):
         if not completions:
             return []
         log = trl.Log()
-        return log.attach(as_scores(await self._invoke(completions, log), len(completions), self), self.name)
+        return log.attach(as_scores(await self._invoke(completions, log), len(completions), self))

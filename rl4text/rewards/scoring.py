@@ -249,7 +249,7 @@ class _LoadedReward:
         return _Traits(reward.scope, reward.batch_size, reward.timeout, reward.on_failure, concurrency)
 
     def score(self, completions: Sequence[Completion], now: Progress) -> list[_Fields]:
-        progress.step, progress.max_steps = now.step, now.max_steps
+        vars(progress).update(vars(now))
         reseed(seed_of(completions))
         return self._checked(self.reward(completions), len(completions))
 
@@ -257,7 +257,7 @@ class _LoadedReward:
         self, calls: Sequence[Sequence[Completion]], now: Progress, concurrency: int, timeout: float | None
     ) -> Iterator[Result]:
         assert isinstance(self.reward, AsyncReward)
-        progress.step, progress.max_steps = now.step, now.max_steps
+        vars(progress).update(vars(now))
         for position, future in self.reward._as_completed(calls, concurrency, timeout):
             result = attempt(future.result)
             if not future.cancelled() and isinstance(future.exception(), Overdue):

@@ -1,4 +1,5 @@
 import asyncio
+import copy
 import functools
 
 import cloudpickle
@@ -9,6 +10,7 @@ from rl4text import Completion, Sample, Score, UsageError
 from rl4text.compat.rl4lms import BatchedRewardFunction, RewardFunction
 from rl4text.rewards import LazyReward, base, load_reward
 from rl4text.rewards.asynchronous import AsyncReward
+from tests.envs import talk
 
 CHAT = [{"role": "user", "content": "Hi"}]
 SAMPLE = Sample("Q", ["a", "b"], meta={"data_source": "quiz", "extra_info": [1], "answer": "a"})
@@ -52,6 +54,26 @@ def test_verl_sees_plain_text_and_gets_its_other_names_in_kwargs():
 def test_only_a_missing_extra_info_becomes_a_dict(meta, expected):
     completion = Completion(Sample("Q", meta=meta), "a")
     assert seen(lambda solution_str, extra_info=None: show(info=extra_info), completion) == {"info": expected}
+
+
+def test_verl_sees_the_whole_decoded_response_and_counts_its_turns():
+    env = talk.make(tools=[talk.add])
+    episode = talk.play(env, talk.call(a=40, b=2) + talk.call(a=1, b=1), "Done.")
+    given = seen(lambda solution_str, extra_info: show(text=solution_str, **extra_info), episode.completion)
+    assert given["text"] == env.tokenizer.decode(episode.ids, skip_special_tokens=True)
+    assert "42" in given["text"]
+    assert (given["num_turns"], given["raw_prompt"]) == (4, talk.CHAT)  # The prompt, two turns, one round of results.
+
+
+def test_after_one_turn_verls_keys_can_be_looked_up_and_the_column_is_untouched():
+    def reward(solution_str, extra_info):
+        copies = extra_info, extra_info.copy(), copy.deepcopy(extra_info)
+        assert all((info["num_turns"], info.get("rollout_reward_scores")) == (2, {}) for info in copies)
+        assert ("tool_rewards" in extra_info, extra_info.get("other", 7), extra_info) == (True, 7, {"index": 3})
+        return extra_info.pop("index")
+
+    completion = Completion(Sample("Q", meta={"extra_info": {"index": 3}}), "a")
+    assert load_reward(reward)([completion] * 2) == [Score(3.0)] * 2
 
 
 def test_batched_verl_gets_a_list_of_each():
@@ -116,6 +138,22 @@ def test_what_trl_logs_becomes_extras():
         Score(1.0, extras={"hits": 0.5, "parsed": "x"}),
         Score(None, extras={"hits": 0.5, "parsed": "y"}),
     ]
+
+
+def test_nothing_that_trl_logs_fails_the_call():
+    def reward(completions, log_metric, log_extra):
+        log_metric("mean", float("nan")), log_metric("mean", 3), log_metric("word", "x"), log_extra("few", [])
+        return [1]
+
+    assert load_reward(reward)([COMPLETION]) == [Score(1.0, extras={"mean": 3, "word": "x", "few": []})]
+
+
+def test_trls_environments_are_their_states_unless_a_column_has_that_name():
+    reward = load_reward(lambda environments, **kwargs: [environment.points for environment in environments])
+    reward.prepare([SAMPLE])
+    assert reward([Completion(SAMPLE, "", state={"points": 4})]) == [Score(4.0)]
+    listed = Completion(Sample("Q", meta={"environments": "x"}), "")
+    assert seen(lambda completions, environments: [show(got=environments)], listed) == {"got": ["x"]}
 
 
 def test_a_required_column_that_no_sample_has_is_refused():
