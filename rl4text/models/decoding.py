@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.modeling_outputs import BaseModelOutput, CausalLMOutputWithPast
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from rl4text.models.cpu.fused import FusedStep
 from rl4text.models.fast import preallocate
 from rl4text.models.inputs import Ids, distinct, image_inputs, pad, positions
-from rl4text.models.plain import PlainModel
+from rl4text.models.plain import PlainModel, encoded_rows
 
 _CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 """What this version of transformers calls the KV cache."""
@@ -65,7 +65,7 @@ class CachedDecoding:
         self.hidden_BH, self.logits_BV = self.hidden_BH.index_select(0, rows), self.logits_BV[rows]
         self.context["attention_mask"] = self.context["attention_mask"][rows]
         if self.model.encoder_decoder:
-            self.context["encoder_outputs"] = BaseModelOutput(self.context["encoder_outputs"].last_hidden_state[rows])
+            self.context["encoder_outputs"] = encoded_rows(self.context["encoder_outputs"], rows)
         else:
             self.context["position_ids"] = self.context["position_ids"].index_select(-2, rows)
 
@@ -101,6 +101,34 @@ class PlainDecoding:
     def _predict(self) -> None:
         self.hidden_BH = self.model.hidden(self.prompts, nn.functional.pad(self.tokens_BT, (0, 1)))[:, -1]
         self.logits_BV = self.model.logits(self.hidden_BH)
+
+
+class ShortCachedDecoding(PlainDecoding):
+    """For a model whose cache fits only rows that are shorter than `limit`. The plain pass then takes over."""
+
+    def __init__(self, model: PlainModel, prompts: Sequence[Ids], limit: int) -> None:
+        self.room = limit - max(map(len, prompts))
+        self.cached = CachedDecoding(model, prompts) if self.room > 0 else None
+        super().__init__(model, prompts)
+
+    def advance(self, tokens_B: Tensor) -> None:
+        self.room -= 1
+        if self.cached and self.room > 0:
+            self.cached.advance(tokens_B)
+        else:
+            self.cached = None
+        super().advance(tokens_B)
+
+    def keep(self, rows: Tensor) -> None:
+        if self.cached:
+            self.cached.keep(rows)
+        super().keep(rows)
+
+    def _predict(self) -> None:
+        if self.cached:
+            self.hidden_BH, self.logits_BV = self.cached.hidden_BH, self.cached.logits_BV
+        else:
+            super()._predict()
 
 
 def last_state(hidden_BTH: Tensor) -> Tensor:

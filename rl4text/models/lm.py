@@ -11,14 +11,17 @@ from torch import Tensor
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from rl4text.data.images import Pictured
+from rl4text.errors import UsageError
 from rl4text.models.cpu import fused, prepacked
-from rl4text.models.decoding import CachedDecoding, PlainDecoding
+from rl4text.models.decoding import CachedDecoding, PlainDecoding, ShortCachedDecoding
 from rl4text.models.fast import PreallocatedCacheLayer, sparse_embedding_gradients
 from rl4text.models.inputs import Ids, distinct
+from rl4text.models.limits import drop_stray_windows, limits_of, shortened
 from rl4text.models.packed import Packing, packed_attention
 from rl4text.models.plain import PlainModel, no_states
+from rl4text.models.trial import Trial
 
-_TRIAL_PROMPTS, _TRIAL_TOKENS = [[5, 6, 7, 8], [9, 4], [9, 4]], [[4, 5, 6], [7, 8, 9], [6, 5, 4]]
+logger = logging.getLogger("rl4text")
 
 
 class LanguageModel(PlainModel):
@@ -29,15 +32,13 @@ class LanguageModel(PlainModel):
         mixed = len({weight.dtype for weight in net.parameters()}) > 1
         super().__init__(net, bfloat16=bfloat16 and mixed, checkpointing=checkpointing)
         self.cached = self.trains_with_cache = self.packs = self.fuses = False
+        self.cache_limit: int | None = None
+        """The length from which the KV cache is wrong, if there is one."""
         self.adds_in_place = False
         self.fused_step: fused.FusedStep | None = None
         with torch.no_grad(), self.autocast():
             self._try_shortcuts()
         self.autocasts = bfloat16
-        if not self.cached:
-            logging.getLogger("rl4text").warning(
-                "%s has no KV cache that fits, so sampling is slow.", type(net).__name__
-            )
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[None]:
@@ -78,6 +79,8 @@ class LanguageModel(PlainModel):
         return super().hidden(prompts, tokens_BT)
 
     def decoding(self, prompts: Sequence[Ids]) -> CachedDecoding | PlainDecoding:
+        if self.cache_limit is not None:
+            return ShortCachedDecoding(self, prompts, self.cache_limit)
         return CachedDecoding(self, prompts, step=self.fused_step) if self.cached else PlainDecoding(self, prompts)
 
     def _hidden_after_prompts(self, prompts: Sequence[Ids], tokens_BT: Tensor) -> Tensor:
@@ -98,31 +101,55 @@ class LanguageModel(PlainModel):
         return hidden[0].index_select(0, packing.states_BT.flatten()).unflatten(0, tokens_BT.shape), packing
 
     def _try_shortcuts(self) -> None:
-        """A model that one does not fit may fail in any way."""
-        prompts = [[id % self.vocabulary_size for id in prompt] for prompt in _TRIAL_PROMPTS]
-        tokens_BT = torch.tensor(_TRIAL_TOKENS, device=self.device) % self.vocabulary_size
-        expected_BH = self.hidden(prompts, tokens_BT)[:, -1].float()
+        drop_stray_windows(self)
+        with shortened(self.net):
+            trial = Trial(self)
+            if trial.expected_BTH.isfinite().all() and trial.sees_ahead():
+                raise UsageError(
+                    f"{self.name} lets a token see the ones after it, so training would show it the answer. "
+                    "Use a causal or an encoder-decoder model."
+                )
+            self.cached = trial.problem_with(trial.decoded) is None
+            if self.cached and not self.encoder_decoder:
+                self._try_what_builds_on_the_cache(trial)
+        if not self.cached:
+            self._try_the_cache_on_short_rows()
 
-        def agrees(hidden_BH: Tensor) -> bool:
-            return bool((hidden_BH - expected_BH).norm() <= expected_BH.norm() * (1e-4 if self.precise else 5e-2))
+    def _try_what_builds_on_the_cache(self, trial: Trial) -> None:
+        def packed() -> Tensor:
+            if (attention := self.net.config.get_text_config()._attn_implementation) != "sdpa":
+                raise NotImplementedError(f"its attention is {attention}, and not sdpa")
+            hidden_BTH, packing = self._hidden_of_one_row(trial.prompts, trial.tokens_BT)
+            if packing.windows != [getattr(layer, "sliding_window", None) for layer in trial.cache.layers]:
+                raise NotImplementedError("not every layer hands its window to transformers' attention interface")
+            return hidden_BTH[:, -1]
 
-        def decoded(step: fused.FusedStep | None = None) -> CachedDecoding:
-            decoding = CachedDecoding(self, prompts, step=step)
-            for tokens_B in tokens_BT.T[:-1]:
-                decoding.advance(tokens_B)
-            return decoding
+        def fused_step() -> Tensor:
+            return trial.decoded(fused.FusedStep(self.net, torch.float32))
 
-        with contextlib.suppress(Exception):
-            decoding = decoded()
-            self.cached = agrees(decoding.hidden_BH)
-            # These two began as layers that copy themselves. Others are written in place, where no gradient can follow.
-            kinds = {type(layer) for layer in decoding.cache.layers}
-            self.trains_with_cache = self.cached and kinds <= {PreallocatedCacheLayer, DynamicSlidingWindowLayer}
-            if self.trains_with_cache and self.net.config.get_text_config()._attn_implementation == "sdpa":
-                hidden_BTH, packing = self._hidden_of_one_row(prompts, tokens_BT)
-                # So short a trial cannot show a window that a layer keeps to itself.
-                windows = [getattr(layer, "sliding_window", None) for layer in decoding.cache.layers]
-                self.packs = agrees(hidden_BTH[:, -1]) and packing.windows == windows
-        if self.cached and fused.suits(self.net, torch.float32):
-            with contextlib.suppress(Exception):
-                self.fuses = agrees(decoded(fused.FusedStep(self.net, torch.float32)).hidden_BH)
+        def kept(shortcut: str, problem: str | None) -> bool:
+            if problem is not None:
+                logger.info("%s goes without %s: %s.", self.name, shortcut, problem)
+            return problem is None
+
+        # These two began as layers that copy themselves. Others are written in place, where no gradient can follow.
+        kinds = {type(layer) for layer in getattr(trial.cache, "layers", [trial.cache])}
+        others = sorted(kind.__name__ for kind in kinds - {PreallocatedCacheLayer, DynamicSlidingWindowLayer})
+        self.trains_with_cache = kept("shared prompts", f"no gradient passes its {others[0]}" if others else None)
+        self.packs = self.trains_with_cache and kept("packed rows", trial.problem_with(packed))
+        self.fuses = fused.suits(self.net, torch.float32) and kept("fused decoding", trial.problem_with(fused_step))
+
+    def _try_the_cache_on_short_rows(self) -> None:
+        """It may be right up to one of the model's limits, as Llama 4's is."""
+        limits = limits_of(self.net)
+        for reached in range(len(limits) + 1):
+            keys = list(limits)[:reached]
+            with shortened(self.net, keys):
+                trial = Trial(self)
+                if (problem := trial.problem_with(trial.decoded)) is not None:
+                    break
+        rows = ""
+        if keys:
+            self.cached, self.cache_limit = True, limits[keys[-1]]
+            rows = f" rows that reach {self.cache_limit} tokens, its {keys[-1]},"
+        logger.warning("%s samples%s without a KV cache, and so slowly. With one, %s.", self.name, rows, problem)

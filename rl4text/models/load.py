@@ -1,21 +1,22 @@
-"""From settings to a model on its device, and back to a folder."""
+"""From settings to a model on its device."""
 
 import copy
-import dataclasses
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+import transformers
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
-from rl4text.errors import UsageError, suggestion
+from rl4text.errors import UsageError
 from rl4text.models import fast
+from rl4text.models.adapters import check_lora as check_lora
+from rl4text.models.adapters import with_adapter
 from rl4text.models.lm import LanguageModel
+from rl4text.models.save import save_model as save_model
 from rl4text.models.settings import ModelSettings
 from rl4text.models.tokenizer import explained, load_config, sees_images
 from rl4text.support.environ import expand
-from rl4text.support.imports import require
 from rl4text.support.settings import SettingError
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -28,8 +29,7 @@ def load_model(settings: ModelSettings, device: torch.device) -> LanguageModel:
         auto_class = auto_class_for(load_config(settings))
         with explained("model", net):
             net = auto_class.from_pretrained(net, **{"dtype": torch.float32, **expand(settings.args)})
-    if settings.lora is not None or settings.adapter is not None:
-        net = _with_adapter(net, settings)
+    net = with_adapter(net, settings)
     for parameter in net.parameters():
         if parameter.requires_grad:  # An update is too small to change a bfloat16.
             parameter.data = parameter.data.float()
@@ -40,17 +40,26 @@ def load_model(settings: ModelSettings, device: torch.device) -> LanguageModel:
     net = net.to(device).eval()
     try:
         return LanguageModel(net, bfloat16=half, checkpointing=settings.gradient_checkpointing)
-    except RuntimeError as error:
+    except (UsageError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # One that needs pixels or sound may fail in any way.
         if half or all(weight.dtype == torch.float32 for weight in net.parameters()):
-            raise
+            name = net.name_or_path or net.config.model_type
+            raise UsageError(f"The forward pass of {name} fails on a few tokens of text: {error!r}") from error
         problem = f"should be bfloat16 where whole layers are trained beside frozen ones in half precision: {error}"
         raise SettingError(["model", "precision"], f"{{key}} {problem}") from None
 
 
 def auto_class_for(config: Any) -> Any:
+    """The first that has this architecture. transformers files Phi-4 with images as causal, and Mistral 4 as visual."""
+    causal = AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    visual = AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    seq2seq = AutoModelForSeq2SeqLM, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    choices = [visual, causal, seq2seq] if sees_images(config) else [causal, visual, seq2seq]
     if config.is_encoder_decoder:
-        return AutoModelForSeq2SeqLM
-    return AutoModelForImageTextToText if sees_images(config) else AutoModelForCausalLM
+        choices = [seq2seq]
+    own_code = getattr(config, "auto_map", ())
+    return next((auto for auto, known in choices if type(config) in known or auto.__name__ in own_code), choices[0][0])
 
 
 def choose_device(name: str) -> torch.device:
@@ -70,58 +79,8 @@ def copy_sharing_frozen(module: Module) -> Module:
     return copy.deepcopy(module, shared)
 
 
-def save_model(model: LanguageModel, tokenizer: Any, folder: Path) -> None:
-    """Writes what `from_pretrained` loads without rl4text. LoRA is merged in."""
-    (_merged(model.net) if model.has_adapter else model.net).save_pretrained(folder)
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
-
-
-def _merged(adapted: Any) -> Any:
-    """A copy on the CPU, in float32, where the adapter's small changes survive being added."""
-    on_cpu = {id(old): nn.Parameter(old.detach().to("cpu", torch.float32, copy=True)) for old in adapted.parameters()}
-    net = copy.deepcopy(adapted, on_cpu)
-    layers = [net.get_input_embeddings(), net.get_output_embeddings()]
-    if any(hasattr(layer, "get_base_layer") for layer in layers):  # Merging into one of a tied pair would change both.
-        head = layers[1].get_base_layer() if hasattr(layers[1], "get_base_layer") else layers[1]
-        head.weight = nn.Parameter(head.weight.detach().clone())
-        net.config.tie_word_embeddings = False
-    return net.merge_and_unload()
-
-
 def _has_bfloat16(device: torch.device) -> bool:
     """Without instructions for it, bfloat16 is several times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-
-
-def _with_adapter(net: Any, settings: ModelSettings) -> Any:
-    require("peft", "lora")
-    import peft
-
-    if settings.adapter is not None:
-        with explained("adapter", settings.adapter):
-            return peft.PeftModel.from_pretrained(net, settings.adapter, is_trainable=True)
-    defaults = {
-        "task_type": "SEQ_2_SEQ_LM" if net.config.is_encoder_decoder else "CAUSAL_LM",
-        "target_modules": "all-linear",
-        "fan_in_fan_out": any(type(module).__name__ == "Conv1D" for module in net.modules()),
-    }
-    check_lora(settings)
-    try:
-        return peft.get_peft_model(net, peft.LoraConfig(**{**defaults, **(settings.lora or {})}))
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"model.lora does not fit this model: {error}") from None
-
-
-def check_lora(settings: ModelSettings) -> None:
-    if settings.lora is None and settings.adapter is None:
-        return
-    require("peft", "lora")
-    import peft
-
-    known = [field.name for field in dataclasses.fields(peft.LoraConfig)]
-    for key in settings.lora or {}:
-        if key not in known:
-            raise SettingError(["model", "lora", key], f"unknown key {{key}}. {suggestion(key, known)}")

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.modeling_outputs import BaseModelOutput
 
 from rl4text.data.images import Pictured, followed_by
 from rl4text.errors import UsageError
@@ -21,24 +20,34 @@ from rl4text.models.inputs import Ids, distinct, image_inputs, pad
 
 Context = contextlib.AbstractContextManager[Any]
 
+_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+"""A config may ask for them in every pass. They take memory, and the router's loss fails with a KV cache."""
+
 
 class PlainModel(nn.Module):
     """The model's own forward pass over whole rows, which every shortcut must agree with. Dropout is always off."""
 
     def __init__(self, net: Any, *, bfloat16: bool = False, checkpointing: bool = False) -> None:
         super().__init__()
-        if net.get_output_embeddings() is None:
-            raise UsageError(f"{type(net).__name__} has no language-model head, so it cannot write text.")
         self.net, self.checkpointing = net, checkpointing
+        if net.get_output_embeddings() is None:
+            raise UsageError(f"{self.name} has no language-model head, so it cannot write text.")
         self.encoder_decoder: bool = net.config.is_encoder_decoder
         self.vocabulary_size, self.hidden_size = net.get_output_embeddings().weight.shape
         ids = [getattr(net.config, f"{kind}_token_id", None) for kind in ("image", "video")]
         self.image_ids: list[int] = [id for id in ids if id is not None and id < self.vocabulary_size]
         """Tokens that stand for pixels."""
+        configs = net.config, net.config.get_text_config()
+        self._unwanted = {key: False for key in _EXTRA_OUTPUTS if any(getattr(c, key, False) for c in configs)}
         self.autocasts, self.bare_head = bfloat16, False
         self.eval()
         with torch.no_grad(), self.autocast():
             self.bare_head = self._head_is_bare()
+
+    @property
+    def name(self) -> str:
+        """Of its class in transformers."""
+        return type(self.net.get_base_model() if self.has_adapter else self.net).__name__
 
     @property
     def device(self) -> torch.device:
@@ -98,7 +107,7 @@ class PlainModel(nn.Module):
             return (into_head(args[0]),)
 
         with self.net.get_output_embeddings().register_forward_pre_hook(intercept), self.autocast():
-            output = self.net(**inputs)
+            output = self.net(**inputs, **self._unwanted)
         return seen[0], output
 
     def encode(self, prompts: Sequence[Ids]) -> dict[str, Any]:
@@ -108,8 +117,8 @@ class PlainModel(nn.Module):
         different, index_B = distinct(prompts, self.device)
         ids, mask = pad(different, "right", self.device)
         with self.autocast():
-            states = self.net.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state
-        return {"encoder_outputs": BaseModelOutput(states.index_select(0, index_B)), "attention_mask": mask[index_B]}
+            encoded = self.net.get_encoder()(input_ids=ids, attention_mask=mask)
+        return {"encoder_outputs": encoded_rows(encoded, index_B), "attention_mask": mask[index_B]}
 
     def decoder_start(self, rows: int) -> Tensor:
         """What comes before the first token. BART has a BOS there too."""
@@ -140,6 +149,11 @@ class PlainModel(nn.Module):
         head = self.net.get_output_embeddings()
         large_NH = 1000 * torch.arange(2 * self.hidden_size).sin().view(2, -1).to(head.weight)
         return torch.equal(self.logits(large_NH), head(large_NH[None])[0].float())
+
+
+def encoded_rows(encoded: Any, rows: Tensor) -> Any:
+    """These rows of an encoder's output. It keeps its class, as a mixture of experts reads fields of its own."""
+    return type(encoded)(last_hidden_state=encoded.last_hidden_state.index_select(0, rows))
 
 
 def no_states(hidden_BTH: Tensor) -> Tensor:

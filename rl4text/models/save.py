@@ -1,0 +1,118 @@
+"""A trained model as folders that transformers and peft load without rl4text."""
+
+import copy
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import GenerationConfig, StopStringCriteria
+from transformers.utils import GENERATION_CONFIG_NAME
+
+from rl4text.models.adapters import first_factors, moves_base
+from rl4text.models.plain import PlainModel
+from rl4text.models.tokenizer import Vocabulary
+
+logger = logging.getLogger("rl4text")
+
+
+def save_model(model: PlainModel, tokenizer: Any, folder: Path, vocabulary: Vocabulary | None = None) -> None:
+    """Any adapter is merged in. `generate` then stops at the vocabulary's EOS ids and stop texts."""
+    net = _merged(model.net) if model.has_adapter else model.net
+    own, net.generation_config = net.generation_config, GenerationConfig()
+    try:
+        net.save_pretrained(folder)
+    finally:
+        net.generation_config = own
+    save_generation_config(own if vocabulary is None else _stopping(own, vocabulary, tokenizer), folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+
+
+def save_generation_config(config: GenerationConfig, folder: Path) -> None:
+    """Its `save_pretrained` refuses settings that published models have, such as a temperature without `do_sample`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config.to_json_file(folder / GENERATION_CONFIG_NAME, keys_to_pop=["compile_config"])
+
+
+def save_adapter(model: PlainModel, tokenizer: Any, folder: Path) -> None:
+    """The adapter that was trained, for the base as it was before training."""
+    net, name = model.net, model.net.active_adapter
+    own = net.peft_config[name]
+    config, weights = copy.deepcopy(own), net.state_dict()
+    if (base := config.base_model_name_or_path) and Path(base).exists():
+        config.base_model_name_or_path = str(Path(base).resolve())
+    # The base is W - B₀A₀, so for W itself the adapter is BA - B₀A₀, which is plain LoRA of twice the rank.
+    if factors := first_factors(net):
+        for layer, (first_A, first_B) in factors.items():
+            A, B = f"{layer}.lora_A.{name}.weight", f"{layer}.lora_B.{name}.weight"
+            weights[A], weights[B] = torch.cat([weights[A], first_A]), torch.cat([weights[B], -first_B], 1)
+        _double_rank(config)
+    _warn_of_changes_to_base(net, config)
+    net.peft_config[name] = config
+    try:
+        net.save_pretrained(folder, selected_adapters=[name], state_dict=weights)
+    finally:
+        net.peft_config[name] = own
+    if name != "default":  # peft gives any other a folder of its own.
+        for file in list((folder / name).iterdir()):
+            file.replace(folder / file.name)
+        (folder / name).rmdir()
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+
+
+def _stopping(config: GenerationConfig, vocabulary: Vocabulary, tokenizer: Any) -> GenerationConfig:
+    config = copy.deepcopy(config)
+    config.eos_token_id, config.stop_strings = sorted(vocabulary.eos_ids) or None, None
+    if vocabulary.stop:
+        try:
+            StopStringCriteria(tokenizer, list(vocabulary.stop))
+            config.stop_strings = list(vocabulary.stop)
+        except ValueError:
+            logger.warning("The model is saved without its stop texts: transformers cannot match them to its tokens.")
+    return config
+
+
+def _double_rank(config: Any) -> None:
+    """The scale stays, which is alpha over the rank, or under rsLoRA over its root."""
+    factor = math.sqrt(2) if config.use_rslora else 2
+    config.init_lora_weights, config.r, config.lora_alpha = True, 2 * config.r, factor * config.lora_alpha
+    config.rank_pattern = {layer: 2 * rank for layer, rank in (config.rank_pattern or {}).items()}
+    config.alpha_pattern = {layer: factor * alpha for layer, alpha in (config.alpha_pattern or {}).items()}
+
+
+def _warn_of_changes_to_base(net: Any, config: Any) -> None:
+    trained = [key for key, weight in net.named_parameters() if weight.requires_grad]
+    outside = [key for key in trained if net.active_adapter not in key.split(".")]
+    outside = [key for key in outside if getattr(config, "bias", "none") == "none" or not key.endswith("bias")]
+    if outside:
+        why = f"{outside[0]} was trained beside it"
+    elif moves_base(config) and config.init_lora_weights not in ("pissa", "olora"):  # peft repeats these as it loads.
+        why = f"peft cannot repeat what {config.init_lora_weights} took out of the base"
+    else:
+        return
+    logger.warning("The adapter alone does not give the trained model, as %s. Use the merged model.", why)
+
+
+def _merged(adapted: Any) -> Any:
+    """A copy on the CPU, in float32, where the adapter's small changes survive being added."""
+    on_cpu = {id(old): nn.Parameter(old.detach().to("cpu", torch.float32, copy=True)) for old in adapted.parameters()}
+    net = copy.deepcopy(adapted, on_cpu)
+    # Merging into one of two layers that share a weight would change both.
+    if getattr(net.active_peft_config, "layer_replication", None):
+        _untie(net)
+    elif any(hasattr(layer, "get_base_layer") for layer in (net.get_input_embeddings(), net.get_output_embeddings())):
+        _untie(net.get_output_embeddings())
+    net = net.merge_and_unload()
+    if net.get_input_embeddings().weight is not net.get_output_embeddings().weight:
+        net.config.tie_word_embeddings = net.config.get_text_config().tie_word_embeddings = False
+    return net
+
+
+def _untie(module: nn.Module) -> None:
+    for part in module.modules():
+        for name, weight in list(part.named_parameters(recurse=False)):
+            setattr(part, name, nn.Parameter(weight.detach().clone()))

@@ -1,0 +1,51 @@
+"""A few short rows, on which a shortcut must give what the plain pass gives."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl4text.models.cpu.fused import FusedStep
+from rl4text.models.decoding import CachedDecoding
+from rl4text.models.plain import PlainModel
+
+_PROMPTS, _TOKENS = [[5, 6, 7, 8], [9, 4], [9, 4]], [[4, 5, 6], [7, 8, 9], [6, 5, 4]]
+
+
+class Trial:
+    def __init__(self, model: PlainModel) -> None:
+        self.model = model
+        self.prompts = [[id % model.vocabulary_size for id in prompt] for prompt in _PROMPTS]
+        self.tokens_BT = torch.tensor(_TOKENS, device=model.device) % model.vocabulary_size
+        self.expected_BTH = PlainModel.hidden(model, self.prompts, self.tokens_BT).float()
+        self.cache: Any = None
+        """What `decoded` left."""
+
+    def problem_with(self, shortcut: Callable[[], Tensor]) -> str | None:
+        """Why it cannot be used, if so. It gives BH, the states that predict each row's last token."""
+        try:
+            return self._difference(shortcut(), self.expected_BTH[:, -1])
+        except NotImplementedError as error:
+            return str(error)
+        except Exception as error:  # A model that it does not fit may fail in any way.
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            return f"it raised {type(error).__name__}: {reason}"
+
+    def decoded(self, step: FusedStep | None = None) -> Tensor:
+        """A shortcut: a token at a time, with the KV cache."""
+        decoding = CachedDecoding(self.model, self.prompts, step=step)
+        for tokens_B in self.tokens_BT.T[:-1]:
+            decoding.advance(tokens_B)
+        self.cache = decoding.cache
+        return decoding.hidden_BH
+
+    def sees_ahead(self) -> bool:
+        """Whether a state depends on the tokens after it. The last two rows differ only in those."""
+        return self._difference(self.expected_BTH[-1, 0], self.expected_BTH[-2, 0]) is not None
+
+    def _difference(self, found: Tensor, expected: Tensor) -> str | None:
+        error, size = (found - expected).norm(), expected.norm()
+        if error <= size * (1e-4 if self.model.precise else 5e-2):
+            return None
+        return f"its hidden states differ from the plain pass's by {error / size:.2%}"
