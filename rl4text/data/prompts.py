@@ -6,17 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rl4text.data.chats import ChatEncoder, tokenize
+from rl4text.data.chats.encoder import ChatEncoder, Demonstration
+from rl4text.data.chats.text import tokenize
 from rl4text.data.fields import Filled, fields_of, with_fields
 from rl4text.data.images import Prepared, chat_with_images, named
 from rl4text.errors import UsageError
-from rl4text.types import Prompt, Sample
+from rl4text.types import Message, Prompt, Sample
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _SEAM_TOKENS = 4
 """An allowance for the tokens that split differently where a message meets the chat template."""
+_WINDOW = 4096
+"""A field of up to so many characters is tokenised whole, however little of it fits."""
 
 
 class EncodedPrompt(NamedTuple):
@@ -52,19 +55,23 @@ class PromptEncoder:
         self._overheads: dict[tuple[str, ...] | None, int] = {}
 
     def __call__(self, sample: Sample) -> EncodedPrompt:
-        if sample.images:
-            return self._with_images(sample)
-        [ids] = self.encode_whole([sample.prompt])
-        if self.max_length is None or len(ids) <= self.max_length:
-            return EncodedPrompt(ids, cut=False)
-        if isinstance(sample.prompt, str) and not isinstance(sample.prompt, Filled) and not self.chats.tools:
-            return EncodedPrompt(self._cut_tokens(sample.prompt, self.max_length), cut=True)
-        return EncodedPrompt(self._cut_fields(sample.prompt, self.max_length), cut=True)
+        images = Prepared.of(sample, self._processor) if sample.images else None
+        _, (ids, cut) = self._fitted(sample, images)
+        return EncodedPrompt(images.into(ids) if images else ids, cut)
+
+    def demonstration(self, sample: Sample, answer: Sequence[Message], *, apart: bool = False) -> Demonstration:
+        """The prompt, cut as ever, and all of an answer to it. An encoder-decoder model writes that `apart`."""
+        images = Prepared.of(sample, self._processor) if sample.images else None
+        prompt, (ids, _) = self._fitted(sample, images)
+        if isinstance(prompt, str) or not prompt or apart:
+            return self.chats.text_demonstration(ids, answer, apart=apart)
+        shown = self.chats.demonstration(prompt, answer)
+        return shown._replace(prompt_ids=images.into(shown.prompt_ids)) if images else shown
 
     def encode_whole(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         """The ids of each prompt, uncut. Many at once are faster."""
-        preamble = f"{self.chats.tool_description}\n\n" if self.chats.tools else ""
-        plain = iter(tokenize(self.tokenizer, [preamble + prompt for prompt in prompts if isinstance(prompt, str)]))
+        texts = [self._described(prompt) for prompt in prompts if isinstance(prompt, str)]
+        plain = map(self._without_doubles, tokenize(self.tokenizer, texts))
         chats = iter(self.chats([prompt for prompt in prompts if not isinstance(prompt, str)]))
         return [next(plain if isinstance(prompt, str) else chats) or [self._start_id()] for prompt in prompts]
 
@@ -88,20 +95,71 @@ class PromptEncoder:
         if self._load_processor is None:
             raise UsageError("A sample has images, and there is no processor to prepare them.")
         processor = self._load_processor()
-        if not self.chats.template:
-            self.chats = ChatEncoder(self.tokenizer, self.chats.options | {"chat_template": processor.chat_template})
+        if not self.chats.template.source:
+            options = self.chats.template.options | {"chat_template": processor.chat_template}
+            self.chats = ChatEncoder(self.tokenizer, options)
         return processor
 
-    def _with_images(self, sample: Sample) -> EncodedPrompt:
-        images, chat = Prepared.of(sample, self._processor), chat_with_images(sample)
-        [ids] = self.chats([chat])
-        if self.max_length is None or len(ids) + images.added_length <= self.max_length:
-            return EncodedPrompt(images.into(ids), cut=False)
-        bare = len(self.encode_whole([with_fields(chat, [""] * len(fields_of(chat)))])[0]) + images.added_length
-        if bare > self.max_length:
+    def _fitted(self, sample: Sample, images: Prepared | None) -> tuple[Prompt, EncodedPrompt]:
+        """The prompt with its fields cut, and its ids, in which an image is one placeholder."""
+        prompt = chat_with_images(sample) if images else sample.prompt
+        if self.max_length is not None and any(len(field) > _WINDOW for field in fields_of(prompt)):
+            prompt = self._kept_ends(prompt, self.max_length)
+        [ids], added = self.encode_whole([prompt]), images.added_length if images else 0
+        if self.max_length is None or len(ids) + added <= self.max_length:
+            return prompt, EncodedPrompt(ids, cut=False)
+        if isinstance(prompt, str) and not isinstance(prompt, Filled) and not self.chats.template.tools:
+            return prompt, EncodedPrompt(self._cut_tokens(ids, self.max_length), cut=True)
+        bare = len(self.encode_whole([with_fields(prompt, [""] * len(fields_of(prompt)))])[0]) + added
+        if bare > self.max_length and images:
             error = _no_room(f"The images of {named(sample)}, with the template, take", bare, self.max_length)
             raise UsageError(f"{error} Or make images smaller with model.processor_args.")
-        return EncodedPrompt(images.into(self._cut_fields(chat, self.max_length - images.added_length)), cut=True)
+        if bare > self.max_length:
+            fixed = "template and the tools' description take" if self.chats.template.tools else "template takes"
+            raise _no_room(f"With its fields and messages empty, the prompt's {fixed}", bare, self.max_length)
+        prompt = self._cut_fields(prompt, self.max_length - added)
+        return prompt, EncodedPrompt(self.encode_whole([prompt])[0], cut=True)
+
+    def _kept_ends(self, prompt: Any, limit: int) -> Any:
+        """The assistant's messages stay whole, as they may fit after all where a template drops their reasoning."""
+        if isinstance(prompt, list | tuple):
+            return [
+                message if message["role"] == "assistant" else self._kept_ends(message, limit) for message in prompt
+            ]
+        return with_fields(prompt, [self._kept_end(field, limit) for field in fields_of(prompt)])
+
+    def _kept_end(self, text: str, limit: int) -> str:
+        """Well over `limit` tokens from the end of `text` that a cut keeps, so that the rest is never tokenised."""
+        size = max(_WINDOW, 16 * limit)
+        while size < len(text):
+            end = self._bos_of(text) + text[-size:] if self.side == "left" else text[:size]
+            if len(tokenize(self.tokenizer, [end])[0]) > 2 * limit + _SEAM_TOKENS:
+                return end
+            size *= 2
+        return text
+
+    def _described(self, text: str) -> str:
+        if not self.chats.template.tools:
+            return text
+        bos = self._bos_of(text)
+        return f"{bos}{self.chats.template.tool_description}\n\n{text[len(bos) :]}"
+
+    def _bos_of(self, text: str) -> str:
+        bos = self.tokenizer.bos_token or ""
+        return bos if text.startswith(bos) else ""
+
+    @cached_property
+    def _added(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before a text, and after it."""
+        [ids], [own] = tokenize(self.tokenizer, ["x"]), tokenize(self.tokenizer, ["x"], add_special_tokens=False)
+        start = ids.index(own[0]) if own else len(ids)
+        return ids[:start], ids[start + len(own) :]
+
+    def _without_doubles(self, ids: list[int]) -> list[int]:
+        """Where a text spells the BOS or the EOS that the tokenizer adds, once is enough."""
+        before, after = self._added
+        ids = ids[len(before) :] if before and ids[: 2 * len(before)] == 2 * before else ids
+        return ids[: -len(after)] if after and ids[-2 * len(after) :] == 2 * after else ids
 
     def _overhead(self, roles: tuple[str, ...] | None) -> int:
         """The most tokens that are added to a plain prompt, or to a chat between `roles`."""
@@ -116,34 +174,28 @@ class PromptEncoder:
                 return token_id
         raise UsageError("A prompt is empty, and the tokenizer has no BOS or EOS token to start from.")
 
-    def _cut_tokens(self, text: str, limit: int) -> list[int]:
-        """Drops tokens of the text, and none that the tokenizer adds."""
-        encoded = self.tokenizer(text, return_special_tokens_mask=True, verbose=False)
-        ids = encoded["input_ids"]
-        own = [index for index, added in enumerate(encoded["special_tokens_mask"]) if not added]
+    def _cut_tokens(self, ids: list[int], limit: int) -> list[int]:
+        """Drops tokens of the text, and none that the tokenizer adds, nor a BOS that opens it."""
+        before, after = self._added
+        start, stop = len(before) or int(limit > 1 and ids[0] == self.tokenizer.bos_token_id), len(ids) - len(after)
         excess = len(ids) - limit
-        if excess > len(own):
-            raise _no_room("The tokenizer's special tokens take", len(ids) - len(own), limit)
-        dropped = set(own[:excess] if self.side == "left" else own[-excess:])
-        return [token for index, token in enumerate(ids) if index not in dropped]
+        if excess > stop - start:
+            raise _no_room("The tokenizer's special tokens take", start + len(after), limit)
+        return ids[:start] + ids[start + excess :] if self.side == "left" else ids[: stop - excess] + ids[stop:]
 
-    def _cut_fields(self, prompt: Prompt, limit: int) -> list[int]:
+    def _cut_fields(self, prompt: Prompt, limit: int) -> Prompt:
         """Deals tokens out to the fields in turn for as long as the whole fits, so that the longest lose most."""
         fields = fields_of(prompt)
         starts = [self._token_starts(field) for field in fields]
 
-        def encode(dealt: int) -> list[int]:
+        def cut(dealt: int) -> Prompt:
             shares = ((dealt + index) // len(fields) for index in range(len(fields)))
-            return self.encode_whole([with_fields(prompt, list(map(self._shorten, fields, starts, shares)))])[0]
+            return with_fields(prompt, list(map(self._shorten, fields, starts, shares)))
 
         longest = max(map(len, starts), default=0)
         deals = range(len(fields) * (min(longest, 2 * limit) if self.tokenizer.is_fast else longest) + 1)
         # Tokens merge across the edges of a field, so only encoding the whole tells its length.
-        n_fitting = bisect.bisect_right(deals, limit, key=lambda dealt: len(encode(dealt)))
-        if n_fitting == 0:
-            fixed = "template and the tools' description take" if self.chats.tools else "template takes"
-            raise _no_room(f"With its fields and messages empty, the prompt's {fixed}", len(encode(0)), limit)
-        return encode(n_fitting - 1)
+        return cut(bisect.bisect_right(deals, limit, key=lambda dealt: len(self.encode_whole([cut(dealt)])[0])) - 1)
 
     def _token_starts(self, text: str) -> Sequence[int]:
         """Where each token starts in `text`. A tokenizer that cannot say is cut by characters."""

@@ -15,7 +15,7 @@ from rl4text.data.overlong import fit
 from rl4text.data.prompts import PromptEncoder
 from rl4text.envs.spaces import spaces_for
 from rl4text.envs.tokenizer import is_for_encoder_decoder, open_tokenizer
-from rl4text.envs.tools import Toolbox, assistant_message
+from rl4text.envs.tools import Toolbox
 from rl4text.envs.transcript import Transcript, shortened
 from rl4text.envs.turns import PIXELS, Rules
 from rl4text.errors import UsageError
@@ -108,8 +108,9 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             chat_template_kwargs=kwargs,
             load_processor=functools.partial(processor_from, tokenizer, **processor_args or {}),
         )
-        self._toolbox.warn_if_unreadable(self._encoder.chats)
         self.samples = [sample if isinstance(sample, Sample) else Sample(sample) for sample in samples]
+        if self._converses:
+            self._adopt_template()
         self._encoded: dict[str, list[int]] = {}
         self.reward_function = load_reward(reward_function)
         self.reward_function._bind(self.vocabulary)
@@ -200,9 +201,10 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         """Records the turn that has ended, appends the answer to it if the episode goes on, and returns its reward."""
         transcript, chats, turn = self._transcript, self._encoder.chats, self._tokens
         text, plain = self._turn_text()
-        content, calls = self._toolbox.parse(self.tokenizer, text, turn, self._ids[: self._end - len(turn)].tolist())
-        apart = any(calls) and transcript.is_chat and chats.template_has_tools
-        transcript.add_turn(turn, text, plain, assistant_message(content.strip() if apart else text, calls))
+        before, written = self._ids[: self._end - len(turn)].tolist(), turn[:-1] if self._closed() else turn
+        parsed = chats.parser(text, written, before, begun=transcript.begun(chats), in_chat=transcript.is_chat)
+        calls = parsed.calls if self._toolbox.tools else []
+        transcript.add_turn(turn, text, plain, parsed.message())
         self._tokens = []
         last, reward, answers = len(transcript.texts) == self.max_turns, 0.0, []
 
@@ -212,13 +214,13 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             answers = [{"role": "user", "content": reply.content}] if reply.content or not last else []
         elif not last and self._end < self._limit:
             transcript.tool_calls += sum(call is not None for call in calls)
-            for answer in self._toolbox.answer(calls, self.tokenizer):
+            for answer in self._toolbox.answer(calls, chats.parser.advice(in_chat=transcript.is_chat)):
                 content = shortened(answer["content"], self.max_tool_output, chats, self.vocabulary)
                 answers.append({**answer, "content": content})
             answers = self._as_before(answers)
-        transcript.messages += answers
         if not last:
-            self._open_turn(transcript.bridge(turn, answers, chats, self.vocabulary) if answers else [])
+            self._open_turn(transcript.bridge(turn, answers, chats) if answers else [])
+        transcript.messages += answers
         return reward
 
     def _as_before(self, answer: Any) -> Any:
@@ -298,6 +300,15 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         if len(self._encoded) < len(self.samples):
             self._encoded[key] = ids
         return ids
+
+    def _adopt_template(self) -> None:
+        """Refuses a chat template that cannot work, and ends a turn where one that writes tool calls does."""
+        chats = self._encoder.chats
+        only_texts = self.samples and all(isinstance(s.prompt, str) and not s.images for s in self.samples)
+        if chats.template.source and not only_texts:
+            chats.check_turns()
+            if chats.template.tools and chats.template.writes_calls:
+                self.vocabulary = self.vocabulary.ending_on(chats.end_ids())
 
     def _warn_of_cuts(self) -> None:
         _, n_cut, n_checked = fit(self.samples, self._encoder, "truncate")

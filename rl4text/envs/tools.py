@@ -1,4 +1,4 @@
-"""Plain functions as tools: their schemas, the calls in a turn, and running those. No call ever raises."""
+"""Plain functions as tools: their schemas, and running the model's calls. No call ever raises."""
 
 import asyncio
 import contextlib
@@ -7,71 +7,20 @@ import functools
 import inspect
 import json
 import os
-import re
 import signal
 import threading
 import time
-import warnings
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from rl4text.data.chats import CALL_FORM, ChatEncoder, as_tool_call
+from rl4text.data.chats.calls import ToolCall
 from rl4text.errors import UsageError
 from rl4text.rewards.functions import name_of
 from rl4text.support.user_code import load_object, make_portable
 from rl4text.types import Message
-
-_OPEN = "<tool_call>"
-_CLOSE = re.compile(r"\s*(</tool_call>|\Z)")
-
-
-class ToolCall(NamedTuple):
-    name: str
-    arguments: dict[str, Any]
-
-
-class Parsed(NamedTuple):
-    content: str
-    """The turn's text without its calls."""
-    calls: list[ToolCall | None]
-    """None for one that is malformed."""
-
-
-def parse_tags(text: str) -> Parsed:
-    """Calls in the `<tool_call>` JSON form, after any reasoning. The turn's end may stand for the last closing tag."""
-    reasoning, closed, _ = text.partition("</think>")
-    content, calls = reasoning + closed if closed else "", []
-    position = len(content)
-    while (start := text.find(_OPEN, position)) >= 0:
-        call, end = _call_at(text, start + len(_OPEN))
-        content += text[position : start if call else end]
-        calls.append(call)
-        position = end
-    return Parsed(content + text[position:], calls)
-
-
-def _call_at(text: str, start: int) -> tuple[ToolCall | None, int]:
-    """The call after an opening tag, and where it ends. The JSON is read first, as its strings may hold tags."""
-    with contextlib.suppress(ValueError, RecursionError):
-        value, end = json.JSONDecoder(strict=False).raw_decode(text, len(text) - len(text[start:].lstrip()))
-        if closed := _CLOSE.match(text, end):
-            return _as_call(value), closed.end()
-    return None, start
-
-
-def _as_call(value: Any) -> ToolCall | None:
-    if not isinstance(value, Mapping) or not isinstance(value.get("name"), str):
-        return None
-    arguments = value.get("arguments", value.get("parameters"))
-    try:
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments  # As OpenAI's API has them.
-        json.dumps([value["name"], arguments], ensure_ascii=False).encode()  # JSON can spell a lone surrogate.
-    except (ValueError, RecursionError):
-        return None
-    return ToolCall(value["name"], arguments or {}) if isinstance(arguments, dict | None) else None
 
 
 class Tool:
@@ -155,44 +104,20 @@ class Toolbox:
         """A chat template's keyword arguments, with these tools among them."""
         return {**(template_kwargs or {}), **({"tools": self.schemas} if self.schemas else {})}
 
-    def warn_if_unreadable(self, chats: ChatEncoder) -> None:
-        """Of a template that asks for calls in a form of its own, where nothing says how to parse that."""
-        if self.tools and chats.template_has_tools and not (_has_own_form(chats.tokenizer) or _OPEN in chats.template):
-            warnings.warn(
-                f"The chat template does not ask for calls as {CALL_FORM}, and the tokenizer has no "
-                "response_template to parse another form by. Set one, or the model's calls will go unanswered.",
-                stacklevel=3,
-            )
-
-    def parse(self, tokenizer: Any, text: str, ids: Sequence[int], before: Sequence[int]) -> Parsed:
-        """The turn that has this `text` and these `ids`, and follows the ids `before`."""
-        if not self.tools:
-            return Parsed(text, [])
-        if not _has_own_form(tokenizer):
-            return parse_tags(text)
-        try:
-            message = tokenizer.parse_response(list(ids), prefix=list(before), tools=self.schemas)
-            found = message.get("tool_calls") or []
-            calls = [_as_call(call.get("function", call)) for call in (found if isinstance(found, list) else [found])]
-        except Exception:  # What a response template raises depends on the parsers that it names.
-            return Parsed(text, [None])
-        return Parsed(message.get("content") or "", calls)
-
-    def answer(self, calls: Sequence[ToolCall | None], tokenizer: Any) -> list[Message]:
+    def answer(self, calls: Sequence[ToolCall | None], advice: str) -> list[Message]:
         """A message for each call. None starts once a timeout has passed, so a turn waits for two at most."""
         messages: list[Message] = []
         deadline = time.monotonic() + self.timeout
         for call in calls:
             if call is None:
-                hint = "" if _has_own_form(tokenizer) else f" Write {CALL_FORM}"
-                messages.append({"role": "tool", "name": "error", "content": f"Error: malformed call.{hint}"})
+                messages.append({"role": "tool", "name": "error", "content": f"Error: malformed call.{advice}"})
                 continue
             try:
                 late = time.monotonic() >= deadline
                 content = "Error: not run, as earlier calls took too long." if late else self._run(call)
             except _Overdue:
                 content = f"Error: {call.name} timed out after {self.timeout:g} s."
-            messages.append({"role": "tool", "name": call.name, "content": content})
+            messages.append(call.result(content))
         return messages
 
     def _run(self, call: ToolCall) -> str:
@@ -209,15 +134,6 @@ class Toolbox:
             raise
         except BaseException as error:
             return f"Error: {call.name} raised {type(error).__name__}: {error}"
-
-
-def assistant_message(content: str, calls: Sequence[ToolCall | None]) -> Message:
-    listed = [as_tool_call(*call) for call in calls if call]
-    return {"role": "assistant", "content": content, **({"tool_calls": listed} if listed else {})}
-
-
-def _has_own_form(tokenizer: Any) -> bool:
-    return "tool_calls" in (getattr(tokenizer, "response_template", None) or {}).get("fields", {})
 
 
 def _as_text(result: Any) -> str:

@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 
-from rl4text.data.chats import ChatEncoder, as_tool_responses
+from rl4text.data.chats.encoder import ChatEncoder
+from rl4text.data.chats.template import text_of
 from rl4text.models.tokenizer import Vocabulary
 from rl4text.types import Message, Prompt
-
-_LONGEST_CLOSING = 8
-"""The most tokens of the template's that a turn may have written itself."""
 
 
 class Transcript:
@@ -27,25 +25,14 @@ class Transcript:
         self.plain_texts.append(plain_text)
         self.messages.append(message)
 
-    def bridge(
-        self, turn: Sequence[int], answers: Sequence[Message], chats: ChatEncoder, vocabulary: Vocabulary
-    ) -> list[int]:
-        """The ids that close a turn, show the answers to it, and open the next."""
-        if not self.is_chat:
-            by_tools = answers[0]["role"] == "tool"
-            return chats.as_text(f"\n{as_tool_responses(answers)}\n" if by_tools else answers[0]["content"])
-        ids = chats.after_turn(answers, [vocabulary.token(id) for id in vocabulary.eos_ids])
-        return ids[_already_written(turn, ids, vocabulary) :]
+    def begun(self, chats: ChatEncoder) -> str:
+        """What the prompt has already written of the turn under way."""
+        continued = self.is_chat and not self.texts and chats.template.continues(self.messages)
+        return text_of(self.messages[-1]) if continued else ""
 
-
-def _already_written(turn: Sequence[int], ids: Sequence[int], vocabulary: Vocabulary) -> int:
-    """How many of `ids` the turn ends with. None, if it ended on another EOS or stop text than the template's."""
-    written = vocabulary.decode(turn[-_LONGEST_CLOSING:])
-    for count in range(min(len(ids), _LONGEST_CLOSING), 0, -1):
-        closing = vocabulary.decode(ids[:count])
-        if written.endswith(closing.lstrip() or closing):
-            return count
-    return 0
+    def bridge(self, turn: Sequence[int], answers: Sequence[Message], chats: ChatEncoder) -> list[int]:
+        """The ids that close the last turn, show the answers to it, and open the next."""
+        return chats.after_turn(self.messages, turn, answers) if self.is_chat else chats.after_text_turn(answers)
 
 
 def shortened(text: str, limit: int, chats: ChatEncoder, vocabulary: Vocabulary) -> str:

@@ -15,6 +15,8 @@ class ModelSettings(Section):
     args: dict[str, Any] = {}
     tokenizer: Any = None
     chat_template: str | None = None
+    response_template: dict[str, Any] | None = None
+    """How tool calls and reasoning are parsed, in transformers' form."""
     eos_token: str | None = None
     processor_args: dict[str, Any] = {}
     critic: Literal["shared", "separate"] | None = None
@@ -50,6 +52,11 @@ class ModelSettings(Section):
         if self.lora is not None and self.adapter is not None:
             raise SettingError(["lora"], "{key} starts a new adapter, and model.adapter continues one. Give only one.")
         return self
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """Stock SB3 pickles these with a policy, and one that was stored earlier lacks the newer keys."""
+        defaults = {name: field.get_default() for name, field in type(self).model_fields.items()}
+        super().__setstate__({**state, "__dict__": defaults | state["__dict__"]})
 
 
 class Sampling(Section):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import importlib.util
 import json
 import logging
 import os
@@ -91,9 +92,16 @@ def load_tokenizer(settings: ModelSettings) -> Any:
         tokenizer = tokenizer_from(source, **args)
     else:
         source = source.tokenizer if is_processor(source) else source
-        tokenizer = copy.deepcopy(source) if settings.chat_template or settings.eos_token else source
+        overridden = settings.chat_template or settings.response_template or settings.eos_token
+        tokenizer = copy.deepcopy(source) if overridden else source
     if settings.chat_template is not None:
         tokenizer.chat_template = _chat_template(settings.chat_template)
+    if settings.response_template is not None:
+        try:
+            tokenizer.get_response_parser(settings.response_template, prefix="")
+        except (ValueError, TypeError) as error:
+            raise SettingError(["model", "response_template"], f"{{key}} is no response template: {error}") from None
+        tokenizer.response_template = settings.response_template
     if settings.eos_token is not None:
         if settings.eos_token not in tokenizer.get_vocab():
             raise UsageError(f"model.eos_token {settings.eos_token!r} is not one token of this tokenizer.")
@@ -188,6 +196,8 @@ def explained(what: str, name: object) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if "torchvision" in str(error).lower() and importlib.util.find_spec("torchvision") is None:
+            raise UsageError(f"The {what} of {name} needs torchvision. Run: pip install torchvision") from None
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(f"Cannot load the {what} {name}, as a folder or from the Hugging Face hub: {reason}") from None
 

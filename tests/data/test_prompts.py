@@ -1,17 +1,22 @@
 import copy
+import importlib.util
+import json
 import pickle
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import AutoTokenizer, ByT5Tokenizer
+from transformers import AutoTokenizer, ByT5Tokenizer, Qwen3VLConfig
 
+from rl4text.data.fields import Filled
 from rl4text.data.load import load_data
 from rl4text.data.overlong import fit
 from rl4text.data.prompts import PromptEncoder
 from rl4text.data.settings import DataSettings
 from rl4text.errors import UsageError
+from rl4text.models.tokenizer import processor_from
 from rl4text.types import Sample
+from tests import templates
 
 COUNT = "one two three four five six seven eight nine ten"
 
@@ -49,7 +54,9 @@ def sample_of(row, **settings):
     return pickle.loads(pickle.dumps(load_data(DataSettings(train=[row], **settings), 0).train[0]))
 
 
-@given(text=texts.filter(bool), limit=st.integers(2, 30), side=sides)
+@given(
+    text=texts.filter(lambda text: text and not text.rstrip().endswith("</s>")), limit=st.integers(2, 30), side=sides
+)
 def test_a_plain_prompt_is_cut_as_the_tokenizer_would_cut_it(gpt2, t5, text, limit, side):
     for tokenizer in (gpt2, t5):
         encoded = PromptEncoder(tokenizer, limit, side=side)(Sample(text))
@@ -61,6 +68,40 @@ def test_a_plain_prompt_is_cut_as_the_tokenizer_would_cut_it(gpt2, t5, text, lim
 def test_a_bos_token_survives_a_cut():
     tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2", add_bos_token=True)
     assert tokenizer.decode(PromptEncoder(tokenizer, 3)(Sample(COUNT)).ids) == "<|endoftext|> nine ten"
+
+
+@pytest.mark.parametrize("kind", templates.KINDS)
+def test_a_text_that_starts_with_bos_gets_no_second_one(kind):
+    tokenizer = templates.tokenizer("mistral", kind)
+    ids = tokenizer.encode(text := f"<s>[INST] {COUNT}", add_special_tokens=False)
+    assert PromptEncoder(tokenizer, None)(Sample(text)).ids == ids
+    assert PromptEncoder(tokenizer, 5)(Sample(text)).ids == ids[:1] + ids[-4:]
+    with_tools = PromptEncoder(tokenizer, None, chat_template_kwargs={"tools": [{"name": "f"}]})(Sample(text)).ids
+    assert (with_tools[0], with_tools.count(ids[0])) == (ids[0], 1)
+
+
+def test_a_text_that_ends_with_t5s_eos_gets_no_second_one(t5):
+    assert PromptEncoder(t5, None)(Sample("Hi</s>")).ids == t5.encode("Hi")
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("form", [str, chat, lambda text: Filled(("Q: ", " A:"), (text,))])
+def test_only_the_end_that_is_kept_of_a_huge_prompt_is_tokenised(smol, monkeypatch, side, form):
+    expected = PromptEncoder(smol, 48, side=side)(Sample(form(f"{COUNT} " * 20)))
+    sizes, encode = [], type(smol).__call__
+
+    def counting(self, texts, **options):
+        sizes.append(len("".join(texts)))
+        return encode(self, texts, **options)
+
+    monkeypatch.setattr(type(smol), "__call__", counting)
+    assert PromptEncoder(smol, 48, side=side)(Sample(form(f"{COUNT} " * 20_000))) == expected
+    assert sum(sizes) < 50_000
+
+
+def test_long_reasoning_that_the_template_drops_is_no_reason_to_cut():
+    tokenizer, messages = templates.tokenizer("qwen3"), chat("Hi", f"<think>{COUNT * 500}</think>Yes.", "Why?")
+    assert PromptEncoder(tokenizer, 99, side="right")(Sample(messages)) == (chat_ids(tokenizer, messages), False)
 
 
 @pytest.mark.parametrize("prompt", ["", []])
@@ -180,3 +221,13 @@ def test_prompts_that_are_surely_short_are_not_tokenised(gpt2):
     fit([Sample("Hi")] * 100 + [Sample(COUNT)], PromptEncoder(tokenizer, 16), "drop")
     assert COUNT in seen
     assert "Hi" not in seen
+
+
+@pytest.mark.skipif(importlib.util.find_spec("torchvision") is not None, reason="torchvision is installed")
+def test_a_processor_that_needs_torchvision_says_so(smol, tmp_path):
+    smol.save_pretrained(tmp_path)
+    classes = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen3VLProcessor"}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(classes))
+    Qwen3VLConfig().save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match=r"needs torchvision\. Run: pip install torchvision$"):
+        processor_from(tmp_path)

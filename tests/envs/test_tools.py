@@ -19,7 +19,8 @@ from hypothesis import strategies as st
 from transformers.utils import get_json_schema
 
 from rl4text import Reply, Sample, TextGenEnv, TextVecEnv, UsageError
-from rl4text.envs.tools import Toolbox, ToolCall, parse_tags
+from rl4text.data.chats.calls import ToolCall, parse_tags
+from rl4text.envs.tools import Toolbox
 from rl4text.envs.turns import Start
 from tests import tiny
 from tests.envs.talk import CHAT, add, call, make, play
@@ -32,7 +33,7 @@ values = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
     max_leaves=4,
 )
-calls = st.builds(ToolCall, texts, st.dictionaries(texts, values, max_size=2))
+calls = st.builds(ToolCall, texts, st.dictionaries(texts, values, max_size=2), st.none())
 
 
 def spelt(call, space="", indent=None):
@@ -42,12 +43,12 @@ def spelt(call, space="", indent=None):
 @given(st.lists(st.tuples(prose, calls), max_size=3), prose, st.sampled_from(["", "\n"]), st.sampled_from([None, 2]))
 def test_calls_among_prose_come_back_as_they_were_written(parts, last, space, indent):
     text = "".join(before + spelt(call, space, indent) for before, call in parts) + last
-    assert parse_tags(text) == ("".join(before for before, _ in parts) + last, [call for _, call in parts])
+    assert parse_tags(text) == ("".join(before for before, _ in parts) + last, [call for _, call in parts], "")
 
 
 @given(texts)
 def test_any_text_parses_and_no_opened_call_goes_unnoticed(text):
-    content, found = parse_tags(text)
+    content, found, _ = parse_tags(text)
     assert bool(found) == ("<tool_call>" in text)
     assert any(found) or content == text
 
@@ -184,7 +185,7 @@ def test_a_number_will_do_for_a_text():
 
 def test_a_call_that_is_only_thought_of_is_not_made():
     thought = f"<think>No <tool_call>, or {call(a=1, b=1)}?</think>"
-    assert parse_tags(thought + call(a=1, b=2)) == (thought, [ToolCall("add", {"a": 1, "b": 2})])
+    assert parse_tags(thought + call(a=1, b=2)) == (thought, [ToolCall("add", {"a": 1, "b": 2})], "")
 
 
 class Counting(TextGenEnv):
@@ -253,8 +254,8 @@ def test_a_response_template_decides_how_calls_are_parsed():
     assert episode.results == ["3", "Error: malformed call."]
 
 
-def test_a_form_that_nothing_can_parse_is_warned_of():
-    with pytest.warns(UserWarning, match="no response_template"):
+def test_a_template_that_shows_tools_but_no_calls_is_warned_of():
+    with pytest.warns(UserWarning, match="model.response_template"):
         make(tokenizer=tiny.byte_tokenizer("{{ tools }}" + tiny.CHATML), tools=[add])
 
 

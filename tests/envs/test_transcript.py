@@ -1,13 +1,10 @@
 """What stands between turns, when an episode ends, and what its rewards are told."""
 
-from pathlib import Path
-
 import pytest
-import trl
 
 from rl4text import Completion, Reply, Sample, TextGenEnv, UsageError
 from rl4text.rewards import load_reward
-from tests import tiny
+from tests import templates, tiny
 from tests.envs.talk import CHAT, add, call, make, play
 
 NEXT = "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
@@ -21,7 +18,7 @@ class Parrot(TextGenEnv):
 
 def published(name, **options):
     """A tokenizer with a real model's chat template."""
-    return tiny.byte_tokenizer((Path(trl.__file__).parent / f"chat_templates/{name}.jinja").read_text(), **options)
+    return tiny.byte_tokenizer((templates.FOLDER / f"{name}.jinja").read_text(), **options)
 
 
 def test_smollm2_has_its_tools_in_the_system_message_and_its_calls_in_the_content():
@@ -52,7 +49,6 @@ def test_a_template_with_tools_gives_the_episode_that_it_would_render():
     assert episode.prompt + episode.text + "\n" == rendered
 
 
-@pytest.mark.filterwarnings("ignore:The chat template does not ask")
 @pytest.mark.parametrize(
     ("name", "end", "between"),
     [

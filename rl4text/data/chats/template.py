@@ -1,0 +1,134 @@
+"""Messages as text, by a chat template, with tools also where the template knows none."""
+
+import contextlib
+import textwrap
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from rl4text.data.chats import calls
+from rl4text.data.chats.text import PROBE, TextEncoder
+from rl4text.errors import UsageError
+from rl4text.types import Message
+
+QUESTION: Message = {"role": "user", "content": "?"}
+NEW_TURN = {"add_generation_prompt": True, "continue_final_message": False}
+NO_TURN = {"add_generation_prompt": False, "continue_final_message": False}
+
+_CALL = calls.ToolCall("probe", {"x": PROBE}, "call00000")
+CALLING: Message = calls.Parsed("", [_CALL]).message()
+"""A trial turn, whose call ends with the probe."""
+RESULT = _CALL.result("rl4textResult")
+
+
+class Template:
+    """`options` are `apply_chat_template`'s keyword arguments, and may have `tools`."""
+
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
+        self.tokenizer = tokenizer
+        self.options = dict(options)
+        self.tools = options.get("tools") or []
+
+    @property
+    def source(self) -> str:
+        return str(self.options.get("chat_template") or self.tokenizer.chat_template or "")
+
+    @cached_property
+    def text(self) -> TextEncoder:
+        return TextEncoder(self.tokenizer, self.source)
+
+    def continues(self, chat: Sequence[Message]) -> bool:
+        """Whether the model goes on with the chat's last message. Either of transformers' two options decides that."""
+        if "continue_final_message" in self.options or "add_generation_prompt" in self.options:
+            return bool(self.options.get("continue_final_message"))
+        return bool(chat) and chat[-1].get("role") == "assistant" and not chat[-1].get("tool_calls")
+
+    def prompt(self, chat: Sequence[Message]) -> str:
+        """The chat up to where the model writes."""
+        continued = self.continues(chat)
+        return self.render(
+            chat, **{"add_generation_prompt": not continued, "continue_final_message": continued} | self.options
+        )
+
+    def render(self, chat: Sequence[Message], **options: Any) -> str:
+        if self.tools and not self.describes_tools:
+            chat = self._with_description([calls.with_calls_in_content(message) for message in chat])
+        if self.tools and not self.shows_results:
+            chat = calls.with_results_from_user(chat)
+        return self._apply(self._in_own_form(chat), **options)
+
+    def trial(self, chat: Sequence[Message], **options: Any) -> str:
+        """What the template itself makes of a chat: nothing, if it refuses it."""
+        return self._shows(self._in_own_form(chat), **options)
+
+    @cached_property
+    def schemas(self) -> list[dict[str, Any]]:
+        from transformers.utils import get_json_schema
+
+        return [get_json_schema(tool) if callable(tool) else tool for tool in self.tools]
+
+    @cached_property
+    def tool_description(self) -> str:
+        return calls.description(self.schemas)
+
+    @cached_property
+    def describes_tools(self) -> bool:
+        return self.trial([QUESTION]) != self.trial([QUESTION], tools=None)
+
+    @cached_property
+    def writes_calls(self) -> bool:
+        """Whether `render` shows a message's `tool_calls` in a form of the template's own."""
+        return (self.describes_tools or not self.tools) and PROBE in self.trial([QUESTION, CALLING], **NO_TURN)
+
+    @cached_property
+    def shows_results(self) -> bool:
+        return self.describes_tools and RESULT["content"] in self.trial([QUESTION, CALLING, RESULT])
+
+    @cached_property
+    def _has_system(self) -> bool:
+        return PROBE in self.trial([{"role": "system", "content": PROBE}, QUESTION])
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """As those of vision-language models do, which show nothing of a content that is a text."""
+        message = {"role": "user", "content": PROBE}
+        return PROBE not in self._shows([message]) and PROBE in self._shows([_in_parts(message)])
+
+    def _in_own_form(self, chat: Sequence[Message]) -> Sequence[Message]:
+        return [_in_parts(message) for message in chat] if self._wants_parts else chat
+
+    def _shows(self, chat: Sequence[Message], **options: Any) -> str:
+        with contextlib.suppress(UsageError):
+            return self._apply(chat, **NEW_TURN | options)
+        return ""
+
+    def _apply(self, chat: Sequence[Message], **options: Any) -> str:
+        if not self.source:
+            name = self.tokenizer.name_or_path or "the tokenizer"
+            raise UsageError(f"A prompt is a chat, but {name} has no chat template. Give one in model.chat_template.")
+        try:
+            return self.tokenizer.apply_chat_template(chat, **self.options | options | {"tokenize": False})
+        except Exception as error:  # A template is a program, and may raise anything.
+            roles = textwrap.shorten(", ".join(str(message.get("role")) for message in chat), 200)
+            reason = textwrap.shorten(str(error), 400)
+            raise UsageError(f"The chat template failed on a prompt with the roles {roles}: {reason}") from error
+
+    def _with_description(self, chat: list[Message]) -> list[Message]:
+        """In the system message, or before the first message where the template has none."""
+        first, description = chat[0], self.text.escape_texts(self.tool_description)
+        if first["role"] != "system" and self._has_system:
+            return [{"role": "system", "content": description}, *chat]
+        if not isinstance(own := first.get("content") or "", str):
+            return [{**first, "content": [{"type": "text", "text": f"{description}\n\n"}, *own]}, *chat[1:]]
+        parts = [own, description] if first["role"] == "system" else [description, own]
+        return [{**first, "content": "\n\n".join(parts)}, *chat[1:]]
+
+
+def _in_parts(message: Message) -> Message:
+    content = message.get("content")
+    return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content") or ""
+    return "".join(part.get("text") or "" for part in content) if isinstance(content, list | tuple) else str(content)
