@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 
 from rl4text.errors import UsageError, suggestion
-from rl4text.support import user_files
+from rl4text.support import copies, sources, user_files
 
 
 def load_object(spec: str, *, reread: bool = True) -> Any:
@@ -36,7 +36,7 @@ def load_object(spec: str, *, reread: bool = True) -> Any:
 def absolute_spec(spec: str, folder: Path | None = None) -> str:
     """`spec` with its file, if it names one, fixed relative to `folder` or else to the working directory."""
     where, _, name = spec.rpartition(":")
-    return f"{user_files.original((folder or Path()) / Path(where).expanduser())}:{name}" if _is_file(where) else spec
+    return f"{copies.original((folder or Path()) / Path(where).expanduser())}:{name}" if _is_file(where) else spec
 
 
 def make_portable(value: Any) -> bool:
@@ -82,7 +82,7 @@ def _is_file(where: str) -> bool:
 
 def _load_module(where: str, reread: bool) -> ModuleType:
     file = Path(where).expanduser() if _is_file(where) else None
-    if file and not (file.suffix == ".py" and user_files.exists(user_files.original(file))):
+    if file and not (file.suffix == ".py" and sources.exists(copies.original(file))):
         others = sorted(other.name for other in file.parent.glob("*.py"))
         hint = suggestion(file.name, others) if others else ""
         raise UsageError(f"There is no Python file {file.absolute()}. {hint}".rstrip())
@@ -95,7 +95,7 @@ def _load_module(where: str, reread: bool) -> ModuleType:
 
 
 def _users_traceback(error: BaseException) -> str:
-    ours = (__file__, user_files.__file__, importlib.__file__, ast.__file__, "<frozen importlib")
+    ours = (__file__, user_files.__file__, sources.__file__, importlib.__file__, ast.__file__, "<frozen importlib")
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours)]
     lines = [*traceback.format_list(frames), *traceback.format_exception_only(error)]
     return "".join(lines).replace(f"{user_files.__name__}.", "").rstrip()

@@ -1,6 +1,7 @@
 """A worker in a process of its own."""
 
 import contextlib
+import functools
 import math
 import os
 import selectors
@@ -155,7 +156,12 @@ class ProcessBackend:
     """Workers on this machine, where there is always room for another."""
 
     def __init__(self, n_workers: int, _settings: WorkerSettings) -> None:
-        self._n_workers, self._snapshot = n_workers, Snapshot()
+        self._n_workers = n_workers
+
+    @functools.cached_property
+    def _snapshot(self) -> Snapshot:
+        """Taken for the first worker, as a pool with none needs none."""
+        return Snapshot()
 
     def worker(self, number: int) -> ProcessWorker:
         return ProcessWorker(self._n_workers, sys.path, self._snapshot.for_order)

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from rl4text.support import user_files
+from rl4text.support.copies import COPIES, copy_of
 from rl4text.workers import side_files
 from rl4text.workers.jobs import Order, RawResult
 from rl4text.workers.process import ProcessWorker
@@ -38,7 +38,7 @@ class Relay:
         self._worker: ProcessWorker | None = None
         self._sources: Sources = {}
         self._copies = Path(tempfile.gettempdir(), f"rl4text-{uuid.uuid4().hex}").resolve()
-        os.environ[user_files.COPIES] = str(self._copies)
+        os.environ[COPIES] = str(self._copies)
 
     def ping(self) -> None:
         """Its answer shows that the actor has started."""
@@ -79,9 +79,9 @@ class Relay:
         folder = self._folder
         if folder is not None and not os.access(folder, os.X_OK):
             self._copies.mkdir(0o700, exist_ok=True)
-            folder = user_files.copy_of(folder)
+            folder = copy_of(folder)
             folder.mkdir(parents=True, exist_ok=True)
-        copies = [str(user_files.copy_of(Path(entry))) for entry in self._python_path]
+        copies = [str(copy_of(Path(entry))) for entry in self._python_path]
         # Ray has set OMP_NUM_THREADS to this actor's CPUs, and they are all for the one worker.
         python_path = list(dict.fromkeys([*sys.path, *copies, *self._python_path]))
         return ProcessWorker(1, python_path, lambda _: self._sources, folder)

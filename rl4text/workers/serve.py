@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from rl4text.support import user_files
 from rl4text.support.imports import keep_tensorflow_out
+from rl4text.support.sources import inherit
 from rl4text.workers import frames, jobs
 
 
@@ -30,7 +30,7 @@ def _results(
     services: dict[tuple[int, int], Any], key: int, slot: int, sources: bytes, builder: bytes, body: bytes
 ) -> Iterator[jobs.Result]:
     if sources:
-        user_files.inherit(pickle.loads(sources))
+        inherit(pickle.loads(sources))
     job = jobs.attempt(pickle.loads, body)
     if isinstance(job, jobs.Failure):
         return iter([(jobs.READY, job)])

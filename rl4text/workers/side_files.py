@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from rl4text.support import neighbours, user_files
+from rl4text.support import copies, neighbours
 
 _LARGEST_DATA = 10 * 2**20
 _MOST_DATA_FILES = 1000
@@ -24,7 +24,7 @@ class Files:
 
     def write_copies(self) -> None:
         for file, content in self.contents.items():
-            copy = user_files.copy_of(file)
+            copy = copies.copy_of(file)
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_bytes(content)
             if content.startswith((b"#!", b"\x7fELF")):

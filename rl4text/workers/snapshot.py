@@ -6,7 +6,7 @@ import sysconfig
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from rl4text.support import neighbours, user_files
+from rl4text.support import neighbours, sources
 from rl4text.workers.jobs import Order
 
 Sources = Mapping[Path, bytes]
@@ -18,14 +18,14 @@ _LONGEST_SPEC = 1024
 
 class Snapshot:
     def __init__(self) -> None:
-        self.by_path = user_files.sources()
+        self.by_path = sources.kept()
         """The files that are named as `file.py:name`, and their neighbours."""
         self._modules: set[str] = set()
         self._sources: Sources = self._newly_imported() | self.by_path
 
     def for_order(self, order: Order) -> Sources:
         """All the code so far. It is a new object only if there is a new file."""
-        by_path, imported = user_files.sources(), {}
+        by_path, imported = sources.kept(), {}
         if order.builder:
             named = set(_named_in(order.builder)) - self.by_path.keys() - by_path.keys()
             by_path, imported = neighbours.with_imports(named, neighbours.read) | by_path, self._newly_imported()
