@@ -54,7 +54,7 @@ def lists_sources(items: Sequence[Any]) -> bool:
 
     One source is enough beside names like "b.jsnol", which are then refused and not trained on.
     """
-    if all(map(_may_name_source, items)) and any(map(_names_source, items)):
+    if any(map(_names_source, items[:_SHORT_LIST])) and all(map(_may_name_source, items)):
         return True
     # A source with a key that we do not know holds settings, where a row holds a prompt.
     return len(items) <= _SHORT_LIST and all(map(_has_file, items)) and not any(map(_holds_prose, items))

@@ -21,6 +21,13 @@ MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**20, 50, 200_000
 _NO_BREAK = "\N{NO-BREAK SPACE}"
 _COLON = re.compile(r"\s*:.?")
 _HASHES = re.compile(r"\s*:\s+##")
+_REMEDIES = {
+    "character '\\t'": "Indent with spaces, not tabs.",
+    "character '`'": "Remove any Markdown fence, and put quotes round a text that begins with a backtick.",
+    "unknown escape character": "Put single quotes round a text that holds a backslash.",
+    "mapping values are not allowed": "Check the indentation, and put quotes round a text that holds a colon.",
+}
+"""By what the parser's own message says."""
 
 
 def read(path: Path) -> tuple[Any, dict[Key, int]]:
@@ -71,7 +78,9 @@ def _explaining(path: Path) -> Iterator[None]:
     except (YAMLError, ValueError, TypeError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = " ".join(filter(None, (getattr(error, name, None) for name in ("context", "problem")))) or error
-        raise UsageError(f"{path}{f':{mark.line + 1}' if mark else ''}: this is not valid YAML: {problem}") from None
+        place = f"{path}:{mark.line + 1}" if mark else path
+        remedy = next((f". {advice}" for sign, advice in _REMEDIES.items() if sign in str(problem)), "")
+        raise UsageError(f"{place}: this is not valid YAML: {problem}{remedy}") from None
 
 
 class _DatesAsText(SafeConstructor):

@@ -43,3 +43,17 @@ def test_a_value_that_yaml_takes_for_a_comment_is_warned_of(tmp_path, caplog):
 def test_a_template_that_yaml_takes_for_a_mapping_is_refused(tmp_path):
     with pytest.raises(UsageError, match=r"config\.yaml:2: data\.prompt begins with a brace"):
         read(tmp_path, "data:\n  prompt: {title}\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "remedy"),
+    [
+        ("run:\n\tseed: 1\n", "Indent with spaces"),
+        ("```yaml\nmodel: gpt2\n```\n", "Remove any Markdown fence"),
+        ('pattern: "\\d+"\n', "single quotes"),
+        ("prompt: Review: {title}\n", "a text that holds a colon"),
+    ],
+)
+def test_a_common_mistake_in_yaml_comes_with_its_remedy(text, remedy, tmp_path):
+    with pytest.raises(UsageError, match=f"not valid YAML: .*{remedy}"):
+        read(tmp_path, text)
