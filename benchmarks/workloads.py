@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -83,17 +84,17 @@ def grpo_long_prompts() -> Config:
 
 def grpo_of_lengths(lengths: Sequence[int]) -> Config:
     """No setting makes a model stop at a given token, so the sampler is made to."""
-    from rl4text.models.sample import Sampler, Turn
+    from rl4text.sampling.sampler import Request, Sampler, Turn
 
-    write = Sampler.__call__
+    write = Sampler.sample
 
-    def ending_on_time(sampler: Sampler, prompts: Any, budgets: Any, seeds: Any) -> list[Turn]:
-        turns = write(sampler, prompts, lengths, seeds)
+    def ending_on_time(sampler: Sampler, requests: Sequence[Request]) -> list[Turn]:
+        turns = write(sampler, [replace(one, max_tokens=n) for one, n in zip(requests, lengths, strict=True)])
         for turn in turns:
-            turn.tokens[-1] = min(sampler.vocabulary.eos_ids)
+            turn.tokens[-1] = min(requests[0].params.vocabulary.eos_ids)
         return turns
 
-    Sampler.__call__ = ending_on_time
+    Sampler.sample = ending_on_time
     return grpo_gsm8k() | {
         "env": {"n_envs": 16, "max_prompt_length": 512, "max_episode_length": 256},
         "sampling": {"min_new_tokens": 256},

@@ -9,12 +9,12 @@ from rl4text.support.imports import lazy_exports
 from rl4text.types import Completion, Reply, Sample, Score
 
 if TYPE_CHECKING:
-    from rl4text.algorithms.named import A2C, GRPO, NLPO, PPO
-    from rl4text.algorithms.policy import TextPolicy
-    from rl4text.algorithms.rollouts import Rollouts
     from rl4text.envs.text_gen import TextGenEnv
-    from rl4text.envs.vec import TextVecEnv
     from rl4text.experiment.runner import train
+    from rl4text.models.rollouts import Rollouts
+    from rl4text.sb3.named import A2C, GRPO, NLPO, PPO
+    from rl4text.sb3.policy import TextPolicy
+    from rl4text.sb3.vec_env import TextVecEnv
 
 __all__ = [
     "A2C",
@@ -38,11 +38,11 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     {
-        "algorithms.named": ["A2C", "GRPO", "NLPO", "PPO"],
-        "algorithms.policy": ["TextPolicy"],
-        "algorithms.rollouts": ["Rollouts"],
+        "sb3.named": ["A2C", "GRPO", "NLPO", "PPO"],
+        "sb3.policy": ["TextPolicy"],
+        "models.rollouts": ["Rollouts"],
         "envs.text_gen": ["TextGenEnv"],
-        "envs.vec": ["TextVecEnv"],
+        "sb3.vec_env": ["TextVecEnv"],
         "experiment.runner": ["train"],
     },
 )

@@ -2,8 +2,8 @@ import contextlib
 import io
 import sys
 
-from rl4text.algorithms import ranks
 from rl4text.cli import main
+from rl4text.training import ranks
 
 _SHARED_OUT = ("demo", "train", "eval")
 """Under torchrun, any other command runs on the first rank alone."""

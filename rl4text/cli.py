@@ -51,9 +51,9 @@ def evaluate(arguments: argparse.Namespace) -> Iterator[str]:
     source = ConfigSource(arguments.config, arguments.overrides)
     with source.locating_errors():
         plan = Plan(source.config)
-        from rl4text.experiment import session
+        from rl4text.experiment.evaluation import evaluate_model
 
-        yield json_line(session.evaluate(plan))
+        yield json_line(evaluate_model(plan))
 
 
 def score(arguments: argparse.Namespace) -> Iterator[str]:

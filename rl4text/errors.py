@@ -17,6 +17,10 @@ class RewardError(RunError):
     """A reward that cannot load, or that failed where a number was needed."""
 
 
+class Diverged(RunError):
+    """The weights give no distribution to sample from."""
+
+
 def suggestion(wrong: object, choices: Iterable[str]) -> str:
     """A sentence that names the choice nearest to `wrong`, or all of them where none is near."""
     choices = list(choices)

@@ -13,7 +13,7 @@ from pathlib import Path
 import rl4text
 import rl4text.compat.rl4lms
 import rl4text.rewards
-from rl4text.algorithms.recipes import RECIPES
+from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
 from rl4text.cli import make_parser
 from rl4text.experiment.config import Config
 from rl4text.rewards.builtin import BUILT_IN
@@ -45,6 +45,13 @@ def python_names():
             yield from (f"{path}.{member}" for member in (members(value) if inspect.isclass(value) else ()))
 
 
+def algorithm_classes():
+    """Their other methods are for the loop, and may change."""
+    for name in rl4text.algorithms.__all__:
+        for method in "compute_advantages", "compute_loss", "log":
+            yield f"rl4text.algorithms.{name}.{method}{signature(getattr(getattr(rl4text.algorithms, name), method))}"
+
+
 def built_in_rewards():
     for id, place in BUILT_IN.items():
         module, name = place.split(":")
@@ -54,6 +61,10 @@ def built_in_rewards():
 def keys(section, prefix=""):
     for name, field in section.model_fields.items():
         yield f"key {prefix}{name}"
+        if name == "algorithm":
+            names = (key for cls in ALGORITHMS.values() for key in cls.key_names())
+            yield from (f"key algorithm.{key}" for key in sorted(set(names)))
+            continue
         for inner in [field.annotation, *typing.get_args(field.annotation)]:
             if isinstance(inner, type) and issubclass(inner, Section):
                 yield from keys(inner, f"{prefix}{name}.")
@@ -67,8 +78,8 @@ def commands():
 
 
 def api():
-    algorithms = [f"algorithm {id}" for id in RECIPES]
-    return [*python_names(), *built_in_rewards(), *algorithms, *keys(Config), *commands()]
+    algorithms = [f"algorithm {id}" for id in ALGORITHMS]
+    return [*python_names(), *algorithm_classes(), *built_in_rewards(), *algorithms, *keys(Config), *commands()]
 
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():

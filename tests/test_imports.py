@@ -11,7 +11,20 @@ import rl4text.rewards
 from rl4text.support.imports import require
 
 PACKAGE = Path(rl4text.__file__).parent
-ORDER = ["support", "data", "workers", "models", "rewards", "envs", "algorithms", "compat", "experiment"]
+ORDER = [
+    "support",
+    "data",
+    "workers",
+    "models",
+    "sampling",
+    "rewards",
+    "envs",
+    "algorithms",
+    "training",
+    "sb3",
+    "compat",
+    "experiment",
+]
 
 
 def loaded_by(code):
@@ -42,7 +55,8 @@ def test_training_loads_no_tensorflow(tiny_folder, tmp_path):
 
 @pytest.mark.parametrize("package", ORDER)
 def test_a_package_imports_only_from_those_before_it(package):
-    nodes = [node for path in (PACKAGE / package).rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    paths = set((PACKAGE / package).rglob("*.py")) - {PACKAGE / "algorithms/policy.py"}  # A path for old pickles.
+    nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
     modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module}
     used = {module.split(".")[1] for module in modules if module.startswith("rl4text.")}
     assert used and used.isdisjoint(ORDER[ORDER.index(package) + 1 :])

@@ -110,8 +110,41 @@ def trainer(id="ppo", net=None, env=None, model_keys=None, sampling=None, **keys
 
 def gather(trainer):
     """An iteration's batch, before any update."""
-    _, callback = trainer._begin(1, None, False, "")
-    return trainer._gather(callback, 1)
+    from rl4text.sb3.vec_env import environments_of
+    from rl4text.training.collect import Collector
+    from rl4text.training.schedule import Position
+
+    loop = trainer.loop
+    return loop.sample(Collector(environments_of(trainer.env), loop.policy, loop.sampler), Position(0, 1, 1))
+
+
+def learn(trainer, batch, done=0, total=1):
+    """The rest of that iteration. Returns its metrics."""
+    from rl4text.training.schedule import Position
+
+    return trainer.loop.learn(batch, Position(done, total, 1 - done / total))
+
+
+def annotated(trainer, batch=None):
+    """The rows to learn from, with their advantages."""
+    return trainer.algorithm.annotate((batch or gather(trainer)).kept, trainer.loop.passes)
+
+
+def backward(trainer, rollouts, **keys):
+    """Gives the policy the gradient of one of several updates, and returns its statistics."""
+    from rl4text.training.passes import Passes
+    from rl4text.training.update import Update
+
+    algorithm, loop = trainer.algorithm.model_copy(update=keys), trainer.loop
+    algorithm.take_logged()
+    loop.policy.zero_grad()
+    passes = Passes(loop.policy, loop.passes.frozen, algorithm.micro_batch_size)
+    return Update(algorithm, passes).backward(rollouts.with_old_logp(rollouts.logp_BT))
+
+
+def logprobs(trainer, rollouts):
+    """Under the policy, by the update's pass."""
+    return trainer.loop.passes.logprobs(trainer.loop.policy, rollouts)
 
 
 def plain_logits(net, prompt, tokens):

@@ -1,22 +1,21 @@
 """How much better than expected each token turned out. B rows, T tokens."""
 
-from dataclasses import replace
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
-from rl4text.algorithms.recipes import Algorithm
-from rl4text.algorithms.rollouts import Rollouts
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def gae(rewards_BT: Tensor, values_BT: Tensor, mask_BT: Tensor, gamma: float, lam: float) -> Tensor:
     """Generalised advantage estimation. Places outside the mask are not steps, and are passed over."""
-    advantages_BT = torch.zeros_like(rewards_BT)
-    advantage_B = value_B = torch.zeros_like(rewards_BT[:, 0])
+    advantages_BT = rewards_BT.new_zeros(rewards_BT.shape)
+    advantage_B = value_B = rewards_BT.new_zeros(len(rewards_BT))
     for t in reversed(range(rewards_BT.shape[1])):
         surprise_B = rewards_BT[:, t] + gamma * value_B - values_BT[:, t]
-        advantage_B = torch.where(mask_BT[:, t], surprise_B + gamma * lam * advantage_B, advantage_B)
-        value_B = torch.where(mask_BT[:, t], values_BT[:, t], value_B)
+        advantage_B = (surprise_B + gamma * lam * advantage_B).where(mask_BT[:, t], advantage_B)
+        value_B = values_BT[:, t].where(mask_BT[:, t], value_B)
         advantages_BT[:, t] = advantage_B
     return advantages_BT * mask_BT
 
@@ -43,6 +42,12 @@ def group_std(rewards_B: Tensor, group_B: Tensor) -> Tensor:
     return (squares_B / (_group_size(group_B) - 1).clamp(min=1)).sqrt()
 
 
+def over_std(values_B: Tensor, rewards_B: Tensor, group_B: Tensor, epsilon: float) -> Tensor:
+    """The values over the spread of their group's rewards, and 0 where there is none."""
+    std_B = group_std(rewards_B, group_B)
+    return (values_B / (std_B + epsilon)).where(std_B > 0, 0)
+
+
 def varies(values_B: Tensor, group_B: Tensor) -> Tensor:
     """Whether each row's group holds two different values."""
     return _in_group(values_B, group_B, "amax") > _in_group(values_B, group_B, "amin")
@@ -53,27 +58,6 @@ def overlong_penalty(length_B: Tensor, limit: int, buffer: int) -> Tensor:
     return ((limit - buffer - length_B) / buffer).clamp(-1, 0)
 
 
-def estimate(rollouts: Rollouts, algorithm: Algorithm, kl_coef: float, max_episode_length: int) -> Rollouts:
-    """The rollouts with their advantages, and with a critic their returns."""
-    rewards_BT, mask_BT = rollouts.rewards_BT, rollouts.trained_BT
-    if rollouts.ref_logp_BT is not None and not algorithm.kl_in_loss:
-        rewards_BT = rewards_BT - kl_coef * (rollouts.logp_BT - rollouts.ref_logp_BT)
-    if rollouts.values_BT is not None:
-        advantages_BT = gae(rewards_BT, rollouts.values_BT, mask_BT, algorithm.gamma, algorithm.gae_lambda)
-        returns_BT = advantages_BT + rollouts.values_BT
-        advantages_BT = whiten(advantages_BT, mask_BT) if algorithm.normalize_advantage else advantages_BT
-        return replace(rollouts, advantages_BT=advantages_BT, returns_BT=returns_BT)
-
-    rewards_B, group_B = rewards_BT.double().sum(1), rollouts.group_B
-    if buffer := algorithm.overlong_tokens(max_episode_length):
-        rewards_B = rewards_B + overlong_penalty(rollouts.length_B, max_episode_length, buffer)
-    advantages_B = (leave_one_out if algorithm.id == "rloo" else minus_group_mean)(rewards_B, group_B)
-    if algorithm.scale_rewards != "none":
-        std_B = group_std(rewards_B, group_B if algorithm.scale_rewards == "group" else torch.zeros_like(group_B))
-        advantages_B = torch.where(std_B > 0, advantages_B / (std_B + algorithm.scale_epsilon), 0)
-    return replace(rollouts, advantages_BT=advantages_B.float()[:, None] * mask_BT)
-
-
 def _in_group(values_B: Tensor, group_B: Tensor, reduce: str) -> Tensor:
     """For each row, the reduction over its group."""
     groups, index_B = group_B.unique(return_inverse=True)
@@ -81,4 +65,4 @@ def _in_group(values_B: Tensor, group_B: Tensor, reduce: str) -> Tensor:
 
 
 def _group_size(group_B: Tensor) -> Tensor:
-    return _in_group(torch.ones_like(group_B), group_B, "sum")
+    return _in_group(group_B.new_ones(len(group_B)), group_B, "sum")

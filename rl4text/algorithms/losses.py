@@ -1,29 +1,24 @@
-"""The terms of the loss, each with a value a token. B rows, T tokens."""
+"""The terms of a loss, each with a value a token. B rows, T tokens."""
 
+from __future__ import annotations
+
+import math
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
-import torch
-from torch import Tensor
-
-
-def ratio(log_ratio_BT: Tensor, mask_BT: Tensor, level: Literal["token", "mean", "sum"]) -> Tensor:
-    """New probability over old: each token's own, or its sequence's (GSPO takes the mean, RLOO the sum)."""
-    if level == "token":
-        return log_ratio_BT.exp()
-    total_B1 = (log_ratio_BT * mask_BT).sum(1, keepdim=True)
-    return (total_B1 if level == "sum" else total_B1 / mask_BT.sum(1, keepdim=True)).exp().expand_as(mask_BT)
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def clipped_surrogate(
     ratio_BT: Tensor, advantages_BT: Tensor, low: float | None, high: float | None, dual: float | None
 ) -> tuple[Tensor, Tensor]:
     """PPO's loss, and where its clip took the gradient away. `dual` bounds the ratio under a negative advantage."""
-    bounded_BT = ratio_BT.clamp(0 if low is None else 1 - low, torch.inf if high is None else 1 + high)
+    bounded_BT = ratio_BT.clamp(0 if low is None else 1 - low, math.inf if high is None else 1 + high)
     plain_BT = -ratio_BT * advantages_BT
-    loss_BT = torch.maximum(plain_BT, -bounded_BT * advantages_BT)
+    loss_BT = plain_BT.maximum(-bounded_BT * advantages_BT)
     if dual is not None:
-        loss_BT = torch.where(advantages_BT < 0, torch.minimum(loss_BT, -dual * advantages_BT), loss_BT)
+        loss_BT = loss_BT.minimum(-dual * advantages_BT).where(advantages_BT < 0, loss_BT)
     return loss_BT, loss_BT != plain_BT
 
 
@@ -51,5 +46,5 @@ class Aggregation:
         return cls(how == "sequence", {"token": n_tokens, "sequence": n_rows, "constant": n_rows * limit}[how])
 
     def share(self, values_BT: Tensor, mask_BT: Tensor) -> Tensor:
-        totals_B = torch.where(mask_BT, values_BT, 0).sum(1)
+        totals_B = values_BT.where(mask_BT, 0).sum(1)
         return (totals_B / mask_BT.sum(1) if self.per_sequence else totals_B).sum() / self.denominator

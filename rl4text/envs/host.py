@@ -12,8 +12,11 @@ import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from rl4text.envs.text_gen import TextGenEnv
-from rl4text.envs.turns import Rules, Start, TurnResult, replay
+from rl4text.envs.turns import Rules, Task, TurnResult, replay
 from rl4text.errors import UsageError
+from rl4text.rewards.base import Progress
+from rl4text.rewards.progress import at_step
+from rl4text.support.seeds import derive_seed, seeded
 from rl4text.workers import pickling
 
 
@@ -37,37 +40,41 @@ class Host:
         self, env_fns: Sequence[Callable[[], gymnasium.Env]], histories: Sequence[History], n_workers: int, slot: int
     ) -> None:
         self.envs = {index: env_fns[index]() for index in range(slot, len(env_fns), n_workers)}
-        self.recipes: dict[int, bytes | None] = {}
+        self.pickled_rewards: dict[int, bytes | None] = {}
+        self._context: dict[int, tuple[int | None, Progress]] = {}
         for index, env in self.envs.items():
             if not isinstance(env.unwrapped, TextGenEnv):
                 raise UsageError(f"TextVecEnv holds TextGenEnv and its subclasses, not {type(env.unwrapped).__name__}.")
             for method, item in [*histories[index].settings.values(), *histories[index].episode]:
                 getattr(self, method)(item)
             reward = self._core(index).reward_function
-            if reward._has_per_token() or self.recipe(index) is None:
+            if reward._has_per_token() or self.pickled_reward(index) is None:
                 reward._load()  # Here no deadline runs.
 
-    def recipe(self, index: int) -> bytes | None:
+    def pickled_reward(self, index: int) -> bytes | None:
         """The environment's reward, pickled. None where `step` must score by itself."""
         core = self._core(index)
         if type(core).step is not TextGenEnv.step or not all(map(_ignores_rewards, _wrappers(self.envs[index]))):
             return None
         reward = core.reward_function
-        if id(reward) not in self.recipes:
-            self.recipes[id(reward)] = None
+        if id(reward) not in self.pickled_rewards:
+            self.pickled_rewards[id(reward)] = None
             with contextlib.suppress(pickling.PicklingError):  # It was built here, and here it stays.
-                self.recipes[id(reward)] = pickling.dumps(reward, reward.name)
-        return self.recipes[id(reward)]
+                self.pickled_rewards[id(reward)] = pickling.dumps(reward, reward.name)
+        return self.pickled_rewards[id(reward)]
 
     def rules(self, item: tuple[int, Sequence[int], Sequence[str]]) -> Rules:
         return self._core(item[0])._rules(*item[1:])
 
-    def start(self, item: tuple[int, Start]) -> list[int]:
-        return item[1].reset(self.envs[item[0]])
+    def start(self, item: tuple[int, Task, int | None, Progress]) -> list[int]:
+        index, task, seed, now = item
+        self._context[index] = seed, now
+        with self._in_episode(index):
+            return task.reset(self.envs[index])
 
     def play(self, item: tuple[int, Sequence[int]]) -> TurnResult:
         index, tokens = item
-        with self._scoring_later(index, raises_failures=False):
+        with self._in_episode(index), self._scoring_later(index, raises_failures=False):
             played = replay(self.envs[index].step, self._core(index)._completion, tokens)
         return played if played.info else replace(played, answers=dict(self._core(index)._answers))
 
@@ -102,11 +109,11 @@ class Host:
     def assign(self, item: tuple[int, str, Any]) -> None:
         index, name, value = item
         self.envs[index].set_wrapper_attr(name, value)
-        self.recipes.clear()
+        self.pickled_rewards.clear()
 
     def call(self, item: tuple[int, str, Sequence[Any], Mapping[str, Any]]) -> Any:
         index, name, args, kwargs = item
-        self.recipes.clear()  # The method may change the reward.
+        self.pickled_rewards.clear()  # The method may change the reward.
         return self.get((index, name))(*args, **kwargs)
 
     def close(self, index: int) -> None:
@@ -119,9 +126,17 @@ class Host:
         return self.envs[index].unwrapped
 
     @contextlib.contextmanager
+    def _in_episode(self, index: int) -> Iterator[None]:
+        """Tools, replies and rewards get random numbers that follow from the episode's seed, and the run's progress."""
+        seed, now = self._context[index]
+        self._context[index] = None if seed is None else derive_seed(seed, "next call", 0), now
+        with seeded(seed), at_step(now.step, now.max_steps):
+            yield
+
+    @contextlib.contextmanager
     def _scoring_later(self, index: int, *, raises_failures: bool = True) -> Iterator[None]:
         core = self._core(index)
-        core._scores_itself, core._raises_failures = self.recipe(index) is None, raises_failures
+        core._scores_itself, core._raises_failures = self.pickled_reward(index) is None, raises_failures
         try:
             yield
         finally:

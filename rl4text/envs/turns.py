@@ -8,6 +8,7 @@ import numpy as np
 
 from rl4text.data.images import Pictured
 from rl4text.types import Completion, Sample, Score
+from rl4text.workers.jobs import Failure
 
 PIXELS = "_pixels"
 """Where `reset`'s info has what the processor made of the prompt's images."""
@@ -21,7 +22,7 @@ class Rules:
 
 
 @dataclass(frozen=True)
-class Start:
+class Task:
     """All that decides how an episode begins. Without a sample, the environment draws its own from the seed."""
 
     seed: int
@@ -47,7 +48,7 @@ class TurnResult:
     """What tools and `reply` have said, by turn, for a worker that has to play the episode again."""
 
 
-class Stage(Protocol):
+class Environments(Protocol):
     """Where a trainer's episodes are played and scored."""
 
     n_envs: int
@@ -55,11 +56,14 @@ class Stage(Protocol):
     def rules(self, eos_ids: Iterable[int], stop: Iterable[str]) -> Rules:
         """Has the environments end turns on these too, and returns the rules that result."""
 
-    def start(self, starts: Sequence[Start]) -> list[list[int]]:
-        """Resets the first so many environments, and returns their prompts' ids."""
+    def start(self, tasks: Sequence[Task], seeds: Sequence[int] = ()) -> list[list[int] | Failure]:
+        """Resets the first so many environments, and returns their prompts' ids.
 
-    def play(self, turns: Mapping[int, Sequence[int]]) -> list[TurnResult]:
-        """Plays a turn in each of these environments."""
+        `seeds`, one for each environment, are for the global random generators of users' code in these episodes.
+        """
+
+    def play(self, turns: Mapping[int, Sequence[int]]) -> list[TurnResult | Failure]:
+        """Plays a turn in each of these environments. One that fails has lost its episode."""
 
     def score(
         self, envs: Sequence[int], completions: Sequence[Completion], groups: Sequence[Hashable] | None

@@ -6,7 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rl4text.algorithms.recipes import Algorithm
+from rl4text.algorithms.base import Algorithm
+from rl4text.algorithms.ppo import PPOAlgorithm
+from rl4text.algorithms.registry import load_algorithm
 from rl4text.data.settings import DataSettings
 from rl4text.models.settings import EvalSampling, ModelSettings, Sampling
 from rl4text.rewards.mixture import RewardSettings
@@ -15,6 +17,7 @@ from rl4text.support.settings import Count, Number, Positive, Section, SettingEr
 from rl4text.types import Sample
 from rl4text.workers.settings import WorkerSettings
 
+_MOST_ENVS = 1_000_000
 _MOST_ROWS_SAVED, _MOST_CHARACTERS_SAVED = 2000, 100_000
 
 
@@ -22,7 +25,7 @@ class EnvSettings(WorkerSettings):
     id: Any = None
     """A subclass of `TextGenEnv`, or `file.py:Class`."""
     args: dict[str, Any] = {}
-    n_envs: Count = 16
+    n_envs: Annotated[Count, Field(le=_MOST_ENVS)] = 16
     n_workers: Whole | None = None
     max_prompt_length: Count = 128
     max_episode_length: Count = 32
@@ -90,7 +93,7 @@ class Config(Section):
     rewards: Annotated[list[RewardSettings], BeforeValidator(listed)] = []
     env: EnvSettings = EnvSettings()
     sampling: Sampling = Sampling()
-    algorithm: Algorithm = Algorithm()
+    algorithm: Annotated[Algorithm, BeforeValidator(load_algorithm)] = PPOAlgorithm()
     metrics: Annotated[list[RewardSettings], BeforeValidator(listed)] = []
     eval: EvalSettings = EvalSettings()
     run: RunSettings = RunSettings()
@@ -108,13 +111,15 @@ class Config(Section):
         algorithm, own_env = self.algorithm, self.env.id is not None
         if self.data.train is None and self.data.eval is None and not own_env:
             raise SettingError(["data", "train"], "{key} is required, unless env.id makes its own samples.")
-        if not self.rewards and algorithm.id != "sft" and not own_env:
+        if not self.rewards and algorithm.is_sampled and not own_env:
             raise SettingError(["rewards"], "{key} is required: a list of at least one.")
         if self.model.critic is not None and not algorithm.has_critic:
-            raise SettingError(["model", "critic"], f"{{key}} does not apply to {algorithm.id}, which has no critic.")
+            raise SettingError(
+                ["model", "critic"], f"{{key}} does not apply to {algorithm.display_name}, which has no critic."
+            )
         if self.run.epochs is not None and self.data.train is None:
             raise SettingError(["run", "epochs"], "{key} counts passes over data.train, which is not given.")
-        if algorithm.has_groups and self.sampling.temperature == 0:
+        if algorithm.rows_per_prompt > 1 and self.sampling.temperature == 0:
             raise SettingError(["sampling", "temperature"], "{key} 0 makes a group's completions all the same.")
         if self.eval_sampling.stop != self.sampling.stop:
             raise SettingError(["eval", "sampling", "stop"], "{key} cannot differ from sampling.stop.")
@@ -127,13 +132,13 @@ class Config(Section):
 
     def resolved(self) -> dict[str, Any]:
         """A tree with every default filled in, which parses to this config again. Objects are there by name only."""
-        tree = dict(self) | {"algorithm": self.algorithm.applicable()}
+        tree = dict(self) | {"algorithm": self.algorithm.as_keys()}
         tree["eval"] = dict(self.eval) | {"sampling": self.eval.sampling.model_dump(exclude_unset=True)}
         tree["data"] = {
             key: f"<{len(value)} rows from Python>" if key in ("train", "eval") and _in_memory(value) else value
             for key, value in self.data
         }
-        return _plain(tree)
+        return plain(tree)
 
 
 def _in_memory(data: Any) -> bool:
@@ -147,15 +152,16 @@ def _in_memory(data: Any) -> bool:
     return hasattr(data, "column_names")
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """As YAML holds it."""
     if isinstance(value, Section):
         defaults = type(value).model_fields
         keys = {key: item for key, item in value if item is not None or defaults[key].default is not None}
-        return _plain(keys | ({"args": without_literal_secrets(keys["args"])} if "args" in keys else {}))
+        return plain(keys | ({"args": without_literal_secrets(keys["args"])} if "args" in keys else {}))
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if value is None or type(value) in (str, int, float, bool):
         return value
     if isinstance(value, PurePath | str):

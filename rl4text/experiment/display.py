@@ -10,14 +10,15 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from rl4text.algorithms import ranks
+from rl4text.training import ranks
 
 _SHOWN = {"reward": "reward/mean", "KL": "kl", "loss": "loss", "held-out": "eval/reward"}
 
 
 @ranks.first_only
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    with contextlib.suppress(OSError):  # A terminal that has closed is no reason to lose a save.
+        print(message, file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

@@ -5,16 +5,18 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
-from rl4text.algorithms import ranks
-from rl4text.envs.stage import WorkerStage
+from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.text_gen import has_replies
-from rl4text.envs.turns import Start
+from rl4text.envs.turns import Task
 from rl4text.errors import RewardError, printable
 from rl4text.experiment.folder import RunFolder
 from rl4text.experiment.plan import Plan
+from rl4text.rewards.progress import at_step
 from rl4text.rewards.scoring import Scorer, explain
 from rl4text.support.storage import json_line
+from rl4text.training import ranks
 from rl4text.types import Completion, Sample
+from rl4text.workers.jobs import Failure
 
 
 def describe(plan: Plan, *, resume: bool) -> Iterator[str]:
@@ -26,18 +28,23 @@ def describe(plan: Plan, *, resume: bool) -> Iterator[str]:
     if plan.config.run.output is not None:
         RunFolder(Path(plan.config.run.output)).check_free(resume=resume)
     settings = plan.config.env
-    with contextlib.closing(
-        WorkerStage(plan.env_fns()[:1], 0 if settings.n_workers == 0 else 1, settings.timeout)
-    ) as stage:
+    with (
+        contextlib.closing(
+            PooledEnvironments(plan.env_fns()[:1], 0 if settings.n_workers == 0 else 1, settings.timeout)
+        ) as envs,
+        at_step(0, plan.iterations),
+    ):
         sample = next((sample for sample in plan.train if sample.references), plan.train[0] if plan.train else None)
-        (ids,) = stage.start([Start(plan.config.run.seed, sample, plan.encoder(sample).ids if sample else None)])
-        sample = sample or stage.ask("get", [(0, "sample")])[0]
+        (ids,) = envs.start([Task(plan.config.run.seed, sample, plan.encoder(sample).ids if sample else None)])
+        if isinstance(ids, Failure):
+            raise ids.kind(f"The environment failed: {ids.message}")
+        sample = sample or envs.ask("get", [(0, "sample")])[0]
         yield from _data(plan)
         yield f"\nA prompt as the model sees it ({len(ids)} tokens), between the lines:\n---"
         yield printable(plan.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
         yield "---\n"
         if plan.config.rewards:
-            yield _trial(plan, sample, Scorer(stage.pool, plan.reward, settings.timeout))
+            yield _trial(plan, sample, Scorer(envs.pool, plan.reward, settings.timeout))
         yield from _sizes(plan)
 
 
@@ -64,17 +71,16 @@ def _trial(plan: Plan, sample: Sample, scorer: Scorer) -> str:
 
 def _sizes(plan: Plan) -> Iterator[str]:
     algorithm, env = plan.config.algorithm, plan.config.env
-    rows = algorithm.rows_in_minibatch(env.n_envs)
+    rows, n_prompts = algorithm.rows_in_minibatch(env.n_envs), env.n_envs // algorithm.rows_per_prompt
     updates = algorithm.n_epochs * math.ceil(env.n_envs / rows)
     yield (
-        f"An iteration of {algorithm.id}: {env.n_envs // algorithm.group_size} prompts x {algorithm.group_size} "
+        f"An iteration of {algorithm.display_name}: {n_prompts} prompts x {algorithm.rows_per_prompt} "
         f"= {env.n_envs} completions of up to {env.max_episode_length} tokens."
     )
     if (n_ranks := ranks.place().size) > 1:
-        n_prompts = env.n_envs // algorithm.group_size
         idle = f", so {n_ranks - n_prompts} will sample nothing" if n_ranks > n_prompts else ""
         yield f"Ranks: {n_ranks}, each with up to {math.ceil(n_prompts / n_ranks)} of the prompts{idle}."
     micro = f"{algorithm.micro_batch_size} completions" if algorithm.micro_batch_size else "a bounded number of tokens"
     yield f"Updates an iteration: {updates}, on minibatches of {rows} completions, in micro-batches of {micro}."
-    epochs = plan.iterations * env.n_envs / algorithm.group_size / len(plan.train) if plan.train else None
+    epochs = plan.iterations * env.n_envs / algorithm.rows_per_prompt / len(plan.train) if plan.train else None
     yield f"Iterations: {plan.iterations}" + (f", which is {epochs:.3g} passes over the data." if epochs else ".")

@@ -6,35 +6,25 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
-from rl4text.algorithms import ranks
-from rl4text.errors import UsageError
+from rl4text.errors import RunError, UsageError
 from rl4text.experiment import yaml_file
 from rl4text.support import storage
-from rl4text.support.settings import Key, SettingError
+from rl4text.support.settings import SettingError
+from rl4text.training import ranks
 
 if TYPE_CHECKING:
-    from rl4text.algorithms.rollouts import Rollouts
+    from rl4text.models.rollouts import Rollouts
 
+_METRICS, _PENDING, _ORIGIN = "metrics.jsonl", ".pending.jsonl", "origin.json"
 _OURS = ("config.yaml", "metrics.jsonl", "rollouts", "evaluations", "checkpoints", "model", "adapter")
 _BY_STEP = {"rollouts": ".jsonl", "evaluations": ".jsonl", "checkpoints": ""}
 _LEFTOVER = re.compile(r"\.(\d+(\.jsonl)?|model|adapter|config\.yaml|metrics\.jsonl)\.(partial|removed)")
-
-_MAY_CHANGE = {
-    "run": "iterations epochs output eval_every save_every dump_rollouts max_failure_rate tensorboard callbacks",
-    "env": "n_workers timeout tool_timeout backend address cpus_per_worker gpus_per_worker runtime_env dispatch_size",
-    "model": "device gradient_checkpointing",
-    "algorithm": "micro_batch_size",
-    "sampling": "max_batch",
-    "rewards": "timeout concurrency",
-    "data": "train",  # The samples are compared instead, so their file may move.
-}
-"""On resume, by section. `metrics` may change too."""
 
 
 class RunFolder:
@@ -42,8 +32,8 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._metrics = path / "metrics.jsonl"
-        self._best: tuple[float, int] | None = None
+        self.eval_rewards: dict[int, float] = {}
+        """By step."""
 
     @classmethod
     @contextlib.contextmanager
@@ -75,68 +65,92 @@ class RunFolder:
         if self.last_saved is None and (self.path / "model").exists():
             raise UsageError(f"{self.path} has a trained model, but its checkpoints are gone, so it cannot be resumed.")
 
-    @ranks.first_only
-    def check_config(self, config: Mapping[str, Any]) -> None:
-        """Refuses a config that differs from the folder's in a way that would spoil the run."""
-        if (self.path / "config.yaml").exists():
-            saved, _ = yaml_file.read(self.path / "config.yaml")
-            for key, before, now in differences(saved if isinstance(saved, dict) else {}, config):
-                names = [part for part in key if isinstance(part, str)]
-                if names[0] != "metrics" and (names[1:] or [""])[0] not in _MAY_CHANGE.get(names[0], "").split():
-                    problem = f"was {before!r} in the run at {self.path}, and cannot become {now!r} on resume."
-                    raise SettingError(key, f"{{key}} {problem} To start anew, choose another run.output.")
+    def saved_config(self) -> dict[str, Any] | None:
+        if not (self.path / "config.yaml").exists():
+            return None
+        saved, _ = yaml_file.read(self.path / "config.yaml")
+        return saved if isinstance(saved, dict) else {}
+
+    def origin(self) -> dict[str, Any]:
+        """How the run began. One that has checkpoints and no such record was begun by version 0.1.0."""
+        return next(iter(self._read_lines(_ORIGIN)), {"split_by_row": bool(self.saved_steps), "code": {}})
+
+    def write_origin(self, origin: Mapping[str, Any]) -> None:
+        self._write_lines(_ORIGIN, [origin])
 
     @ranks.first_only
+    def write(self, name: str, fill: Callable[[Path], object]) -> None:
+        """A file or a folder, whole or not at all. `fill` writes it at the path that it is given."""
+        with _explaining(self.path / name), storage.replacing(self.path / name) as scratch:
+            fill(scratch)
+
     def write_config(self, config: Mapping[str, Any]) -> None:
-        with storage.replacing(self.path / "config.yaml") as scratch:
-            scratch.write_text(yaml_file.dump(config), encoding="utf-8")
+        self.write("config.yaml", lambda file: file.write_text(yaml_file.dump(config), encoding="utf-8"))
+
+    def dump(self, kind: str, step: int, rollouts: "Rollouts") -> None:
+        self._write_lines(f"{kind}/{step}.jsonl", _rows(rollouts, step))
 
     @ranks.first_only
-    def record(self, metrics: Mapping[str, Any]) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
-            file.write(storage.json_line(metrics) + "\n")
+    def append(self, name: str, line: Mapping[str, Any]) -> None:
+        with _explaining(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
+            file.write(storage.json_line(line) + "\n")
             file.flush()
             os.fsync(file.fileno())
-        self._note_best(metrics)
+
+    @ranks.first_only
+    def record(self, metrics: Mapping[str, Any], *, pending: bool = False) -> None:
+        """A `pending` line waits beside the others for `complete`, so that `metrics.jsonl` need only grow."""
+        if pending:
+            self._write_lines(_PENDING, [metrics])
+        else:
+            self.append(_METRICS, metrics)
+            self._note_evaluation(metrics)
+
+    @ranks.first_only
+    def complete(self, figures: Mapping[str, Any]) -> None:
+        """Adds to the last step's metrics."""
+        if pending := self._read_lines(_PENDING):
+            self.record(pending[0] | dict(figures))
+            storage.remove(self.path / _PENDING)
+        elif figures:
+            *earlier, last = self.history()
+            self._rewrite([*earlier, last | dict(figures)])
 
     def history(self) -> list[dict[str, Any]]:
-        """The metrics so far. A kill may have left half a line after the last newline."""
-        lines = self._metrics.read_bytes().split(b"\n")[:-1] if self._metrics.exists() else []
-        try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
-            raise UsageError(f"{self._metrics} is damaged: {error}") from None
-
-    @ranks.first_only
-    def amend(self, figures: Mapping[str, Any]) -> None:
-        """Adds to the last step's metrics."""
-        *earlier, last = self.history()
-        self._rewrite([*earlier, last | dict(figures)])
-
-    @ranks.first_only
-    def dump(self, kind: str, step: int, rollouts: "Rollouts") -> None:
-        with storage.replacing(self.path / kind / f"{step}.jsonl") as scratch:
-            scratch.write_text(
-                "".join(storage.json_line(row) + "\n" for row in _rows(rollouts, step)), encoding="utf-8"
-            )
+        """The metrics so far, with any line that is pending."""
+        lines = self._read_lines(_METRICS)
+        return lines + [line for line in self._read_lines(_PENDING) if not lines or line["step"] > lines[-1]["step"]]
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / str(step)
 
     @property
+    def saved_steps(self) -> list[int]:
+        return sorted(self._steps("checkpoints"))
+
+    @property
     def last_saved(self) -> int | None:
-        return max(self._steps("checkpoints"), default=None)
+        return max(self.saved_steps, default=None)
 
     @property
     def best_step(self) -> int | None:
         """The first with the highest `eval/reward` since training began."""
-        return None if self._best is None else self._best[1]
+        return max(filter(None, self.eval_rewards), key=self.eval_rewards.__getitem__, default=None)
 
     @ranks.first_only
-    def prune(self) -> None:
-        """Keeps the last checkpoint and the best."""
-        for step in self._steps("checkpoints").keys() - {self.last_saved, self.best_step}:
+    def prune(self, is_regular: Callable[[int], bool]) -> None:
+        """Keeps the best checkpoint, the last, and one before it: if possible a regular one, and not a stop's."""
+        earlier = self.saved_steps[:-1]
+        spare = max(earlier, key=lambda step: (is_regular(step), step), default=None)
+        for step in set(earlier) - {spare, self.best_step}:
             storage.remove(self.checkpoint(step))
+
+    def set_aside(self, step: int) -> Path:
+        """Moves a checkpoint that cannot be resumed out of the way, and returns its new place."""
+        place = self.path / "unusable" / str(step)
+        storage.remove(place)
+        place.parent.mkdir(exist_ok=True)
+        return self.checkpoint(step).rename(place)
 
     @ranks.first_only
     def cut_back(self, step: int | None) -> None:
@@ -152,18 +166,30 @@ class RunFolder:
             if _LEFTOVER.fullmatch(leftover.name):
                 storage.remove(leftover)
         self._rewrite([metrics for metrics in self.history() if metrics["step"] <= last])
-        self.prune()
 
     def _rewrite(self, history: list[dict[str, Any]]) -> None:
-        with storage.replacing(self._metrics) as scratch:
-            scratch.write_text("".join(storage.json_line(metrics) + "\n" for metrics in history), encoding="utf-8")
+        self._write_lines(_METRICS, history)
+        storage.remove(self.path / _PENDING)
+        self.eval_rewards.clear()
         for metrics in history:
-            self._note_best(metrics)
+            self._note_evaluation(metrics)
 
-    def _note_best(self, metrics: Mapping[str, Any]) -> None:
-        reward = metrics.get("eval/reward")
-        if metrics["step"] > 0 and reward is not None and (self._best is None or reward > self._best[0]):
-            self._best = reward, metrics["step"]
+    def _note_evaluation(self, metrics: Mapping[str, Any]) -> None:
+        if metrics.get("eval/reward") is not None:
+            self.eval_rewards[metrics["step"]] = metrics["eval/reward"]
+
+    def _write_lines(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
+        text = (storage.json_line(line) + "\n" for line in lines)
+        self.write(name, lambda file: file.write_text("".join(text), encoding="utf-8"))
+
+    def _read_lines(self, name: str) -> list[dict[str, Any]]:
+        """A kill may have left half a line after the last newline."""
+        file = self.path / name
+        lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except ValueError as error:
+            raise UsageError(f"{file} is damaged: {error}") from None
 
     def _steps(self, kind: str) -> dict[int, Path]:
         paths = (path for path in self.path.glob(f"{kind}/*") if path.suffix == _BY_STEP[kind])
@@ -183,16 +209,13 @@ def _default_paths(name: str, resume: bool) -> Iterator[Path]:
     return iter([numbered(max(last, 1))]) if resume else map(numbered, itertools.count(last + 1))
 
 
-def differences(before: Any, now: Any, key: Key = ()) -> Iterator[tuple[Key, Any, Any]]:
-    """Each key at which two configs differ, with both its values."""
-    if isinstance(before, Mapping) and isinstance(now, Mapping):
-        for name in {**before, **now}:
-            yield from differences(before.get(name), now.get(name), (*key, name))
-    elif isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
-        for index, pair in enumerate(zip(before, now, strict=True)):
-            yield from differences(*pair, (*key, index))
-    elif before != now:
-        yield key, before, now
+@contextlib.contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    """transformers, tokenizers and safetensors each have an exception of their own for a full disk."""
+    try:
+        yield
+    except Exception as error:
+        raise RunError(f"Cannot write {path}: {error}. Mend that, and go on with --resume.") from error
 
 
 def _rows(rollouts: "Rollouts", step: int) -> Iterator[dict[str, Any]]:

@@ -49,13 +49,13 @@ _TURN_KEYS = {"max_turns", "max_tool_output", "tool_timeout"}
 class Plan:
     """The checks that import no torch come first, so that most mistakes show at once."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, split_by_row: bool = False) -> None:
         self.config = config
-        data = load_data(config.data, config.run.seed)
+        data = load_data(config.data, config.run.seed, split_by_row=split_by_row)
         self.reward = _mixture(config.rewards, "rewards")
         self.metrics = _mixture(config.metrics, "metrics")
         self.env_class = self._env_class()
-        code = {("algorithm", key): getattr(config.algorithm, key) for key in ("advantage", "loss")}
+        code = {("algorithm", key): getattr(config.algorithm, key, None) for key in ("advantage", "loss")}
         for key, spec in [
             *code.items(),
             *((("run", "callbacks", i), c.id) for i, c in enumerate(config.run.callbacks)),
@@ -92,7 +92,7 @@ class Plan:
             load_processor=functools.partial(load_processor, config.model),
         )
         self.cuts: list[str] = []
-        self.train = self._fit(self._with_references(data.train), "training")
+        self.train = self._fit(config.algorithm.usable_samples(data.train), "training")
         self.eval = {name: self._fit(samples, name)[: config.eval.limit] for name, samples in data.eval.items()}
 
         held_out = [sample for samples in self.eval.values() for sample in samples]
@@ -103,7 +103,7 @@ class Plan:
 
     @property
     def iterations(self) -> int:
-        run, prompts_each = self.config.run, self.config.env.n_envs // self.config.algorithm.group_size
+        run, prompts_each = self.config.run, self.config.env.n_envs // self.config.algorithm.rows_per_prompt
         if run.epochs is not None:
             return math.ceil(run.epochs * len(self.train) / prompts_each)
         return run.iterations or DEFAULT_ITERATIONS
@@ -139,7 +139,7 @@ class Plan:
         return [functools.partial(self.env_class, **kwargs | expand(config.env.args))] * config.env.n_envs
 
     def require_training_data(self) -> None:
-        if not self.train and (self.config.algorithm.id == "sft" or not self.env_makes_samples):
+        if not self.train and not (self.config.algorithm.is_sampled and self.env_makes_samples):
             raise SettingError(["data", "train"], "{key} is required for training.")
 
     @property
@@ -188,16 +188,6 @@ class Plan:
         for name in settings.args.keys() - known:
             raise SettingError(["env", "args", name], f"unknown key {{key}}: {found.__name__} takes no such argument.")
         return found
-
-    def _with_references(self, samples: list[Sample]) -> list[Sample]:
-        if self.config.algorithm.id != "sft" or not samples:
-            return samples
-        kept = [sample for sample in samples if sample.references]
-        if not kept:
-            raise SettingError(["data", "ground_truth"], "sft needs references, and no sample has one. Set {key}.")
-        if len(kept) < len(samples):
-            logger.warning("sft leaves out the %d samples that have no reference.", len(samples) - len(kept))
-        return kept
 
     def _fit(self, samples: list[Sample], name: str) -> list[Sample]:
         data = self.config.data

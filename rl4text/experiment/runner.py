@@ -1,18 +1,20 @@
 """An experiment from start to end."""
 
+import logging
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from rl4text.algorithms import ranks
-from rl4text.experiment.folder import RunFolder, differences
+from rl4text.experiment import changes
+from rl4text.experiment.folder import RunFolder
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.source import ConfigSource
 from rl4text.support.imports import keep_tensorflow_out
 from rl4text.support.settings import SettingError
+from rl4text.training import ranks
 
 if TYPE_CHECKING:
-    from rl4text.algorithms.trainer import Trainer
+    from rl4text.sb3.trainer import Trainer
 
 
 def train(
@@ -37,23 +39,31 @@ def run(source: ConfigSource, *, resume: bool) -> tuple["Trainer", RunFolder]:
             resolved = source.resolved()
             resolved["run"]["output"] = "."  # Relative to the file, so that the folder may be copied or moved.
             _check_ranks_agree(resolved, plan)
-            folder.check_config(resolved)
+            saved = ranks.from_first(folder.saved_config)
+            changed = [] if saved is None else changes.remedies(saved, resolved, source.config, folder.path)
+            if source.config.data.eval_size is not None and ranks.from_first(folder.origin)["split_by_row"]:
+                plan = _with_first_split(plan)
 
-            from rl4text.experiment.session import Session, workers  # SB3 loads only once the checks have passed.
+            from rl4text.experiment.session import train_in  # SB3 loads only once the checks have passed.
 
-            with workers(plan) as env:
-                session = Session(plan, env, folder)
-                folder.write_config(resolved)
-                session.train()
-    return session.trainer, folder
+            return train_in(folder, plan, resolved, changed), folder
+
+
+def _with_first_split(plan: Plan) -> Plan:
+    """Version 0.1.0 held out rows, and not prompts. A run that it began keeps its split."""
+    first = Plan(plan.config, split_by_row=True)
+    if first.fingerprint != plan.fingerprint:
+        message = "This run began under rl4text 0.1.0, and keeps its split, in which held-out prompts are trained on."
+        logging.getLogger("rl4text").warning(message)
+    return first
 
 
 def _check_ranks_agree(config: Mapping[str, Any], plan: Plan) -> None:
     """A script runs once for each rank, and may well give each something else, as by an unseeded shuffle."""
     samples = {"train": plan.fingerprint, "eval": [len(samples) for samples in plan.eval.values()]}
     first_config, first_samples = ranks.from_first(lambda: (config, samples))
-    for key, _, _ in differences(first_samples, samples, ("data",)):
+    for key, _, _ in changes.differences(first_samples, samples, ("data",)):
         raise SettingError(key[:2], "{key} gives other samples than on rank 0, or in another order.")
-    for key, first, here in differences(first_config, config):
+    for key, first, here in changes.differences(first_config, config):
         if key[:2] not in (("model", "device"), ("run", "callbacks")):
             raise SettingError(key, f"{{key}} is {here!r}, but {first!r} on rank 0. All ranks need one config.")

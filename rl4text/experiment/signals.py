@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, held back while the weights are changing."""
+"""Ctrl-C, SIGTERM and a closed terminal, held back while the weights are changing."""
 
 import contextlib
 import signal
@@ -7,14 +7,17 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from rl4text.experiment.display import say
+from rl4text.training.hooks import Hook
+from rl4text.training.ranks import STOP_SIGNALS
+from rl4text.training.summary import Metrics
 
 
 class Stopped(KeyboardInterrupt):
     """Its argument is the signal's number."""
 
 
-class Signals:
-    """While entered, either signal raises `Stopped`: at once, or at the end of a `held` block."""
+class Signals(Hook):
+    """While entered, a signal raises `Stopped`: at once, or when the update or a `held` block is over."""
 
     def __init__(self) -> None:
         self._holding = False
@@ -23,26 +26,36 @@ class Signals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            numbers = [number for number in STOP_SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+            self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
+    def before_changes(self) -> None:
+        self._holding = True
+
+    def after_update(self, metrics: Metrics) -> None:
+        self._release()
+
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """A second Ctrl-C is not held."""
         self._holding = True
-        try:
-            yield
-        finally:
-            self._holding, pending, self._pending = False, self._pending, None
+        yield
+        self._release()
+
+    def _release(self) -> None:
+        self._holding, pending, self._pending = False, self._pending, None
         if pending is not None:
             raise Stopped(pending)
 
     def _handle(self, number: int, _frame: object) -> None:
+        """A second Ctrl-C is not held. Once the run is stopping, its save is safe from all else."""
         if not self._holding or (self._pending is not None and number == signal.SIGINT):
+            self._holding = True
             raise Stopped(number)
         self._pending = number
         say("Stopping once this step is saved. Ctrl-C again stops at once.")

@@ -18,6 +18,8 @@ from rl4text.workers.settings import WorkerSettings
 
 _LARGEST_JOB = 512
 
+OnResult = Callable[[int, Any], None]
+
 
 class Worker(Protocol):
     """One job at a time, somewhere else."""
@@ -96,19 +98,21 @@ class Pool:
         slots: Sequence[int] | None = None,
         lanes: int | None = None,
         shares: Iterable[range] | None = None,
+        on_result: OnResult = lambda index, result: None,
     ) -> list[Any]:
         """Each item's result or `Failure`, in order. Raises only if the service cannot be built.
 
         `timeout` is the seconds that a worker may go without a result, once its service is built.
         An item goes to the worker that `slots` names for it, or else to any free one of the first `lanes`.
         `shares` are the items that go out together, where that is not left to the pool.
+        `on_result` gets each item's index and result as it comes, before any worker is replaced.
         """
         if not self._finalizer.alive:
             raise RunError("The workers have been closed.")
         if not items:
             return []
         if self.n_workers == 0:
-            return self._map_here(service, call, items)
+            return self._map_here(service, call, items, on_result)
         lanes = lanes or self.n_workers
         if slots is not None:
             queue = [_Job([i for i, slot in enumerate(slots) if slot == own], own) for own in sorted(set(slots))]
@@ -119,7 +123,7 @@ class Pool:
         else:
             queue = [_Job(share) for share in _shrinking_shares(len(items), lanes)]
         with self._lock:
-            return _Round(self, service, call, items, timeout, lanes).finish(queue)
+            return _Round(self, service, call, items, timeout, lanes, on_result).finish(queue)
 
     def holders(self, service: Service) -> set[int]:
         """The slots for which `service` is built."""
@@ -129,11 +133,12 @@ class Pool:
         self._finalizer()
         self._local_services.clear()
 
-    def _map_here(self, service: Service, call: Call, items: Sequence[Any]) -> list[Any]:
+    def _map_here(self, service: Service, call: Call, items: Sequence[Any], on_result: OnResult) -> list[Any]:
         results: list[Any] = [None] * len(items)
         for position, result in jobs.run(self._local_services, service.key, lambda: service.build(0), call, items):
             if position != jobs.READY:
                 results[position] = result
+                on_result(position, result)
             elif result is not None:
                 raise _unbuilt(service, result)
         return results
@@ -154,10 +159,17 @@ class _Round:
     """One `Pool.map` under way."""
 
     def __init__(
-        self, pool: Pool, service: Service, call: Call, items: Sequence[Any], timeout: float | None, lanes: int
+        self,
+        pool: Pool,
+        service: Service,
+        call: Call,
+        items: Sequence[Any],
+        timeout: float | None,
+        lanes: int,
+        on_result: OnResult,
     ) -> None:
         self.pool, self.service, self.call, self.items = pool, service, call, items
-        self.timeout, self.lanes = timeout, lanes
+        self.timeout, self.lanes, self.on_result = timeout, lanes, on_result
         self.results: list[Any] = [None] * len(items)
         self.queue: deque[_Job] = deque()
         self.running: dict[int, _Job] = {}
@@ -210,7 +222,7 @@ class _Round:
         for position, pickled in results:
             result = jobs.attempt(pickle.loads, pickled)
             if position != jobs.READY:
-                self.results[job.indices[position]] = result
+                self._settle(job.indices[position], result)
                 job.finished.add(position)
             elif result is None:
                 job.started = True
@@ -222,6 +234,10 @@ class _Round:
             del self.running[number]
             if any(isinstance(self.results[index], Failure) and self.results[index].lingers for index in job.indices):
                 self.pool._discard(number)
+
+    def _settle(self, index: int, result: Any) -> None:
+        self.results[index] = result
+        self.on_result(index, result)
 
     def _recover(self, job: _Job, cause: str) -> None:
         """Fails the item that was to blame for its worker's end, and queues the rest of its job again."""
@@ -235,21 +251,20 @@ class _Round:
         if rest := left[len(suspects) :]:
             self.queue.appendleft(_Job(rest, job.slot))
         if len(suspects) == 1:
-            self.results[suspects[0]] = Failure(cause)
+            self._settle(suspects[0], Failure(cause))
         else:
             self.queue.extend(_Job([index], job.slot) for index in suspects)
 
     def _redo(self, job: _Job, cause: str) -> None:
         """Queues a lost worker's job again. Only one that goes on to bring down new workers too is to blame."""
-        # What a slot's finished items changed is lost as well, and its builder does not know of them yet.
-        left = job.left if job.slot is None else job.indices
+        left = job.left
         if job.losses <= self.pool.n_workers:
             self.queue.appendleft(_Job(left, job.slot, losses=job.losses + 1))
         elif len(left) > 1 and job.slot is None:
             self.queue.extend(_Job([index]) for index in left)
         else:
             for index in left:
-                self.results[index] = Failure(f"its worker was lost {job.losses + 1} times in a row. {cause}")
+                self._settle(index, Failure(f"its worker was lost {job.losses + 1} times in a row. {cause}"))
 
 
 def _shrinking_shares(count: int, lanes: int) -> Iterator[range]:

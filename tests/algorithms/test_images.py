@@ -8,7 +8,6 @@ import torch
 import transformers as hf
 
 from rl4text import GRPO, Sample, TextGenEnv, TextPolicy, TextVecEnv, UsageError
-from rl4text.algorithms import passes
 from rl4text.data.images import Prepared
 from tests import tiny, tiny_vision
 from tests.tiny_vision import noise, picture
@@ -47,7 +46,7 @@ def trainer_for(net, processor, samples, *, env_class=InTurn, n_envs=8, n_worker
 
 def assert_plain(trainer, plain, processor, cases):
     rollouts = tiny.gather(trainer).sampled
-    model, expected, seen = trainer.policy.lm, [], set()
+    expected, seen = [], set()
     for completion in rollouts.completions:
         index, parts = next((n, parts) for n, (sample, parts) in enumerate(cases) if sample == completion.sample)
         chat, images = [{"role": "user", "content": parts}], list(completion.sample.images)
@@ -55,7 +54,7 @@ def assert_plain(trainer, plain, processor, cases):
         seen.add(index)
     expected = torch.cat(expected)
     assert len(seen) == len(cases)
-    found = passes.logprobs(model, passes.trained_states(model, rollouts), rollouts, 1.0)[0][rollouts.trained_BT]
+    found = trainer.loop.policy(rollouts).logp_BT[rollouts.trained_BT]
     torch.testing.assert_close(rollouts.logp_BT[rollouts.trained_BT], expected.detach(), atol=2e-4, rtol=0)
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
     return found, expected
@@ -87,12 +86,11 @@ def test_smolvlm_gives_the_plain_log_probabilities():
 def test_a_groups_image_is_prepared_once_and_seen_once_a_pass(monkeypatch):
     net, processor = tiny_vision.smolvlm()
     trainer = trainer_for(net, processor, [Sample("a", images=[noise(n)]) for n in range(4)])
-    _, callback = trainer._begin(1, None, False, "")
     prepared, seen, prepare = [], [], Prepared._by
     monkeypatch.setattr(Prepared, "_latest", None)
     monkeypatch.setattr(Prepared, "_by", lambda *args: prepared.append(1) or prepare(*args))
     net.model.vision_model.embeddings.patch_embedding.register_forward_pre_hook(lambda _, x: seen.append(len(x[0])))
-    passes.trained_states(trainer.policy.lm, trainer._gather(callback, 1).sampled)
+    trainer.loop.policy(tiny.gather(trainer).sampled)
     assert (len(prepared), seen) == (4, [4, 4])
 
 

@@ -13,19 +13,19 @@ import torch
 
 import rl4text
 from rl4text import RewardError, Sample, Score, UsageError
-from rl4text.algorithms import passes, summary
-from rl4text.algorithms.recipes import RECIPES
-from rl4text.algorithms.update import Update
+from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
+from rl4text.models import micro_batches
 from rl4text.models.truncation import unpack_bits
 from rl4text.rewards import Reward
+from rl4text.training import summary
 from tests import tiny
 
-RL = [id for id in RECIPES if id != "sft"]
+RL = [id for id in ALGORITHMS if id != "sft"]
 every_architecture = pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 
 
 def iterate(trainer, count=1):
-    return [trainer._improve(tiny.gather(trainer), done, count) for done in range(count)]
+    return [tiny.learn(trainer, tiny.gather(trainer), done, count) for done in range(count)]
 
 
 def weights(module):
@@ -33,8 +33,7 @@ def weights(module):
 
 
 def gradient(trainer, rollouts, **keys):
-    trainer.policy.zero_grad()
-    Update(trainer.policy, trainer.algorithm.model_copy(update=keys), trainer.algorithm.kl_coef).backward(rollouts)
+    tiny.backward(trainer, rollouts, **keys)
     return torch.cat([p.grad.flatten() for p in trainer.policy.parameters() if p.grad is not None])
 
 
@@ -70,9 +69,9 @@ def test_the_reward_goes_up(id, architecture):
 @torch.no_grad()
 def test_before_the_first_update_the_ratio_is_1_and_the_kl_0(architecture, id, sampling, keys):
     trainer = tiny.trainer(id, tiny.model(architecture), sampling=sampling, **keys)
-    rollouts = trainer._learner.annotate(tiny.gather(trainer).kept)
+    rollouts = tiny.annotated(trainer)
     temperature = sampling.get("temperature") or 1
-    for logp in passes.logprobs_under(trainer.policy.lm, rollouts, temperature, None), rollouts.ref_logp_BT:
+    for logp in tiny.logprobs(trainer, rollouts), rollouts.ref_logp_BT:
         torch.testing.assert_close(logp, rollouts.logp_BT, atol=1e-4, rtol=0)
     pretrained = tiny.model(architecture).eval()
     for row, completion in enumerate(rollouts.completions):
@@ -135,7 +134,7 @@ def test_micro_batches_and_checkpointing_leave_the_gradient_as_it_is(architectur
     trainer = tiny.trainer(
         id, tiny.model(architecture), tiny.vec_env(reward_function=Scripted(0, 1, 3)), kl_coef=0.1, **keys
     )
-    rollouts = trainer._learner.annotate(tiny.gather(trainer).kept)
+    rollouts = tiny.annotated(trainer)
     expected = gradient(trainer, rollouts)
     assert expected.norm() > 0
     for size, checkpointing in (1, False), (3, False), (3, True):
@@ -157,8 +156,8 @@ def test_a_none_has_no_part_in_the_baseline_or_the_loss(architecture):
     trainer = tiny.trainer("grpo", tiny.model(architecture), env, group_size=3)
     batch = tiny.gather(trainer)
     size = 0.5 / (math.sqrt(0.5) + 1e-4)
-    assert trainer._learner.annotate(batch.kept).advantages_BT[:, 0].tolist() == pytest.approx([size, -size, 0, 0, 0])
-    metrics = trainer._improve(batch, 0, 1)
+    assert tiny.annotated(trainer, batch).advantages_BT[:, 0].tolist() == pytest.approx([size, -size, 0, 0, 0])
+    metrics = tiny.learn(trainer, batch)
     assert (metrics["reward/mean"], metrics["reward/flat_groups"]) == pytest.approx((1.3 / 5, 0.5))
     assert weights(trainer.policy).isfinite().all()
 
@@ -194,7 +193,7 @@ def test_cut_off_completions_leave_the_denominator_but_not_the_baseline(architec
     advantages = (rewards - rewards.mean(1, keepdim=True)).flatten()
     lengths = torch.tensor([len(c.token_ids) * c.finished for c in batch.kept.completions])
     assert 0 < lengths.count_nonzero() < 32
-    metrics = trainer._improve(batch, 0, 1)
+    metrics = tiny.learn(trainer, batch)
     assert metrics["loss"] == pytest.approx(float(-(advantages * lengths).sum() / lengths.sum()), abs=1e-4)
     assert metrics["reward/std"] == pytest.approx(rewards.std().item())
 
@@ -207,7 +206,7 @@ def test_dapo_replaces_groups_in_which_the_metric_does_not_vary():
     trainer = tiny.trainer("dapo", env=tiny.vec_env(reward_function=reward), filter_rounds=50, **keys)
     batch = tiny.gather(trainer)
     assert [completion.sample.prompt for completion in batch.kept.completions] == ["a"] * 8
-    assert trainer._improve(batch, 0, 1)["filter/kept"] == 8 / len(batch.sampled) < 1
+    assert tiny.learn(trainer, batch)["filter/kept"] == 8 / len(batch.sampled) < 1
 
     never = tiny.vec_env(reward_function=reward, samples=["b c"])
     assert len(tiny.gather(tiny.trainer("dapo", env=never, filter_rounds=3, **keys)).sampled) == 3 * 8
@@ -233,12 +232,12 @@ def test_nlpo_samples_inside_its_mask_which_is_refreshed_and_restored(architectu
     iterate(trainer)
     trainer.save(tmp_path / "saved")
     assert not torch.equal(refreshed, weights(start)) and not torch.equal(refreshed, weights(trainer.policy.lm))
-    assert torch.equal(weights(rl4text.NLPO.load(tmp_path / "saved")._learner.mask.model), refreshed)
+    assert torch.equal(weights(rl4text.NLPO.load(tmp_path / "saved").loop.passes.frozen["mask"]), refreshed)
 
 
 def test_no_critic_and_no_reference_where_they_are_not_needed():
     trainer = tiny.trainer("grpo")
-    assert (trainer.policy.value_head, trainer.policy.critic, trainer._learner.reference) == (None, None, None)
+    assert (trainer.policy.value_head, trainer.policy.critic, trainer.loop.passes.frozen) == (None, None, {})
 
 
 @every_architecture
@@ -251,7 +250,7 @@ def test_lora_trains_only_the_adapter_and_shares_the_rest(architecture):
     changed = {name for name, weight in trainer.policy.lm.state_dict().items() if not torch.equal(weight, before[name])}
     assert changed and all("lora_" in name for name in changed)
     assert abs(first["kl"]) < 1e-5 < abs(second["kl"])
-    models = trainer.policy.lm, trainer.policy.critic, trainer._learner.reference
+    models = trainer.policy.lm, trainer.policy.critic, trainer.loop.passes.frozen["reference"].lm
     assert len({model.net.get_input_embeddings().weight.data_ptr() for model in models}) == 1
 
 
@@ -271,12 +270,11 @@ def test_a_researchers_own_advantage_and_loss():
     trainer = tiny.trainer(
         "grpo", env=tiny.vec_env(4, reward_function=Scripted(5, 0, 900, 5)), group_size=4, advantage=spec
     )
-    rollouts = trainer._learner.annotate(tiny.gather(trainer).kept)
+    rollouts = tiny.annotated(trainer)
     assert rollouts.advantages_BT[:, 0].tolist() == [0, -0.75, 0.75, 0]
 
     expected = gradient(trainer, rollouts)
-    trainer.policy.zero_grad()
-    Update(trainer.policy, trainer.algorithm, 0, lambda part, logp: -2 * part.advantages_BT * logp).backward(rollouts)
+    tiny.backward(trainer, rollouts, loss=lambda part, logp: -2 * part.advantages_BT * logp)
     torch.testing.assert_close(torch.cat([p.grad.flatten() for p in trainer.policy.parameters()]), 2 * expected)
     with pytest.raises(UsageError, match=r"algorithm\.loss should return a tensor with a value a token"):
         iterate(tiny.trainer(loss=lambda rollouts, logp: logp.sum()))
@@ -322,8 +320,8 @@ OPTIONS = {
 @pytest.mark.parametrize("seed", range(40))
 def test_any_mix_of_options_trains_and_logs_every_core_metric(seed):
     rng, id = random.Random(seed), RL[seed % len(RL)]
-    algorithm = rl4text.algorithms.recipes.Algorithm(id=id)
-    keys = {key: rng.choice(OPTIONS[key]) for key in algorithm.applicable() if key in OPTIONS and rng.random() < 0.4}
+    algorithm = ALGORITHMS[id]()
+    keys = {key: rng.choice(OPTIONS[key]) for key in algorithm.key_names() if key in OPTIONS and rng.random() < 0.4}
     model_keys = {"lora": rng.choice([None, None, {"r": 2}]), "gradient_checkpointing": rng.random() < 0.3}
     model_keys["critic"] = rng.choice(["shared", "separate"]) if algorithm.has_critic else None
     sampling = rng.choice([{}, {"temperature": 1.5, "top_p": 0.95}, {"stop": "a", "max_batch": 3}])
@@ -332,6 +330,7 @@ def test_any_mix_of_options_trains_and_logs_every_core_metric(seed):
     trainer = tiny.trainer(id, net, tiny.vec_env(16, reward_function=Scripted(0, 1, 3)), model_keys, sampling, **keys)
     before = weights(trainer.policy.lm)
     absent = {"reward/group_std", "reward/flat_groups"} if algorithm.has_critic else {"value_loss"}
+    absent |= {"clip_fraction"} if id == "sapo" else set()
     for metrics in iterate(trainer, 2):
         assert {key for key in summary.CORE if metrics[key] is None} == absent | (
             set() if trainer.algorithm.kl_coef else {"kl"}
@@ -343,7 +342,9 @@ def test_any_mix_of_options_trains_and_logs_every_core_metric(seed):
 def test_micro_batches_hold_whole_groups_within_a_budget_of_tokens(monkeypatch):
     trainer = tiny.trainer("grpo", env=tiny.vec_env(24), sampling={"min_new_tokens": 5})
     rollouts = tiny.gather(trainer).sampled
-    monkeypatch.setitem(passes.TOKENS_AT_ONCE, "cpu", 60)
-    assert list(passes.micro_batches(rollouts, None, trainer.policy.lm)) == [list(range(n, n + 8)) for n in (0, 8, 16)]
-    monkeypatch.setitem(passes.TOKENS_AT_ONCE, "cpu", 20)
-    assert [len(rows) for rows in passes.micro_batches(rollouts, None, trainer.policy.lm)] == [4] * 6
+    monkeypatch.setitem(micro_batches.TOKENS_AT_ONCE, "cpu", 60)
+    assert list(micro_batches.micro_batches(rollouts, None, trainer.policy.lm)) == [
+        list(range(n, n + 8)) for n in (0, 8, 16)
+    ]
+    monkeypatch.setitem(micro_batches.TOKENS_AT_ONCE, "cpu", 20)
+    assert [len(rows) for rows in micro_batches.micro_batches(rollouts, None, trainer.policy.lm)] == [4] * 6

@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl4text import Rollouts
-from rl4text.algorithms import advantages, losses, schedules
-from rl4text.algorithms.recipes import Algorithm
+from rl4text.algorithms import PPOAlgorithm, advantages, losses
+from rl4text.algorithms.policy_gradient import adapt_kl_coef
+from rl4text.training.schedule import learning_rate_factor
 from tests import tiny
 
 numbers = st.floats(-5, 5, width=32)
@@ -67,11 +68,11 @@ def test_the_overlong_penalty_falls_across_the_buffer():
     ],
 )
 def test_learning_rate_schedules(keys, expected):
-    assert [schedules.learning_rate_factor(Algorithm(**keys), done, 4) for done in range(4)] == pytest.approx(expected)
+    assert [learning_rate_factor(PPOAlgorithm(**keys), done, 4) for done in range(4)] == pytest.approx(expected)
 
 
 def test_the_kl_coefficient_moves_towards_its_target():
-    assert [schedules.adapt_kl_coef(1, kl, 0.1) for kl in (0, 0.11, 5)] == pytest.approx([0.98, 1.01, 1.02])
+    assert [adapt_kl_coef(1, kl, 0.1) for kl in (0, 0.11, 5)] == pytest.approx([0.98, 1.01, 1.02])
 
 
 def test_selecting_and_joining_keep_every_column_in_step():
@@ -89,7 +90,6 @@ def test_selecting_and_joining_keep_every_column_in_step():
 
 @pytest.mark.parametrize("critic", ["shared", "separate"])
 def test_ppos_loss_is_the_papers_worked_out_a_token_at_a_time(critic):
-    from rl4text.algorithms.update import Update
 
     keys = {"kl_coef": 0.3, "gamma": 0.9, "gae_lambda": 0.8, "ent_coef": 0.01, "micro_batch_size": 3}
     trainer = tiny.trainer(model_keys={"critic": critic}, sampling={"temperature": 0.7}, **keys)
@@ -112,7 +112,7 @@ def test_ppos_loss_is_the_papers_worked_out_a_token_at_a_time(critic):
         )
 
     shake()
-    rollouts = trainer._learner.annotate(tiny.gather(trainer).kept)
+    rollouts = tiny.annotated(trainer)
     episodes = [
         (prompt, list(c.token_ids)) for prompt, c in zip(rollouts.prompt_ids, rollouts.completions, strict=True)
     ]
@@ -133,6 +133,6 @@ def test_ppos_loss_is_the_papers_worked_out_a_token_at_a_time(critic):
         ratio, advantage = math.exp(new - old), (gain - mean) / std
         surrogate = min(ratio * advantage, min(max(ratio, 0.8), 1.2) * advantage)
         terms.append(-surrogate + 0.5 * (value - gain - old_value) ** 2 - 0.01 * entropy.item())
-    found = Update(policy, trainer.algorithm, 0.3).backward(rollouts)
+    found = tiny.backward(trainer, rollouts)
     assert found["loss"] == pytest.approx(statistics.mean(terms), abs=1e-4)
     assert 0 < found["clip_fraction"] < 1

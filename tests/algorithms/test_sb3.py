@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rl4text
 from rl4text import RunError, TextGenEnv, TextPolicy, UsageError
-from rl4text.algorithms import checkpoint
+from rl4text.training import archive, checkpoint
 from tests import tiny
 from tests.algorithms.test_learning import Scripted, iterate, weights
 
@@ -65,7 +65,7 @@ def test_our_ppo_learns_on_stock_subprocesses(subprocess_env, tiny_folder):
     model = rl4text.PPO(
         TextPolicy, subprocess_env, 2e-3, 32, 32, policy_kwargs={"model": tiny_folder}, kl_coef=0, seed=0
     )
-    assert (model.n_steps, model.batch_size, model._learner.n_episodes) == (35, 35, 14)
+    assert (model.n_steps, model.batch_size, model.loop.n_episodes) == (35, 35, 14)
     assert evaluate_policy(model.learn(1200), subprocess_env, 20, deterministic=False)[0] > 0.5
 
 
@@ -186,8 +186,8 @@ def test_a_checkpoint_holds_no_frozen_weights(tiny_folder, tmp_path):
 def test_loading_runs_no_code_that_a_checkpoint_names(tiny_folder, tmp_path):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\ndef loss(rollouts, logp): ...")
     tiny.trainer(net=tiny_folder).save(tmp_path / "saved")
-    record = json.loads((path := tmp_path / "saved" / checkpoint.RECORD).read_text())
-    record["trainer"]["algorithm"]["loss"] = f"{tmp_path}/own.py:loss"
+    record = json.loads((path := tmp_path / "saved" / archive.RECORD).read_text())
+    record["algorithm"]["loss"] = f"{tmp_path}/own.py:loss"
     record["model"]["args"] = {"trust_remote_code": True}
     path.write_text(json.dumps(record))
     with pytest.warns(UserWarning) as warnings:
@@ -234,15 +234,15 @@ def test_a_checkpoint_of_format_1_opens_whole():
     folder = Path(__file__).with_name("format-1")
     expected = json.loads((folder / "expected.json").read_text())
     trainer = rl4text.NLPO.load(folder / "checkpoint", tiny.vec_env())
-    learner, state = trainer._learner, trainer.policy.optimizer.state.values()
+    loop, state = trainer.loop, trainer.policy.optimizer.state.values()
     found = {
         "policy": weights(trainer.policy).abs().sum().item(),
-        "reference": weights(learner.reference).abs().sum().item(),
-        "mask": weights(learner.mask.model).abs().sum().item(),
+        "reference": weights(loop.passes.frozen["reference"]).abs().sum().item(),
+        "mask": weights(loop.passes.frozen["mask"]).abs().sum().item(),
         "moments": sum(moments["exp_avg"].abs().sum().item() for moments in state),
-        "kl_coef": learner.counters.kl_coef,
-        "iterations": learner.counters.iterations,
-        "prompts": learner.counters.prompts,
+        "kl_coef": loop.state.adapted["kl_coef"],
+        "iterations": loop.state.iterations,
+        "prompts": loop.state.tasks["drawn"],
         "timesteps": trainer.num_timesteps,
     }
     assert found == pytest.approx(expected, rel=1e-5)
@@ -265,7 +265,7 @@ def test_lora_on_tied_weights_is_merged_into_its_own_side(architecture, target, 
 def test_a_reference_or_mask_that_the_checkpoint_lacks_starts_as_its_policy(tmp_path):
     tiny.trainer(kl_coef=0).save(tmp_path / "saved")
     loaded = rl4text.PPO.load(tmp_path / "saved", id="nlpo", kl_coef=0.1)
-    for model in loaded._learner.reference, loaded._learner.mask.model:
+    for model in loaded.loop.passes.frozen["reference"], loaded.loop.passes.frozen["mask"]:
         assert torch.equal(weights(model), weights(tiny.model()))
 
 

@@ -9,8 +9,6 @@ from stable_baselines3.common.env_util import make_vec_env
 
 import rl4text
 from rl4text import Reply, TextGenEnv, TextPolicy, TextVecEnv, UsageError
-from rl4text.algorithms import passes
-from rl4text.algorithms.update import Update
 from rl4text.experiment.config import Config
 from rl4text.experiment.plan import Plan
 from tests import tiny
@@ -59,7 +57,7 @@ def spelt_out(completion):
 def gathered(id, architecture, **keys):
     env = make_vec_env(Talk, 8, env_kwargs=env_kwargs(), vec_env_cls=TextVecEnv, vec_env_kwargs={"n_workers": 0})
     trainer = tiny.trainer(id, tiny.model(architecture), env, **keys)
-    rollouts = trainer._learner.annotate(tiny.gather(trainer).kept)
+    rollouts = tiny.annotated(trainer)
     roles = [[message["role"] for message in completion.messages] for completion in rollouts.completions]
     assert any(row.count("assistant") == 3 and "tool" in row and "user" in row[1:-1] for row in roles)
     return trainer, rollouts
@@ -69,7 +67,7 @@ def gathered(id, architecture, **keys):
 @torch.no_grad()
 def test_over_three_turns_the_ratio_before_the_first_update_is_1(id, architecture):
     trainer, rollouts = gathered(id, architecture, kl_coef=0.1, sampling={"temperature": 0.8})
-    for logp_BT in passes.logprobs_under(trainer.policy.lm, rollouts, 0.8, None), rollouts.ref_logp_BT:
+    for logp_BT in tiny.logprobs(trainer, rollouts), rollouts.ref_logp_BT:
         torch.testing.assert_close(logp_BT, rollouts.logp_BT, atol=1e-4, rtol=0)
     pretrained = tiny.model(architecture).eval()
     for row, completion in enumerate(rollouts.completions):
@@ -84,7 +82,7 @@ def test_over_three_turns_the_ratio_before_the_first_update_is_1(id, architectur
 
 def test_no_token_of_a_tool_or_a_reply_has_a_gradient():
     trainer, rollouts = gathered("grpo", "llama")
-    Update(trainer.policy, trainer.algorithm, 0.0).backward(rollouts)
+    tiny.backward(trainer, rollouts)
     plain = tiny.model("llama").eval()
     for row, completion in enumerate(rollouts.completions):
         tokens, written = spelt_out(completion)

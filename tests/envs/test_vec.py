@@ -13,10 +13,10 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecMonitor
 
 from rl4text import RewardError, Sample, Score, TextGenEnv, TextVecEnv, UsageError
-from rl4text.envs.turns import Start
-from rl4text.envs.vec import stage_of
+from rl4text.envs.turns import Task
 from rl4text.models.tokenizer import Vocabulary
 from rl4text.rewards import LazyReward, Reward
+from rl4text.sb3.vec_env import environments_of
 from tests import tiny
 from tests.rewards import unruly
 from tests.tiny import BAD, EOS, GOOD
@@ -50,9 +50,9 @@ def light_env(reward):
     )
 
 
-def play_turns(stage, turns):
-    stage.start([Start(0, Sample("a"), tiny.ids("a"))] * len(turns))
-    return stage.play(dict(enumerate(turns)))
+def play_turns(envs, turns):
+    envs.start([Task(0, Sample("a"), tiny.ids("a"))] * len(turns))
+    return envs.play(dict(enumerate(turns)))
 
 
 @pytest.mark.parametrize("vec_class", [DummyVecEnv, functools.partial(TextVecEnv, n_workers=0)])
@@ -96,7 +96,7 @@ def test_in_workers_it_steps_as_sb3s_own_do():
                     assert info["episode"]["r"] == pytest.approx(expected_info["episode"]["r"])
                     own.append(info["prompt"])
         assert prompts[0][:5] != prompts[1][:5]
-        assert len({id(scorer) for scorer in ours._stage.scorers()}) == 1
+        assert len({id(scorer) for scorer in ours.environments.scorers()}) == 1
 
         ours.set_attr("reward_function", Shaped(), indices=1)
         assert [type(reward) is Shaped for reward in ours.get_attr("reward_function")] == [False, True, False]
@@ -115,7 +115,7 @@ def test_a_monitors_file_has_the_score(tmp_path):
         vec_env_cls=TextVecEnv,
         vec_env_kwargs={"n_workers": 0},
     )
-    play_turns(stage_of(env), [[GOOD] * 5])
+    play_turns(environments_of(env), [[GOOD] * 5])
     env.close()
     assert (tmp_path / "0.monitor.csv").read_text().splitlines()[-1].startswith("1.0,5,")
 
@@ -130,16 +130,16 @@ def test_environments_of_a_worker_share_one_model_and_one_batch(tmp_path):
             return [Score(len(completions)) for _ in completions]
 
     with contextlib.closing(TextVecEnv([light_env(LazyReward(Counting))] * 4, n_workers=1)) as env:
-        completions = [played.info["completion"] for played in play_turns(env._stage, TURNS)]
-        assert [score.value for score in env._stage.score(range(4), completions, None)] == [4] * 4
+        completions = [played.info["completion"] for played in play_turns(env.environments, TURNS)]
+        assert [score.value for score in env.environments.score(range(4), completions, None)] == [4] * 4
     (builder,) = (tmp_path / "builds").read_text().split()
     assert int(builder) != os.getpid()
 
 
 def test_each_environment_keeps_its_own_reward():
     with contextlib.closing(TextVecEnv([light_env(lambda completion, n=n: n) for n in (1, 2, 1)], n_workers=2)) as env:
-        completions = [played.info["completion"] for played in play_turns(env._stage, TURNS[:3])]
-        assert [score.value for score in env._stage.score(range(3), completions, None)] == [1, 2, 1]
+        completions = [played.info["completion"] for played in play_turns(env.environments, TURNS[:3])]
+        assert [score.value for score in env.environments.score(range(3), completions, None)] == [1, 2, 1]
 
 
 def test_a_reward_built_in_the_worker_need_not_pickle():
@@ -148,16 +148,16 @@ def test_a_reward_built_in_the_worker_need_not_pickle():
         return light(reward_function=lambda completion: 3 + lock.locked())
 
     with contextlib.closing(TextVecEnv([make], n_workers=1)) as env:
-        assert play_turns(env._stage, [[EOS]])[0].rewards == [3]
+        assert play_turns(env.environments, [[EOS]])[0].rewards == [3]
 
 
 def test_an_episode_outlives_its_worker():
     with contextlib.closing(TextVecEnv([light_env(lambda completion: 1)] * 2, n_workers=1)) as env:
-        stage = env._stage
-        stage.rules([BAD], [])
-        stage.start([Start(0, Sample("a"), tiny.ids("a"))] * 2)
-        os.kill(stage.pool._workers[0]._process.pid, signal.SIGKILL)
-        played = stage.play({0: [GOOD, BAD], 1: [EOS]})
+        envs = env.environments
+        envs.rules([BAD], [])
+        envs.start([Task(0, Sample("a"), tiny.ids("a"))] * 2)
+        os.kill(envs.pool._workers[0]._process.pid, signal.SIGKILL)
+        played = envs.play({0: [GOOD, BAD], 1: [EOS]})
     assert [result.info["output"] for result in played] == [" good", ""]
 
 
@@ -191,8 +191,8 @@ def test_under_stock_sb3_the_worker_prints_why_a_reward_cannot_start_processes(c
     ],
 )
 @pytest.mark.filterwarnings("ignore:The environment is already wrapped")
-def test_our_trainers_refuse_wrappers_that_turns_pass_by(make):
-    with pytest.raises(UsageError, match=r"pass by an? \w+Wrapper"):
+def test_our_trainers_refuse_wrappers_that_turns_bypass(make):
+    with pytest.raises(UsageError, match=r"bypass an? \w+Wrapper"):
         tiny.trainer(env=make())
 
 
@@ -202,6 +202,6 @@ def test_token_by_token_too_a_new_worker_carries_on_where_the_old_one_was():
         for env in ours, theirs:
             env.set_attr("samples", [Sample(word) for word in tiny.WORDS])
             env.seed(3), env.reset(), env.step([EOS, GOOD]), env.step([GOOD, GOOD])
-        os.kill(ours._stage.pool._workers[0]._process.pid, signal.SIGKILL)
+        os.kill(ours.environments.pool._workers[0]._process.pid, signal.SIGKILL)
         for actions in [EOS, GOOD], [GOOD, EOS]:
             np.testing.assert_equal(ours.step(actions)[:3], theirs.step(actions)[:3])

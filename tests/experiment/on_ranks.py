@@ -15,9 +15,9 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
 import rl4text
-from rl4text.algorithms.recipes import RECIPES
-from rl4text.algorithms.update import Update
+from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
 from rl4text.cli import main
+from rl4text.models.model import Policy
 from tests import tiny
 
 RANK = int(os.environ.get("RANK", 0))
@@ -41,14 +41,14 @@ def constant(completion):
 
 def settings(id):
     own = {"kl_coef": 0.1, "kl_target": 0.01, "ent_coef": 0.01} if id != "sft" else {}
-    own |= {"group_size": 4} if "group_size" in RECIPES[id] else {}
+    own |= {"group_size": 4} if "group_size" in ALGORITHMS[id].key_names() else {}
     own |= {"min_tokens_to_keep": 2, "top_mask": 0.7, "target_update_iterations": 1} if id == "nlpo" else {}
     return {"algorithm": {"id": id, **own}}
 
 
 GROUPS = {"id": "grpo", "group_size": 4}
 CASES = {
-    **{id: settings(id) for id in RECIPES},
+    **{id: settings(id) for id in ALGORITHMS},
     "rows that need no gradient": {"algorithm": GROUPS | {"mask_unfinished": True, "micro_batch_size": 1}},
     "no gradient at all": {"algorithm": GROUPS | {"weight_decay": 0.5}, "rewards": [constant]},
     "one group": {"algorithm": GROUPS, "env": {"n_envs": 4}},
@@ -81,13 +81,13 @@ def config(model, output, /, **changes):
 
 def gradients(config):
     """Trains, and returns what the optimiser was given at each of its steps."""
-    seen, step = [], Update._step
+    seen, step = [], Policy.step
 
-    def noting(update, *arguments):
-        seen.append({name: p.grad.clone() for name, p in update.policy.named_parameters() if p.grad is not None})
-        return step(update, *arguments)
+    def noting(policy, *arguments):
+        seen.append({name: p.grad.clone() for name, p in policy.named_parameters() if p.grad is not None})
+        return step(policy, *arguments)
 
-    with mock.patch.object(Update, "_step", noting):
+    with mock.patch.object(Policy, "step", noting):
         rl4text.train(config)
     return seen
 
@@ -122,7 +122,7 @@ def interrupt():
 
 class StopInSecondIteration(BaseCallback):
     def _on_step(self):
-        return self.model._learner.counters.iterations < 1
+        return self.model.loop.state.iterations < 1
 
 
 def troubles():
@@ -152,8 +152,8 @@ def in_a_worker():
 
 def weights_from_unlike_models(output):
     model = {"name": tiny.model(seed=RANK), "tokenizer": tiny.tokenizer()}
-    learner = rl4text.train(config(None, output, model=model, **settings("nlpo")))._learner
-    return [module.state_dict() for module in (learner.policy, learner.reference, learner.mask.model)]
+    loop = rl4text.train(config(None, output, model=model, **settings("nlpo"))).loop
+    return [module.state_dict() for module in (loop.policy, *loop.passes.frozen.values())]
 
 
 def run_all(model, folder):

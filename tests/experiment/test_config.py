@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr("rl4text.algorithms.policy.load_model", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("rl4text.models.model.load_model", lambda *_: pytest.fail("weights were loaded"))
 
 
 @pytest.mark.parametrize(

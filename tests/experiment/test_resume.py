@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 from benchmarks.kill_and_resume import contents
-from rl4text.algorithms.recipes import RECIPES
-from rl4text.algorithms.update import Update
+from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
+from rl4text.models.model import Policy
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("id", RECIPES)
+@pytest.mark.parametrize("id", ALGORITHMS)
 def test_a_run_stopped_during_an_update_ends_as_one_that_never_was(project, id, monkeypatch):
     keys = [f"algorithm.id={id}", "run.iterations=7", "algorithm.lr_schedule=cosine", "env.n_envs=16"]
     keys += [] if id == "sft" else ["algorithm.kl_coef=0.1", "algorithm.kl_target=0.01"]
@@ -25,14 +25,14 @@ def test_a_run_stopped_during_an_update_ends_as_one_that_never_was(project, id, 
     }.get(id, [])
     project.train(*keys, "run.output=whole")
 
-    def interrupted(*arguments, update=Update.__call__):
-        if (project.out / "rollouts/3.jsonl").exists() or (project.out / "checkpoints/2").exists():
-            os.kill(os.getpid(), signal.SIGINT)
+    def interrupted(*arguments, update=Policy.step):
+        if (project.out / "checkpoints/2").exists():
+            os.kill(os.getpid(), signal.SIGTERM)
         return update(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Update, "__call__", interrupted)
-        assert project.run("train", project.config, *keys, "--resume")[0] == 130
+        patch.setattr(Policy, "step", interrupted)
+        assert project.run("train", project.config, *keys, "--resume")[0] == 143
     assert project.read("metrics.jsonl")[-1]["step"] == 3
     project.train(*keys, "--resume")
     assert contents(project.out) == contents(Path("whole"))
@@ -49,18 +49,18 @@ def test_resume_cuts_back_what_came_after_the_checkpoint_and_takes_more_iteratio
     assert contents(project.out) == contents(Path("whole"))
 
 
-def test_the_last_checkpoint_and_the_best_are_kept(project):
+def test_the_last_two_checkpoints_and_the_best_are_kept(project):
     project.add_code(
         "def peaked(completions, trainer_state): return [-abs(trainer_state.global_step - 2)] * len(completions)"
     )
     project.train(f"rewards={project.folder}/mine.py:peaked", "run.iterations=8", "run.eval_every=1")
     best = max(project.read("metrics.jsonl")[1:], key=lambda line: line["eval/reward"])["step"]
-    assert best == 3
-    assert sorted(path.name for path in (project.out / "checkpoints").iterdir()) == ["3", "8"]
+    assert best == 2
+    assert sorted(path.name for path in (project.out / "checkpoints").iterdir()) == ["2", "7", "8"]
 
 
 @pytest.mark.parametrize(
-    "change", ["algorithm.learning_rate=0.1", "run.seed=1", "env.n_envs=4", "rewards.0.weight=2", "run.iterations=3"]
+    "change", ["algorithm.gamma=0.5", "run.seed=1", "env.n_envs=4", "rewards.0.weight=2", "run.iterations=3"]
 )
 def test_a_change_that_would_spoil_the_run_is_refused_by_its_key(project, change):
     project.train()

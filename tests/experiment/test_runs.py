@@ -19,8 +19,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rl4text
-from rl4text.algorithms.summary import CORE
 from rl4text.experiment.folder import RunFolder
+from rl4text.training.summary import CORE
 from tests import tiny
 from tests.processes import alive, descendants, wait_until
 from tests.rewards import unruly

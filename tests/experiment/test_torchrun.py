@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rl4text.algorithms.recipes import RECIPES
+from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
 from rl4text.cli import main
 from tests.experiment import on_ranks
 from tests.processes import alive, descendants, wait_until
@@ -102,10 +102,10 @@ def test_two_ranks_give_the_gradients_metrics_and_files_of_one(case, folder, ran
     assert_same_run(folder / case, tmp_path)
 
 
-@pytest.mark.parametrize("id", [id for id in RECIPES if id != "sft"])
+@pytest.mark.parametrize("id", [id for id in ALGORITHMS if id != "sft"])
 def test_in_those_runs_the_ranks_had_unlike_lengths_and_failures(id, folder):
     rows = lines(folder / id / "rollouts/1.jsonl")[:12]
-    cut = 8 if "group_size" in RECIPES[id] else 6
+    cut = 8 if "group_size" in ALGORITHMS[id].key_names() else 6
     rows += lines(folder / id / "rollouts/2.jsonl")[:12]
     shares = [[row for place, row in enumerate(rows) if (place % 12 < cut) == first] for first in (True, False)]
     assert len({sum(row["length"] for row in share) / len(share) for share in shares}) == 2

@@ -1,0 +1,162 @@
+"""What every algorithm is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import BeforeValidator, Field, PrivateAttr
+
+from rl4text.errors import UsageError
+from rl4text.support.settings import Count, NonNegative, Positive, Section, Share
+from rl4text.support.user_code import load_object
+from rl4text.types import Sample
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rl4text.envs.turns import Task
+    from rl4text.models.model import Model, Models, Policy
+    from rl4text.models.rollouts import Rollouts
+    from rl4text.sampling.sampler import TopMask
+
+Aggregate = Literal["token", "sequence", "constant"]
+
+
+def _function(value: Any) -> Any:
+    if value is None or isinstance(value, str) or callable(value):
+        return value
+    raise ValueError(f"should be a function or file.py:function, not {value!r}")
+
+
+OwnFunction = Annotated[Any, BeforeValidator(_function)]
+
+
+class Algorithm(Section):
+    """Its fields are the keys of a config's `algorithm`, which docs/algorithms.md explains. Sizes count completions.
+
+    The loop calls the methods in the order in which they stand here.
+    """
+
+    id: Any
+    learning_rate: NonNegative = 1e-5
+    adam_betas: tuple[Annotated[Share, Field(lt=1)], Annotated[Share, Field(lt=1)]] = (0.9, 0.999)
+    adam_eps: Positive = 1e-8
+    weight_decay: NonNegative = 0.0
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup: NonNegative = 0
+    min_lr_ratio: Share = 0.0
+    max_grad_norm: Positive | None = 1.0
+    n_epochs: Count = 1
+    minibatch_size: Count | None = None
+    micro_batch_size: Count | None = None
+    loss_aggregation: Aggregate = "token"
+    loss: OwnFunction = None
+
+    unused_keys: ClassVar[tuple[str, ...]] = ()
+    """Inherited keys that mean nothing here, and are refused."""
+    default_minibatches: ClassVar[int] = 1
+    """An iteration's, without `minibatch_size`. A clip acts only from the second."""
+    has_critic: ClassVar[bool] = False
+    is_sampled: ClassVar[bool] = True
+    """False where it learns from stored text, which `stored_rollouts` gives."""
+
+    _logged: list[tuple[str, Any, int]] = PrivateAttr(default_factory=list)
+
+    # Before training.
+
+    @classmethod
+    def key_names(cls) -> list[str]:
+        return [key for key in cls.model_fields if key not in cls.unused_keys]
+
+    def as_keys(self) -> dict[str, Any]:
+        """From which it can be made again."""
+        return {key: getattr(self, key) for key in self.key_names()}
+
+    @property
+    def display_name(self) -> str:
+        return self.id.rpartition(":")[2] if isinstance(self.id, str) else self.id.__name__
+
+    @property
+    def rows_per_prompt(self) -> int:
+        return 1
+
+    @property
+    def group_filter(self) -> tuple[str | None, int]:
+        """What must vary in a group for it to be trained on, and the most rounds of sampling to find such groups."""
+        return None, 1
+
+    def rows_in_minibatch(self, n_episodes: int) -> int:
+        return min(self.minibatch_size or math.ceil(n_episodes / self.default_minibatches), n_episodes)
+
+    def check_sizes(self, n_episodes: int, max_episode_length: int) -> None:
+        """Refuses settings that do not fit the environment's."""
+
+    def usable_samples(self, samples: list[Sample]) -> list[Sample]:
+        return samples
+
+    def frozen_models(self, policy: Policy) -> dict[str, Model]:
+        """Those that it needs beside the policy, such as a reference, by name."""
+        return {}
+
+    # An iteration's rollouts.
+
+    def stored_rollouts(self, tasks: Sequence[Task], policy: Policy) -> Rollouts:
+        raise NotImplementedError
+
+    def sampling_mask(self, models: Models) -> TopMask | None:
+        return None
+
+    def annotate(self, rollouts: Rollouts, models: Models) -> Rollouts:
+        """The iteration's scored rows, with the columns that the loss needs."""
+        return rollouts
+
+    def rows_to_train(self, rollouts: Rollouts) -> Rollouts:
+        return rollouts
+
+    # The update.
+
+    def rows_with_gradient(self, minibatch: Rollouts) -> Tensor:
+        """B. The others count in the loss's denominator, and need not be computed."""
+        return minibatch.trained_BT.any(1)
+
+    def total_loss(self, rollouts: Rollouts, models: Models) -> Tensor:
+        """BT: all that is minimised, for a micro-batch."""
+        raise NotImplementedError
+
+    def has_moved_too_far(self, statistics: Mapping[str, float]) -> bool:
+        """Whether to end the iteration's updates before this one, given what it logged."""
+        return False
+
+    def after_iteration(self, metrics: Mapping[str, Any], models: Models) -> dict[str, float]:
+        """Brings the frozen models up to date, and returns new values for the keys that adapt."""
+        return {}
+
+    # Metrics.
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        """Makes `name` a metric of this iteration: the mean of all the numbers that were logged under it."""
+        numbers: Any = value.detach().float() if hasattr(value, "detach") else np.asarray(value, float)
+        self._logged.append((name, numbers.sum(), math.prod(numbers.shape)))
+
+    def take_logged(self) -> list[tuple[str, float, int]]:
+        """Each call's name, sum and count, since this was last called."""
+        taken = [(name, float(total), count) for name, total, count in self._logged]
+        self._logged.clear()
+        return taken
+
+
+def own_function(given: Any) -> Callable[..., Any]:
+    return load_object(given) if isinstance(given, str) else given
+
+
+def per_token(result: Any, rollouts: Rollouts, source: str) -> Tensor:
+    """BT, from what an advantage or a loss returned. One column stands for every token of its row."""
+    shape = rollouts.trained_BT.shape
+    is_tensor = hasattr(result, "requires_grad")
+    if not is_tensor or result.shape not in (shape, (shape[0], 1)):
+        got = f"the shape {tuple(result.shape)}" if is_tensor else type(result).__name__
+        raise UsageError(f"{source} should return a tensor with a value a token, of shape {tuple(shape)}, not {got}.")
+    return result.float().where(rollouts.trained_BT, 0)

@@ -1,0 +1,117 @@
+"""What the reinforcement-learning algorithms share: a reference model, advantages, and PPO's clipped loss."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from rl4text.algorithms import losses
+from rl4text.algorithms.base import Algorithm, OwnFunction, own_function, per_token
+from rl4text.support.settings import NonNegative, Positive, SettingError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rl4text.models.model import Model, Models, Outputs, Policy
+    from rl4text.models.rollouts import Rollouts
+
+CLIP_KEYS = ("clip_range", "clip_range_high", "dual_clip")
+
+
+class PolicyGradient(Algorithm):
+    clip_range: Positive | None = 0.2
+    clip_range_high: Positive | None = None
+    dual_clip: Annotated[Positive, Field(gt=1)] | None = None
+    kl_coef: NonNegative = 0.0
+    kl_target: Positive | None = None
+    target_kl: Positive | None = None
+    ent_coef: NonNegative = 0.0
+    advantage: OwnFunction = None
+
+    kl_in_loss: ClassVar[bool] = False
+    """Otherwise the KL penalty is taken off the rewards."""
+
+    @model_validator(mode="after")
+    def _can_adapt(self) -> Self:
+        if self.kl_target is not None and self.kl_coef == 0:
+            raise SettingError(["kl_target"], "{key} scales kl_coef, which must then start above 0.")
+        return self
+
+    # What an algorithm defines.
+
+    def compute_advantages(self, rollouts: Rollouts) -> Tensor:
+        """BT, or B1 for one value a row. It gets the iteration's scored rows, with any penalties in `rewards_BT`."""
+        raise NotImplementedError
+
+    def compute_loss(self, rollouts: Rollouts, logp_BT: Tensor) -> Tensor:
+        """BT, for a micro-batch and its current log-probabilities. The KL, entropy and critic terms are added to it."""
+        assert rollouts.advantages_BT is not None
+        low, high = self.clip_range, self.clip_range_high or self.clip_range
+        ratio_BT = self.ratio(logp_BT - rollouts.logp_BT, rollouts.trained_BT)
+        loss_BT, clipped_BT = losses.clipped_surrogate(ratio_BT, rollouts.advantages_BT, low, high, self.dual_clip)
+        self.log("clip_fraction", clipped_BT[rollouts.trained_BT])
+        return loss_BT
+
+    def ratio(self, log_ratio_BT: Tensor, trained_BT: Tensor) -> Tensor:
+        """BT: what is clipped. Here it is each token's current probability over its old."""
+        return log_ratio_BT.exp()
+
+    # How the loop gets there.
+
+    def frozen_models(self, policy: Policy) -> dict[str, Model]:
+        return {"reference": policy.frozen_copy()} if self.kl_coef > 0 else {}
+
+    def annotate(self, rollouts: Rollouts, models: Models) -> Rollouts:
+        if reference := models.frozen.get("reference"):
+            rollouts = replace(rollouts, ref_logp_BT=models.logprobs(reference, rollouts))
+            self.log("kl", (rollouts.logp_BT - rollouts.ref_logp_BT)[rollouts.trained_BT])  # type: ignore[operator]
+            self.log("kl_coef", self.kl_coef)
+        penalised = self.with_returns(replace(rollouts, rewards_BT=self.penalised_rewards(rollouts, models)), models)
+        advantages_BT = per_token(self.compute_advantages(penalised), rollouts, "compute_advantages")
+        rollouts = replace(penalised, rewards_BT=rollouts.rewards_BT, advantages_BT=advantages_BT.detach())
+        if self.advantage is None:
+            return rollouts
+        own_BT = per_token(own_function(self.advantage)(rollouts), rollouts, "algorithm.advantage")
+        return replace(rollouts, advantages_BT=own_BT.detach())
+
+    def penalised_rewards(self, rollouts: Rollouts, models: Models) -> Tensor:
+        if rollouts.ref_logp_BT is None or self.kl_in_loss:
+            return rollouts.rewards_BT
+        return rollouts.rewards_BT - self.kl_coef * (rollouts.logp_BT - rollouts.ref_logp_BT)
+
+    def with_returns(self, rollouts: Rollouts, models: Models) -> Rollouts:
+        """With the critic's columns, where there is one."""
+        return rollouts
+
+    def total_loss(self, rollouts: Rollouts, models: Models) -> Tensor:
+        temperature = models.policy.sampling.training_temperature
+        outputs = models.policy(rollouts, temperature, entropy=self.ent_coef > 0, values=self.has_critic)
+        logp_BT = outputs.logp_BT
+        if rollouts.old_logp_BT is None:  # The iteration's only update, so the policy has not moved yet.
+            rollouts = rollouts.with_old_logp(logp_BT.detach())
+        self.log("approx_kl", losses.kl_estimate(rollouts.logp_BT, logp_BT.detach())[rollouts.trained_BT])
+        loss_BT = per_token(self.compute_loss(rollouts, logp_BT), rollouts, "compute_loss")
+        if self.loss is not None:
+            loss_BT = per_token(own_function(self.loss)(rollouts, logp_BT), rollouts, "algorithm.loss")
+        return loss_BT + self.other_terms(rollouts, outputs)
+
+    def other_terms(self, rollouts: Rollouts, outputs: Outputs) -> Tensor:
+        terms_BT = -self.ent_coef * outputs.entropy_BT
+        if self.kl_in_loss and rollouts.ref_logp_BT is not None:
+            return terms_BT + self.kl_coef * losses.kl_estimate(outputs.logp_BT, rollouts.ref_logp_BT)
+        return terms_BT
+
+    def has_moved_too_far(self, statistics: Mapping[str, float]) -> bool:
+        return self.target_kl is not None and statistics.get("approx_kl", 0) > 1.5 * self.target_kl
+
+    def after_iteration(self, metrics: Mapping[str, Any], models: Models) -> dict[str, float]:
+        if self.kl_target is None or metrics["kl"] is None:
+            return {}
+        return {"kl_coef": adapt_kl_coef(self.kl_coef, metrics["kl"], self.kl_target)}
+
+
+def adapt_kl_coef(kl_coef: float, kl: float, target: float) -> float:
+    return kl_coef * (1 + 0.1 * min(max((kl - target) / target, -0.2), 0.2))

@@ -1,0 +1,83 @@
+"""From a config's `algorithm` to the algorithm. This is the only place that reads an id."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from rl4text.algorithms.a2c import A2CAlgorithm
+from rl4text.algorithms.base import Algorithm
+from rl4text.algorithms.cispo import CISPOAlgorithm
+from rl4text.algorithms.dapo import DAPOAlgorithm
+from rl4text.algorithms.dr_grpo import DrGRPOAlgorithm
+from rl4text.algorithms.gdpo import GDPOAlgorithm
+from rl4text.algorithms.grpo import GRPOAlgorithm
+from rl4text.algorithms.gspo import GSPOAlgorithm
+from rl4text.algorithms.nlpo import NLPOAlgorithm
+from rl4text.algorithms.ppo import PPOAlgorithm
+from rl4text.algorithms.rloo import RLOOAlgorithm
+from rl4text.algorithms.sapo import SAPOAlgorithm
+from rl4text.algorithms.sft import SFTAlgorithm
+from rl4text.errors import UsageError, suggestion
+from rl4text.support.settings import SettingError
+from rl4text.support.user_code import load_object
+
+_CLASSES: list[type[Algorithm]] = [
+    PPOAlgorithm,
+    A2CAlgorithm,
+    NLPOAlgorithm,
+    GRPOAlgorithm,
+    DrGRPOAlgorithm,
+    DAPOAlgorithm,
+    GSPOAlgorithm,
+    RLOOAlgorithm,
+    SFTAlgorithm,
+    CISPOAlgorithm,
+    SAPOAlgorithm,
+    GDPOAlgorithm,
+]
+BUILT_IN = {cls.model_fields["id"].default: cls for cls in _CLASSES}
+
+_COUNTS_TOKENS = {"batch_size": "algorithm.minibatch_size", "n_steps": "env.n_envs"}
+
+
+def load_algorithm(given: Any) -> Algorithm:
+    """From keys and values, an id or a class alone, or an algorithm. An error's key is relative to the section."""
+    keys = {"id": given} if isinstance(given, str | type | Algorithm) else given
+    if not isinstance(keys, Mapping):
+        raise SettingError([], f"{{key}} should be keys and values, not {given!r}.")
+    id = keys.get("id", "ppo")
+    if isinstance(made := id, Algorithm):
+        id = type(made) if made.id in BUILT_IN and type(made) not in _CLASSES else made.id  # The id was inherited.
+        if len(keys) == 1:
+            return made.model_copy(update={"id": id})
+        keys = {**made.as_keys(), **keys}
+    cls = class_of(id)
+    for key in keys.keys() - cls.key_names():
+        if key in _COUNTS_TOKENS:
+            problem = f"means tokens to some and sequences to others. Use {_COUNTS_TOKENS[key]}, in completions."
+            raise SettingError([key], f"{{key}} {problem}")
+        if owners := [other for other, rival in BUILT_IN.items() if key in rival.key_names()]:
+            name = getattr(id, "__name__", id)
+            raise SettingError([key], f"{{key}} does not apply to {name}, only to {', '.join(owners)}.")
+    return cls.parse({**keys, "id": cls.model_fields["id"].default if cls in _CLASSES else id})
+
+
+def class_of(id: Any) -> type[Algorithm]:
+    if isinstance(id, str) and ":" in id:
+        try:
+            id = load_object(id)
+        except UsageError as error:
+            raise SettingError(["id"], f"{{key}}: {error}") from None
+    elif not callable(id):
+        if str(id).lower() not in BUILT_IN:
+            raise SettingError(["id"], f"unknown {{key}} {id}. {suggestion(id, BUILT_IN)}")
+        return BUILT_IN[str(id).lower()]
+    if not (isinstance(id, type) and issubclass(id, Algorithm)):
+        bases = "rl4text.algorithms.GRPOAlgorithm or PPOAlgorithm"
+        raise SettingError(["id"], f"{{key}} should be a subclass of {bases}, not {id!r}.")
+    return id
+
+
+def nearest_built_in(algorithm: Algorithm) -> str:
+    """The id of its class, or of the one that a user's class derives from."""
+    ids = (id for base in type(algorithm).__mro__ for id, cls in BUILT_IN.items() if cls is base)
+    return next(ids, "sft")

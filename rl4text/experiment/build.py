@@ -1,0 +1,68 @@
+"""From a plan to the objects of a run: its environments, trainer and callbacks."""
+
+import contextlib
+from collections.abc import Iterator
+
+from huggingface_hub.utils import enable_progress_bars
+from stable_baselines3.common.callbacks import BaseCallback
+from transformers.utils import logging as transformers_logging
+
+from rl4text.experiment.config import CallbackSettings
+from rl4text.experiment.plan import Plan
+from rl4text.sb3.named import trainer_class
+from rl4text.sb3.policy import TextPolicy
+from rl4text.sb3.trainer import Trainer
+from rl4text.sb3.vec_env import TextVecEnv
+from rl4text.support.environ import expand
+from rl4text.support.settings import SettingError
+from rl4text.support.user_code import load_object
+from rl4text.training import ranks
+
+
+@contextlib.contextmanager
+def started_envs(plan: Plan) -> Iterator[TextVecEnv]:
+    """In their workers, with their rewards loaded."""
+    transformers_logging.disable_progress_bar()
+    enable_progress_bars()  # Downloads keep theirs.
+    settings = plan.config.env.for_workers
+    settings["n_workers"] = ranks.workers_here(settings["n_workers"])
+    with contextlib.closing(TextVecEnv(plan.env_fns(), **settings)) as env:
+        for scorer in filter(None, dict.fromkeys(env.environments.scorers())):
+            scorer.load()
+        yield env
+
+
+def make_trainer(plan: Plan, env: TextVecEnv) -> Trainer:
+    config = plan.config
+    trainer = trainer_class(config.algorithm)(
+        TextPolicy,
+        env,
+        policy_kwargs={"model": config.model, "sampling": config.sampling},
+        max_failure_rate=config.run.max_failure_rate,
+        seed=config.run.seed,
+        id=config.algorithm,
+    )
+    ranks.copy_from_first(trainer.loop.parameters())  # A script may have given each rank other random ones.
+    trainer.loop.policy.chat_template_kwargs = config.data.chat_template_kwargs
+    tasks = trainer.loop.tasks
+    tasks.samples, tasks.encode, tasks.shuffle = plan.train, plan.encoder, config.data.shuffle
+    return trainer
+
+
+def make_callbacks(plan: Plan) -> list[BaseCallback]:
+    """Under torchrun only the first rank has any."""
+    entries = plan.config.run.callbacks if ranks.is_first() else []
+    return [_callback(index, settings) for index, settings in enumerate(entries)]
+
+
+def _callback(index: int, settings: CallbackSettings) -> BaseCallback:
+    """From a callback, or from a class or function that makes one."""
+    key = ("run", "callbacks", index)
+    found = load_object(settings.id) if isinstance(settings.id, str) else settings.id
+    try:
+        callback = found if isinstance(found, BaseCallback) else found(**expand(settings.args))
+    except TypeError as error:
+        raise SettingError(key, f"{{key}} cannot be made from its args: {error}") from None
+    if not isinstance(callback, BaseCallback):
+        raise SettingError(key, f"{{key}} should make an SB3 BaseCallback, not {callback!r}.")
+    return callback

@@ -1,0 +1,95 @@
+"""What may differ between a run's config and the one that resumes it."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from rl4text.experiment.config import Config, plain
+from rl4text.models.settings import EvalSampling
+from rl4text.rewards.builtin import BUILT_IN
+from rl4text.support.settings import Key, Section, SettingError
+
+_HARMLESS = {
+    "run": "iterations epochs output eval_every save_every dump_rollouts max_failure_rate tensorboard callbacks",
+    "env": "n_workers timeout tool_timeout backend address cpus_per_worker gpus_per_worker runtime_env dispatch_size",
+    "model": "device gradient_checkpointing",
+    "algorithm": "micro_batch_size",
+    "sampling": "max_batch",
+    "rewards": "timeout concurrency",
+    "data": "train",  # The samples are compared instead, so their file may move.
+}
+"""By section, the keys that say how the work is done, or how much of it. So do all of `metrics`."""
+
+_REMEDIES = {
+    "env": "args max_prompt_length max_episode_length max_turns max_tool_output",
+    "model": "precision",
+    "rewards": "on_failure",
+}
+"""These change what is learned from here on, but not what the checkpoint means. So do `sampling` and `algorithm`."""
+
+_FIXED_IN_ALGORITHM = ("id", "group_size", "gamma")
+_HOW_BUILT_INS_RUN = ("api_key", "base_url", "batch_size", "device", "max_wait", "retries")
+"""Their other arguments say what a score means, by which the best checkpoint was chosen."""
+
+
+class Change(NamedTuple):
+    key: Key
+    before: Any
+    now: Any
+
+
+def remedies(saved: Mapping[str, Any], resolved: Mapping[str, Any], config: Config, where: object) -> list[Change]:
+    """The changes to put on record. One that would spoil the run is refused."""
+    found = []
+    for change in differences(_with_newer_keys(saved, config), resolved):
+        if _is_harmless(change.key):
+            continue
+        if not _is_remedy(change.key, config):
+            problem = f"was {change.before!r} in the run at {where}, and cannot become {change.now!r} on resume."
+            raise SettingError(change.key, f"{{key}} {problem} To start anew, choose another run.output.")
+        found.append(change)
+    return found
+
+
+def differences(before: Any, now: Any, key: Key = ()) -> Iterator[Change]:
+    """Each key at which two configs differ, with both its values."""
+    if isinstance(before, Mapping) and isinstance(now, Mapping):
+        for name in {**before, **now}:
+            yield from differences(before.get(name), now.get(name), (*key, name))
+    elif isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        for index, pair in enumerate(zip(before, now, strict=True)):
+            yield from differences(*pair, (*key, index))
+    elif before != now:
+        yield Change(key, before, now)
+
+
+def _with_newer_keys(saved: Any, section: Any) -> Any:
+    """A key that did not exist when the run began counts as having had its default."""
+    if isinstance(saved, list) and isinstance(section, list) and len(saved) == len(section):
+        return [_with_newer_keys(*pair) for pair in zip(saved, section, strict=True)]
+    if not (isinstance(saved, Mapping) and isinstance(section, Section)) or isinstance(section, EvalSampling):
+        return saved
+    fields = type(section).model_fields
+    newer = {key: plain(fields[key].default) for key, _ in section if key not in saved}
+    return {
+        **{key: _with_newer_keys(value, getattr(section, str(key), None)) for key, value in saved.items()},
+        **{key: value for key, value in newer.items() if key not in getattr(section, "unused_keys", ())},
+    }
+
+
+def _names(key: Key) -> list[str]:
+    return [*(part for part in key if isinstance(part, str)), "", ""]
+
+
+def _is_harmless(key: Key) -> bool:
+    section, name, *_ = _names(key)
+    return section == "metrics" or name in _HARMLESS.get(section, "").split() or key[1:] == ("sampling", "max_batch")
+
+
+def _is_remedy(key: Key, config: Config) -> bool:
+    section, name, argument, *_ = _names(key)
+    if (section, name) == ("rewards", "args"):
+        id = config.rewards[int(key[1])].id
+        return not (isinstance(id, str) and id.lower() in BUILT_IN) or argument in _HOW_BUILT_INS_RUN
+    if section == "algorithm":
+        return name not in _FIXED_IN_ALGORITHM
+    return section == "sampling" or name in _REMEDIES.get(section, "").split()

@@ -1,0 +1,134 @@
+"""What a run keeps of the loop's work: dumps, metrics, checkpoints, evaluations and the model."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rl4text.errors import Diverged
+from rl4text.experiment.display import say
+from rl4text.experiment.evaluation import Evaluation
+from rl4text.experiment.folder import RunFolder
+from rl4text.experiment.plan import Plan
+from rl4text.experiment.signals import Signals
+from rl4text.sb3.trainer import TrainerHook
+from rl4text.training import ranks
+from rl4text.training.collect import Collector
+from rl4text.training.hooks import Batch, Hook
+from rl4text.training.summary import CORE, Metrics
+
+
+class Recorder(Hook):
+    """However the run ends, the last whole iteration is saved. Under torchrun only the first rank writes."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        evaluation: Evaluation,
+        sb3: TrainerHook,
+        signals: Signals,
+        show: Callable[[Mapping[str, Any]], None],
+    ) -> None:
+        self.run, self.total, self.loop = plan.config.run, plan.iterations, sb3.trainer.loop
+        self.folder, self.evaluation, self.sb3, self.signals, self.show = folder, evaluation, sb3, signals, show
+        self._recorded: int | None = self.step  # A checkpoint must never be ahead of the metrics.
+
+    @property
+    def step(self) -> int:
+        return self.loop.state.iterations
+
+    def on_start(self, collector: Collector) -> None:
+        self._collector = collector
+        if self.step == 0 and self.evaluation.tasks:
+            self.folder.record({**dict.fromkeys(CORE), "step": 0}, pending=True)
+        if self._evaluates_at(self.step):
+            self._evaluate_if_missing()
+
+    def after_sampling(self, batch: Batch) -> bool:
+        if self.run.dump_rollouts and self.loop.algorithm.is_sampled:
+            self.folder.dump("rollouts", self.step + 1, batch.sampled)
+        return True
+
+    def after_update(self, metrics: Metrics) -> None:
+        """It saves before any evaluation, which may take longer than a stopped run is given."""
+        self.folder.record(metrics, pending=self._evaluates_at(self.step))
+        self._recorded = self.step
+        if self._saves_at(self.step):
+            self._save()
+
+    def after_iteration(self, metrics: Metrics) -> None:
+        self.show(metrics | (self._evaluate() if self._evaluates_at(self.step) else {}))
+
+    def on_end(self, error: BaseException | None) -> None:
+        with self.signals.held():
+            if isinstance(error, Diverged):
+                self._give_up_step()
+            elif self.loop.is_whole and self._recorded == self.step > 0:
+                self._save()
+                self._write_model()
+            self.folder.complete({})
+        if error is None and self.step < self.total:  # A callback has ended it.
+            self.folder.cut_back(self.step)
+            self._evaluate_if_missing()
+        self._say_how_it_ended()
+
+    def _saves_at(self, step: int) -> bool:
+        return _is_due(step, self.run.save_every, self.total) or self._evaluates_at(step)
+
+    def _evaluates_at(self, step: int) -> bool:
+        return bool(self.evaluation.tasks) and (step == 0 or _is_due(step, self.run.eval_every, self.total))
+
+    def _evaluate_if_missing(self) -> None:
+        def is_missing() -> bool:
+            return any(line["step"] == self.step and "eval/reward" not in line for line in self.folder.history())
+
+        if bool(self.evaluation.tasks) and ranks.from_first(is_missing):
+            self.show({"step": self.step, **self._evaluate()})
+
+    def _evaluate(self) -> Metrics:
+        figures, rollouts = self.evaluation(self._collector, self.loop.passes, self.step)
+        self.folder.dump("evaluations", self.step, rollouts)
+        self.folder.complete(figures)
+        self.folder.prune(self._saves_at)
+        self.sb3.record(figures)
+        self.sb3.trainer.logger.dump(self.sb3.trainer.num_timesteps)
+        return figures
+
+    @ranks.first_only
+    def _save(self) -> None:
+        self.sb3.rewind()
+        if self.folder.last_saved != self.step:
+            self._recorded = None  # If this fails, trying again on the way out would only hide why.
+            self.sb3.trainer.save(self.folder.checkpoint(self.step))
+            self._recorded = self.step
+        self.folder.prune(self._saves_at)
+
+    @ranks.first_only
+    def _write_model(self) -> None:
+        policy = self.loop.policy
+        self.folder.write("model", policy.save_pretrained)
+        if policy.lm.has_adapter:
+            self.folder.write("adapter", policy.save_adapter)
+
+    @ranks.first_only
+    def _give_up_step(self) -> None:
+        """A lower learning rate is no remedy for weights that have diverged, so resume must begin before them."""
+        if self.folder.last_saved == self.step:
+            say(f"The weights of step {self.step} have diverged, and are moved to {self.folder.set_aside(self.step)}.")
+
+    @ranks.first_only
+    def _say_how_it_ended(self) -> None:
+        saved, best = self.folder.last_saved, self.folder.best_step
+        if saved is None:
+            return
+        say(f"Step {saved} of {self.total} is saved in {self.folder.path}")
+        if saved < self.total:
+            say("To go on, train again with --resume.")
+        rewards = self.folder.eval_rewards
+        if best is not None and 0 in rewards and rewards[best] <= rewards[0]:
+            say(f"No step beat the start: eval/reward was {rewards[0]:.4g}, and later at most {rewards[best]:.4g}.")
+        elif best != saved and best in self.folder.saved_steps:
+            say(f"The best by eval/reward was step {best}, whose checkpoint is kept too.")
+
+
+def _is_due(step: int, every: int, total: int) -> bool:
+    return step == total or (every > 0 and step % every == 0)

@@ -1,0 +1,96 @@
+"""Going on from a run's last whole checkpoint."""
+
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rl4text.errors import UsageError, printable
+from rl4text.experiment.changes import Change
+from rl4text.experiment.display import say
+from rl4text.experiment.folder import RunFolder
+from rl4text.experiment.plan import Plan
+from rl4text.models.model import Policy
+from rl4text.sb3.trainer import Trainer, restore
+from rl4text.support import user_files
+from rl4text.support.settings import SettingError
+from rl4text.training import checkpoint, ranks
+from rl4text.training.archive import Damaged
+
+logger = logging.getLogger("rl4text")
+
+_CHANGES = "changes.jsonl"
+
+
+def restore_last(folder: RunFolder, plan: Plan, trainer: Trainer, changes: Sequence[Change]) -> int | None:
+    """Returns the step that the trainer is then at, or None where there is no checkpoint."""
+    trainer.loop.notes = _notes(plan, trainer.loop.policy)
+    damaged: dict[int, Damaged] = {}
+    for step in reversed(ranks.from_first(lambda: folder.saved_steps)):
+        if step > plan.iterations:
+            problem = f"is {plan.iterations}, and the run is already at {step}."
+            raise SettingError(["run", "iterations"], f"{{key}} {problem}")
+        try:
+            with checkpoint.opened(folder.checkpoint(step)) as saved:
+                _check_notes(saved.record, trainer.loop.notes)
+                restore(trainer, saved)
+        except Damaged as error:
+            damaged[step] = error
+            continue
+        ranks.gather(None)  # All have read what the first is about to move.
+        _announce(folder, step, damaged, changes)
+        return step
+    if damaged:
+        raise UsageError(
+            f"{damaged[max(damaged)]} There is no whole one before it. To start anew, choose another run.output."
+        )
+    return None
+
+
+@ranks.first_only
+def _announce(folder: RunFolder, step: int, damaged: Mapping[int, Damaged], changes: Sequence[Change]) -> None:
+    for later, error in damaged.items():
+        logger.warning("%s It is moved to %s.", error, folder.set_aside(later))
+    say(f"Resuming from step {step}.")
+    for key, before, now in changes:
+        name = ".".join(map(str, key))
+        folder.append(_CHANGES, {"step": step, "key": name, "before": before, "now": now})
+        say(printable(f"From here on {name} is {now!r}. It was {before!r}."))
+
+
+@ranks.first_only
+def check_code(folder: RunFolder, step: int | None) -> None:
+    """Warns of each of the user's files that is not as it was when the run stopped, and records them as they are."""
+    origin, code = folder.origin(), user_files.digests()
+    for file, before in origin["code"].items() if step is not None else ():
+        if code.get(file, before) != before:
+            logger.warning("%s has changed since this run last used it. From here on the new code runs.", file)
+            folder.append(_CHANGES, {"step": step, "file": file, "before": before, "now": code[file]})
+    folder.write_origin(origin | {"code": code})
+
+
+def _notes(plan: Plan, policy: Policy) -> dict[str, Any]:
+    """What a checkpoint does not hold, and so has to know again."""
+    notes = {"samples": plan.fingerprint}
+    if isinstance(plan.config.model.name, str):  # The reference and the frozen weights come from there again.
+        notes["weights"] = _weights_digest(policy)
+    return notes
+
+
+def _check_notes(record: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    saved = record["notes"]
+    if saved.get("samples") != now["samples"]:
+        if record["format"] > 1:
+            raise SettingError(["data", "train"], "{key} gives other samples than the run began with.")
+        logger.warning(
+            "data.train gives other samples than it did under rl4text 0.1.0, which read some rows otherwise. "
+            "The run goes on with the new ones."
+        )
+    if saved.get("weights") != now.get("weights"):
+        raise SettingError(["model", "name"], "{key} gives other weights than the run began with.")
+
+
+def _weights_digest(policy: Policy) -> str:
+    """Of the start of each pretrained tensor."""
+    starts = [weight.flatten()[:64].tolist() for name, weight in policy.lm.named_parameters() if "lora_" not in name]
+    return hashlib.sha256(repr(starts).encode()).hexdigest()

@@ -1,0 +1,34 @@
+"""A run's TensorBoard log."""
+
+import importlib.util
+from pathlib import Path
+
+from stable_baselines3.common.logger import Logger, configure
+
+from rl4text.support import storage
+from rl4text.support.imports import require
+from rl4text.training import ranks
+
+
+def open_log(folder: Path, wanted: bool | None, resumed_at: int | None) -> Logger:
+    """A logger that writes nothing, unless TensorBoard is wanted and there. `resumed_at` is in SB3's timesteps."""
+    if wanted:
+        require("tensorboard", "tensorboard")
+    if wanted is False or not ranks.is_first() or importlib.util.find_spec("tensorboard") is None:
+        return Logger(None, [])
+    for file in folder.glob("events.out.tfevents.*"):
+        _cut_back(file, -1 if resumed_at is None else resumed_at)
+    return configure(str(folder), ["tensorboard"])
+
+
+def _cut_back(file: Path, last: int) -> None:
+    """Drops the steps that are about to be made again. Not every reader of the log heeds TensorBoard's `purge_step`."""
+    from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    events = list(LegacyEventFileLoader(str(file)).Load())
+    kept = [event for event in events if event.step <= last or not event.HasField("summary")]
+    if len(kept) < len(events):
+        with storage.replacing(file) as scratch, scratch.open("wb") as output:
+            for event in kept:
+                RecordWriter(output).write(event.SerializeToString())

@@ -1,0 +1,59 @@
+"""Running out of memory, and going on with fewer rows at once."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from rl4text.errors import RunError
+
+T = TypeVar("T")
+
+
+@dataclass
+class RowLimit:
+    """The most rows in one batch. It is halved whenever a batch runs out of memory, and then stays."""
+
+    work: str
+    """What the batches are for, as a message calls it."""
+    key: str
+    """The key that sets their size."""
+    advice: str
+    """For when one row is too many."""
+    rows: int | None = None
+
+    def map(
+        self,
+        compute: Callable[[Sequence[int]], T],
+        batches: Iterable[Sequence[int]],
+        undo: Callable[[], object] = lambda: None,
+    ) -> list[T]:
+        """`compute` of each batch of row numbers. After running out of memory it calls `undo`, and starts over."""
+        batches = list(batches)
+        while True:
+            results = []
+            try:
+                for rows in (piece for batch in batches for piece in self._split(batch)):
+                    results.append(compute(rows))
+                return results
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            undo()  # Outside the handler, whose traceback holds the failed pass's tensors.
+            if len(rows) == 1:
+                raise RunError(f"{self.work} ran out of memory, even on one completion. {self.advice}")
+            self.rows = (len(rows) + 1) // 2
+            message = "%s ran out of memory on %d completions at once, and goes on with %d. To start so, set %s."
+            logging.getLogger("rl4text").warning(message, self.work, len(rows), self.rows, self.key)
+
+    def _split(self, batch: Sequence[int]) -> list[Sequence[int]]:
+        size = self.rows or len(batch)
+        return [batch[start : start + size] for start in range(0, len(batch), size)]
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On a CPU, torch raises a plain `RuntimeError`."""
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)

@@ -1,0 +1,176 @@
+"""A model as training sees it: the log-probabilities and values of `Rollouts`, a step, and a save."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from rl4text.errors import UsageError
+from rl4text.models.lm import LanguageModel
+from rl4text.models.load import choose_device, copy_sharing_frozen, load_model, save_model
+from rl4text.models.logprobs import token_logprobs
+from rl4text.models.rollouts import Rollouts, spread
+from rl4text.models.settings import ModelSettings, Sampling
+from rl4text.models.tokenizer import (
+    Vocabulary,
+    check_context,
+    load_config,
+    load_processor,
+    load_tokenizer,
+    sees_images,
+    warn_of_rope_switch,
+)
+from rl4text.support.settings import SettingError, listed
+
+logger = logging.getLogger("rl4text")
+
+
+class Outputs(NamedTuple):
+    """What was not asked for is zeros."""
+
+    logp_BT: Tensor
+    entropy_BT: Tensor
+    values_BT: Tensor
+
+
+class Model(nn.Module):
+    """A language model, and perhaps a scalar head on its states or on those of a separate `critic`."""
+
+    def __init__(
+        self, lm: LanguageModel, critic: LanguageModel | None = None, value_head: nn.Linear | None = None
+    ) -> None:
+        super().__init__()
+        self.lm, self.critic, self.value_head = lm, critic, value_head
+
+    def forward(
+        self,
+        rollouts: Rollouts,
+        temperature: float = 1.0,
+        *,
+        logp: bool = True,
+        entropy: bool = False,
+        values: bool = False,
+    ) -> Outputs:
+        """At the trained tokens of a micro-batch that is on the model's device. Every pass of training comes here."""
+        mask_BT, zeros_BT = rollouts.trained_BT, rollouts.trained_BT.new_zeros(rollouts.trained_BT.shape).float()
+        outputs, states_NH = Outputs(zeros_BT, zeros_BT, zeros_BT), None
+        if logp:
+            states_NH, tokens_N = _trained_states(self.lm, rollouts), rollouts.token_ids_BT[mask_BT]
+            allowed_NW = None if rollouts.allowed_BTW is None else rollouts.allowed_BTW[mask_BT]
+            logp_N, entropy_N = token_logprobs(
+                self.lm, states_NH, tokens_N, temperature, allowed_NW=allowed_NW, with_entropy=entropy
+            )
+            outputs = Outputs(spread(logp_N, mask_BT), spread(entropy_N, mask_BT), zeros_BT)
+        if values:
+            if states_NH is None or self.critic is not None:
+                states_NH = _trained_states(self.critic or self.lm, rollouts)
+            outputs = outputs._replace(values_BT=spread(self.values_of(states_NH), mask_BT))
+        return outputs
+
+    def values_of(self, hidden_NH: Tensor) -> Tensor:
+        """N: from the critic's hidden states, or the language model's where there is no separate one."""
+        assert self.value_head is not None
+        with torch.autocast(hidden_NH.device.type, enabled=False):
+            return self.value_head(hidden_NH.float())[:, 0]
+
+    def frozen_copy(self) -> "Model":
+        """Of the language model as it is now."""
+        return Model(copy_sharing_frozen(self.lm).requires_grad_(False))
+
+
+class Policy(Model):
+    """The model that is trained, with its tokenizer and its limits. Whoever trains it gives it an `optimizer`."""
+
+    optimizer: torch.optim.Optimizer
+
+    def __init__(
+        self, settings: ModelSettings, sampling: Sampling, n_actions: int, limits: tuple[int, int], *, with_critic: bool
+    ) -> None:
+        if settings.critic is not None and not with_critic:
+            raise SettingError(["model", "critic"], "{key} does not apply: this algorithm has no critic.")
+        check_context(load_config(settings), *limits)
+        tokenizer, lm = load_tokenizer(settings), load_model(settings, choose_device(settings.device))
+        warn_of_rope_switch(lm.net.config, sum(limits))
+        super().__init__(lm)
+        self.settings, self.sampling, self.tokenizer = settings, sampling, tokenizer
+        self.max_prompt_length, self.max_episode_length = limits
+        self.chat_template_kwargs: Mapping[str, Any] = {}
+        self.vocabulary = self._vocabulary(n_actions)
+        self.critic = copy_sharing_frozen(lm) if settings.critic == "separate" else None
+        self.value_head = _zero_linear(lm.hidden_size, lm.device) if with_critic else None
+
+    @contextlib.contextmanager
+    def learning(self) -> Iterator[None]:
+        """Around a forward pass and its `backward`."""
+        with self.lm.learning(), (self.critic or self.lm).learning():
+            yield
+
+    def step(self, loss: float, max_grad_norm: float | None) -> float:
+        """Applies the gradient of `loss`, unless either is not finite. Returns its norm before clipping."""
+        parameters = [parameter for parameter in self.parameters() if parameter.grad is not None]
+        norm = float(torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm or math.inf, foreach=True))
+        if math.isfinite(loss) and math.isfinite(norm):
+            self.optimizer.step()
+        else:
+            logger.warning("An update was skipped: its loss was %s, and its gradient's norm %s.", loss, norm)
+        self.zero_grad()
+        return norm
+
+    def save_pretrained(self, folder: Path) -> None:
+        """Writes the model and its tokenizer or processor, for `from_pretrained`. LoRA is merged in."""
+        if sees_images(self.lm.net.config):
+            try:
+                load_processor(self.settings).save_pretrained(folder)
+            except UsageError as error:  # One that was trained on text alone has not needed it.
+                logger.warning("The model is saved without its processor. %s", error)
+        save_model(self.lm, self.tokenizer, folder)
+
+    def save_adapter(self, folder: Path) -> None:
+        """Writes what peft loads on the base model."""
+        self.lm.net.save_pretrained(folder)
+
+    def _vocabulary(self, n_actions: int) -> Vocabulary:
+        size = self.lm.vocabulary_size
+        if n_actions > size and (self.tokenizer is None or len(self.tokenizer) != n_actions):
+            raise UsageError(f"The environment's tokenizer has {n_actions} tokens, and the model only {size}.")
+        if self.tokenizer is None and self.sampling.stop:
+            raise SettingError(["sampling", "stop"], "{key} needs model.tokenizer.")
+        blank = Vocabulary(None, n_actions, 0, frozenset(), frozenset())
+        vocabulary = blank if self.tokenizer is None else replace(Vocabulary.of(self.tokenizer), size=n_actions)
+        config = self.lm.net.generation_config
+        eos_ids = [id for id in listed(config.eos_token_id) if id is not None and id < n_actions]
+        if self.settings.eos_token is not None:  # So that the saved model stops there too.
+            config.eos_token_id = sorted(vocabulary.eos_ids.union(eos_ids))
+        image_ids = tuple(id for id in self.lm.image_ids if id < n_actions)
+        return replace(vocabulary, image_ids=image_ids).ending_on(eos_ids, self.sampling.stop)
+
+
+class Models(Protocol):
+    """What an algorithm has to work with. The methods take a whole iteration, and give no gradient."""
+
+    policy: Policy
+    frozen: dict[str, Model]
+
+    def logprobs(self, model: Model, rollouts: Rollouts) -> Tensor:
+        """BT, at the sampling temperature."""
+
+    def values(self, rollouts: Rollouts) -> Tensor:
+        """BT, by the policy's scalar head."""
+
+
+def _trained_states(lm: LanguageModel, rollouts: Rollouts) -> Tensor:
+    """NH: the hidden state that predicts each trained token."""
+    return lm.hidden(rollouts.prompt_ids, rollouts.token_ids_BT, rollouts.length_B.tolist())[rollouts.trained_BT]
+
+
+def _zero_linear(size: int, device: torch.device) -> nn.Linear:
+    layer = nn.Linear(size, 1, device=device)
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer

@@ -1,0 +1,114 @@
+"""The one record of an iteration."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from rl4text.types import Completion, Score
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """A row a completion (B), and a column a token after the prompt (T). Outside `trained_BT`, numbers are 0."""
+
+    completions: Sequence[Completion]
+    scores: Sequence[Score]
+    prompt_ids: Sequence[Sequence[int]]
+    group_B: Tensor
+    """Rows with one number here had one prompt, and are neighbours."""
+    token_ids_BT: Tensor
+    trained_BT: Tensor
+    """True at the tokens that the model wrote."""
+    rewards_BT: Tensor
+    """The environment's, with the score at the last token. Without the KL penalty."""
+    logp_BT: Tensor
+    """At the sampling temperature: `old_logp_BT` in a loss, and until then `sampler_logp_BT`, or zeros without one."""
+    entropy_BT: Tensor | None = None
+    ref_logp_BT: Tensor | None = None
+    values_BT: Tensor | None = None
+    advantages_BT: Tensor | None = None
+    returns_BT: Tensor | None = None
+    """What the critic learns to predict."""
+    allowed_BTW: Tensor | None = None
+    """NLPO's mask, 8 tokens a byte."""
+    sampler_logp_BT: Tensor | None = None
+    """What the sampler reported. Nothing overwrites it."""
+    old_logp_BT: Tensor | None = None
+    """The policy's as the iteration's update began. The ratio that algorithms clip is the current one over this."""
+    version_B: Tensor | None = None
+    """How many iterations had trained the weights that wrote the row's first token."""
+
+    def __len__(self) -> int:
+        return len(self.completions)
+
+    @property
+    def scored_B(self) -> Tensor:
+        return torch.tensor([score.value is not None for score in self.scores], dtype=torch.bool)
+
+    @property
+    def finished_B(self) -> Tensor:
+        return torch.tensor([completion.finished for completion in self.completions], dtype=torch.bool)
+
+    @property
+    def length_B(self) -> Tensor:
+        """Up to and including the last token that the model wrote."""
+        return (self.trained_BT * torch.arange(1, self.trained_BT.shape[1] + 1, device=self.trained_BT.device)).amax(1)
+
+    def select(self, rows: Sequence[int] | Tensor) -> Self:
+        """These rows, given by number or by a mask, with no more padding than they need."""
+        rows = torch.as_tensor(rows).cpu()
+        index = (rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows.long()).tolist()
+        width = max([1, *self.length_B[index].tolist()])
+
+        def pick(column: Any) -> Any:
+            if not isinstance(column, Tensor):
+                return [column[row] for row in index]
+            return column[index] if column.ndim == 1 else column[index, :width]
+
+        return replace(self, **{name: pick(column) for name, column in self._columns().items()})
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        """One after another. Their groups' numbers stay as they are."""
+        width = max(part.trained_BT.shape[1] for part in parts)
+
+        def join(name: str, like: Any) -> Any:
+            """A part in which nothing was sampled lacks the sampler's columns."""
+            if not isinstance(like, Tensor):
+                return [item for part in parts for item in getattr(part, name)]
+            columns = [getattr(part, name) for part in parts]
+            blanks = (like.new_zeros(len(part), *like.shape[1:]) for part in parts if getattr(part, name) is None)
+            return torch.cat([_widen(next(blanks) if column is None else column, width) for column in columns])
+
+        names = {name: column for part in parts for name, column in part._columns().items()}
+        return cls(**{name: join(name, like) for name, like in names.items()})
+
+    def with_old_logp(self, old_logp_BT: Tensor) -> Self:
+        return replace(self, old_logp_BT=old_logp_BT, logp_BT=old_logp_BT)
+
+    def to(self, device: torch.device) -> Self:
+        tensors = {name: column for name, column in self._columns().items() if isinstance(column, Tensor)}
+        return replace(self, **{name: column.to(device) for name, column in tensors.items()})  # type: ignore[arg-type]
+
+    def _columns(self) -> dict[str, Any]:
+        return {name: column for name, column in vars(self).items() if column is not None}
+
+
+def padded(rows: Sequence[Sequence[Any]], dtype: torch.dtype) -> Tensor:
+    """BT, with zeros after each row, and at least one column."""
+    width = max([1, *map(len, rows)])
+    return torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], dtype=dtype)
+
+
+def spread(values_N: Tensor, mask_BT: Tensor) -> Tensor:
+    """BT: the values, row after row, where the mask is set, and 0 elsewhere."""
+    return values_N.new_zeros(*mask_BT.shape, *values_N.shape[1:]).index_put((mask_BT,), values_N)
+
+
+def _widen(column: Tensor, width: int) -> Tensor:
+    if column.ndim == 1:
+        return column
+    return nn.functional.pad(column, (0, 0) * (column.ndim - 2) + (0, width - column.shape[1]))

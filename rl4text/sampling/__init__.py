@@ -1,0 +1,1 @@
+"""From token ids to token ids and their log-probabilities."""

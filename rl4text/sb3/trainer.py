@@ -1,0 +1,326 @@
+"""The loop as an SB3 algorithm."""
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.utils import get_system_info, safe_mean
+
+from rl4text.algorithms.registry import load_algorithm
+from rl4text.envs.spaces import limits_of, spaces_for
+from rl4text.errors import UsageError
+from rl4text.models.settings import ModelSettings
+from rl4text.sb3.policy import TextPolicy
+from rl4text.sb3.vec_env import environments_of
+from rl4text.training import checkpoint, ranks
+from rl4text.training.archive import Place
+from rl4text.training.collect import Collector
+from rl4text.training.hooks import Batch, Hook
+from rl4text.training.loop import Loop
+from rl4text.training.schedule import Position
+from rl4text.training.summary import Metrics
+
+_SCHEDULED = ("learning_rate", "clip_range", "clip_range_vf")
+
+_Step = tuple[int, float, bool, dict[str, Any]]
+"""A token as SB3 would have seen it: the action, its reward, whether it was the last, and the `info`."""
+
+
+class Trainer(BaseAlgorithm):
+    """Takes SB3's arguments with their meaning there, and the keys of a config's `algorithm` with their defaults.
+
+    `n_steps` (for each environment) and `batch_size` count tokens, and are rounded up to whole episodes. Training
+    stops with a `RewardError` when the reward fails on more than `max_failure_rate` of an iteration.
+    """
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"TextPolicy": TextPolicy}
+    _default_id: ClassVar[str] = "ppo"
+    policy: TextPolicy
+    loop: Loop
+
+    def __init__(
+        self,
+        policy: str | type[TextPolicy],
+        env: GymEnv | None,
+        learning_rate: float | Schedule | None = None,
+        n_steps: int | None = None,
+        batch_size: int | None = None,
+        *,
+        policy_kwargs: dict[str, Any] | None = None,
+        max_failure_rate: float = 0.25,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: torch.device | str = "auto",
+        _init_setup_model: bool = True,
+        **keys: Any,
+    ) -> None:
+        keys = {"id": self._default_id, **keys, **({} if learning_rate is None else {"learning_rate": learning_rate})}
+        self._schedules = {key: keys[key] for key in _SCHEDULED if callable(keys.get(key))}
+        self.algorithm = load_algorithm(keys | {key: schedule(1.0) for key, schedule in self._schedules.items()})
+        if batch_size is not None and self.algorithm.minibatch_size is not None:
+            raise UsageError("Give batch_size, in tokens, or minibatch_size, in completions, but not both.")
+        if any(size is not None and size < 1 for size in (n_steps, batch_size)):
+            raise UsageError("n_steps and batch_size count tokens, and must be at least 1.")
+        super().__init__(
+            policy,
+            env,
+            self._schedules.get("learning_rate", self.algorithm.learning_rate),
+            policy_kwargs=policy_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            device="cpu",
+            support_multi_env=True,
+            seed=seed,
+            supported_action_spaces=(spaces.Discrete,),
+        )
+        self.n_steps, self.batch_size, self._device_name = n_steps, batch_size, str(device)
+        self._max_failure_rate = max_failure_rate
+        self._first_iteration = 0  # Of those that `num_timesteps` counts.
+        self._unreported: list[_Step] = []  # Fewer than `n_envs` tokens, which wait for the next iteration's.
+        if _init_setup_model:
+            self._setup_model()
+
+    def learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> Self:
+        """Trains until `total_timesteps` tokens have been sampled, in whole iterations."""
+        if ranks.place().size > 1:
+            raise UsageError(
+                "Under torchrun, learn would train a separate model on each rank. Use rl4text.train, which shares one "
+                "run out over the ranks."
+            )
+        if self.env is None:
+            raise UsageError("The trainer has no environment. Give one to load, or to set_env.")
+        name = tb_log_name or self.algorithm.display_name.upper()
+        hook = TrainerHook(self, total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
+        self.loop.run(environments_of(self.env), self._positions(), [hook])
+        return self
+
+    def dump_logs(self, iteration: int = 0) -> None:
+        """Writes what the logger holds, with the latest episodes' means and the speed."""
+        if self.ep_info_buffer:
+            self.logger.record("rollout/ep_rew_mean", safe_mean([episode["r"] for episode in self.ep_info_buffer]))
+            self.logger.record("rollout/ep_len_mean", safe_mean([episode["l"] for episode in self.ep_info_buffer]))
+        seconds = max((time.time_ns() - self.start_time) / 1e9, 1e-9)
+        self.logger.record("time/fps", int((self.num_timesteps - self._num_timesteps_at_start) / seconds))
+        self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
+        self.logger.dump(self.num_timesteps)
+
+    @ranks.first_only
+    def save(self, path: Place, exclude: Any = None, include: Any = None) -> None:  # type: ignore[override]
+        """Writes a checkpoint, whole or not at all: a zip to an open file or a `.zip` path, else a folder.
+
+        Under torchrun all ranks hold the same weights, and only the first writes.
+        """
+        settings = {
+            "schedules": list(self._schedules),
+            "n_envs": self.n_envs,
+            "n_steps": self.n_steps,
+            "n_actions": int(self.action_space.n),  # type: ignore[attr-defined]
+            "max_prompt_length": self.policy.max_prompt_length,
+            "max_episode_length": self.policy.max_episode_length,
+            "max_failure_rate": self._max_failure_rate,
+        }
+        timesteps = {
+            "reported": self.num_timesteps,
+            "unreported": len(self._unreported),
+            "since": self._first_iteration,
+        }
+        checkpoint.write(path, self.loop, {"trainer": settings, "timesteps": timesteps})
+
+    @classmethod
+    def load(  # type: ignore[override]
+        cls,
+        path: Place,
+        env: GymEnv | None = None,
+        device: torch.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """Opens a checkpoint, and runs no code that it names.
+
+        `kwargs` and `custom_objects` override the constructor's saved arguments. Every episode begins with a reset,
+        whatever `force_reset` says.
+        """
+        if print_system_info:
+            get_system_info()
+        kwargs = (custom_objects or {}) | kwargs
+        with checkpoint.opened(path) as saved:
+            settings = saved.record["trainer"]
+            policy_kwargs = saved.policy_kwargs(kwargs.pop("policy_kwargs", {}))
+            kwargs = (
+                saved.algorithm_keys(kwargs) | {key: settings[key] for key in ("n_steps", "max_failure_rate")} | kwargs
+            )
+            policy = kwargs.pop("policy", TextPolicy)
+            trainer = cls(policy, env, policy_kwargs=policy_kwargs, device=device, _init_setup_model=False, **kwargs)
+            if env is None:
+                trainer.n_envs = settings["n_envs"]
+                limits = settings["max_prompt_length"], settings["max_episode_length"]
+                trainer.observation_space, trainer.action_space = spaces_for(settings["n_actions"], *limits)
+            trainer._setup_model()
+            restore(trainer, saved)
+        return trainer
+
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
+        if isinstance(load_path_or_dict, Mapping):
+            super().set_parameters(dict(load_path_or_dict), exact_match, device)
+            return
+        with checkpoint.opened(load_path_or_dict) as saved:
+            saved.restore_tensors(self.loop)
+
+    def _setup_model(self) -> None:
+        if self.env is not None:
+            environments_of(self.env)  # Refuses what cannot be played, before any weights load.
+        _, limit = limits_of(self.observation_space)
+        rounds = math.ceil((self.n_steps or 1) / limit)
+        if self.batch_size is not None:
+            self.algorithm = self.algorithm.model_copy(update={"minibatch_size": math.ceil(self.batch_size / limit)})
+        algorithm, n_episodes = self.algorithm, rounds * self.n_envs
+        algorithm.check_sizes(n_episodes, limit)
+        self.n_steps, self.batch_size = rounds * limit, algorithm.rows_in_minibatch(n_episodes) * limit
+
+        self._setup_lr_schedule()
+        self.set_random_seed(self.seed)
+        adam = {"betas": algorithm.adam_betas, "eps": algorithm.adam_eps, "weight_decay": algorithm.weight_decay}
+        kwargs = {"with_critic": algorithm.has_critic, **self.policy_kwargs}
+        if "optimizer_class" not in kwargs:
+            kwargs["optimizer_kwargs"] = adam | kwargs.get("optimizer_kwargs", {})
+        if "model" in kwargs:
+            kwargs["model"] = self._model_settings(kwargs["model"])
+        self.policy = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **kwargs)  # type: ignore[assignment]
+        self.device = self.policy.lm.device
+        seed = int(np.random.randint(2**31)) if self.seed is None else self.seed
+        self.loop = Loop(self.policy.core, algorithm, n_episodes, seed, self._max_failure_rate)
+
+    def _model_settings(self, given: Any) -> ModelSettings:
+        """With the trainer's device, and for a loaded model with no tokenizer of its own, the environment's."""
+        settings = ModelSettings.parse(given, "model")
+        changes: dict[str, Any] = {} if self._device_name == "auto" else {"device": self._device_name}
+        if self.env is not None and settings.tokenizer is None and not isinstance(settings.name, str):
+            changes["tokenizer"] = self.env.get_attr("tokenizer", 0)[0]
+        return settings.model_copy(update=changes)
+
+    def _positions(self) -> Iterator[Position]:
+        """Until enough tokens have been sampled. How many iterations that takes is estimated from those so far."""
+        while self.num_timesteps < self._total_timesteps:
+            done = self.loop.state.iterations - self._first_iteration
+            pace = self.num_timesteps / done if done else self.loop.n_episodes * self.policy.max_episode_length
+            total = math.ceil(self._total_timesteps / max(pace, 1))
+            yield Position(done, total, 1 - self.num_timesteps / self._total_timesteps)
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.optimizer"], []
+
+
+def restore(trainer: Trainer, saved: checkpoint.Checkpoint) -> None:
+    saved.restore(trainer.loop)
+    timesteps = saved.record["timesteps"]
+    trainer.num_timesteps, trainer._first_iteration = timesteps["reported"], timesteps["since"]
+    trainer._unreported = [(0, 0.0, False, {}) for _ in range(timesteps["unreported"] % trainer.n_envs)]
+
+
+class TrainerHook(Hook):
+    """SB3's side of the loop: its timesteps, schedules, callbacks and logger. The arguments are those of `learn`."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        total_timesteps: int,
+        callback: MaybeCallback,
+        log_interval: int = 1,
+        tb_log_name: str = "",
+        reset_num_timesteps: bool = False,
+        progress_bar: bool = False,
+    ) -> None:
+        self.trainer, self.log_interval = trainer, log_interval
+        if trainer.loop.tasks.samples:  # SB3 would reset the environments, which then have no samples of their own.
+            trainer._last_obs = {}
+        _, self.callback = trainer._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+        )
+        if reset_num_timesteps:
+            trainer._first_iteration = trainer.loop.state.iterations
+        self._whole = trainer.num_timesteps, trainer._unreported
+        self._locals = {
+            "self": trainer,
+            "total_timesteps": trainer._total_timesteps,
+            "callback": self.callback,
+            "log_interval": log_interval,
+            "tb_log_name": tb_log_name,
+            "reset_num_timesteps": reset_num_timesteps,
+            "progress_bar": progress_bar,
+        }
+
+    def on_start(self, collector: Collector) -> None:
+        self.callback.on_training_start(self._locals, globals())
+
+    def before_sampling(self, position: Position) -> None:
+        trainer = self.trainer
+        trainer._current_progress_remaining = position.remaining
+        now = {key: schedule(position.remaining) for key, schedule in trainer._schedules.items()}
+        trainer.loop.algorithm = trainer.algorithm.model_copy(update=now)
+        self.callback.on_rollout_start()
+
+    def after_sampling(self, batch: Batch) -> bool:
+        """Calls `on_step` once for every `n_envs` tokens, as SB3 would have."""
+        trainer, rollouts, n_envs = self.trainer, batch.sampled, self.trainer.n_envs
+        scored = [info for info, score in zip(batch.infos, rollouts.scores, strict=True) if score.value is not None]
+        trainer._update_info_buffer(scored)
+        steps = [*trainer._unreported, *_steps(batch)]
+        whole = len(steps) - len(steps) % n_envs
+        trainer._unreported = steps[whole:]
+        for start in range(0, whole, n_envs):
+            actions, rewards, dones, infos = zip(*steps[start : start + n_envs], strict=True)
+            trainer.num_timesteps += n_envs
+            arrays = {"actions": np.array(actions), "rewards": np.array(rewards), "dones": np.array(dones)}
+            self.callback.update_locals({**arrays, "infos": list(infos), "rollouts": rollouts})
+            if not self.callback.on_step():
+                return False
+        self.callback.on_rollout_end()
+        return True
+
+    def after_update(self, metrics: Metrics) -> None:
+        trainer = self.trainer
+        self._whole = trainer.num_timesteps, trainer._unreported
+        if self.log_interval and (trainer.loop.state.iterations - trainer._first_iteration) % self.log_interval == 0:
+            self.record(metrics)
+            trainer.dump_logs()
+
+    def on_end(self, error: BaseException | None) -> None:
+        self.callback.on_training_end()
+
+    def record(self, metrics: Metrics) -> None:
+        for key, value in metrics.items():
+            if value is not None:
+                self.trainer.logger.record(key if "/" in key else f"train/{key}", value)
+
+    def rewind(self) -> None:
+        """Takes the tokens of an iteration that was given up out of the timesteps."""
+        self.trainer.num_timesteps, self.trainer._unreported = self._whole
+
+
+def _steps(batch: Batch) -> Iterator[_Step]:
+    rollouts = batch.sampled
+    for row, info in enumerate(batch.infos):
+        mask = rollouts.trained_BT[row]
+        tokens, rewards = rollouts.token_ids_BT[row, mask].tolist(), rollouts.rewards_BT[row, mask].tolist()
+        for count, (token, reward) in enumerate(zip(tokens, rewards, strict=True), 1):
+            yield token, reward, count == len(tokens), info if count == len(tokens) else {}

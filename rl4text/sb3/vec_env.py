@@ -1,0 +1,179 @@
+"""SB3's vector environments: ours, and how a trainer plays turns on any of them."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import Any
+
+import gymnasium
+import numpy as np
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
+
+from rl4text.envs.pooled import PooledEnvironments
+from rl4text.envs.turns import Environments, Rules, Task, TurnResult, add_score, replay
+from rl4text.errors import UsageError
+from rl4text.rewards.scoring import number
+from rl4text.types import Completion, Score
+from rl4text.workers.jobs import Failure
+from rl4text.workers.settings import WorkerSettings
+
+
+class TextVecEnv(SubprocVecEnv):
+    """`TextGenEnv`s that share `n_workers` supervised processes, and so as many copies of the reward's model.
+
+    Finished completions are scored in batches. `timeout` is seconds for one call of the reward, or one turn of an
+    environment. `n_workers=0` stays in this process, and has no deadlines. A worker is always a fresh interpreter,
+    whatever `start_method` says, as a fork is unsafe once torch or TensorFlow has threads.
+
+    `backend` and the arguments after it are as in `RewardPool`.
+    """
+
+    def __init__(
+        self,
+        env_fns: Sequence[Callable[[], gymnasium.Env]],
+        start_method: str | None = None,
+        *,
+        n_workers: int | None = None,
+        timeout: float | None = 60,
+        backend: str = "process",
+        address: str | None = None,
+        cpus_per_worker: float | None = None,
+        gpus_per_worker: float | None = None,
+        runtime_env: dict[str, Any] | None = None,
+        dispatch_size: int | None = None,
+    ) -> None:
+        settings = WorkerSettings.parse(
+            {
+                "backend": backend,
+                "address": address,
+                "cpus_per_worker": cpus_per_worker,
+                "gpus_per_worker": gpus_per_worker,
+                "runtime_env": runtime_env,
+                "dispatch_size": dispatch_size,
+            }
+        )
+        self.waiting = self.closed = False
+        self.environments = PooledEnvironments(env_fns, n_workers, timeout, settings)
+        try:
+            spaces = self.environments.ask("get", [(0, "observation_space"), (0, "action_space")])
+            VecEnv.__init__(self, len(env_fns), *spaces)
+        except BaseException:
+            self.close()
+            raise
+
+    def reset(self) -> VecEnvObs:
+        items = [(env, self._seeds[env], self._options[env], None) for env in range(self.num_envs)]
+        resets = self.environments.ask("reset", items)
+        self.reset_infos = [reset.info for reset in resets]
+        self._reset_seeds()
+        self._reset_options()
+        return _stack([reset.observation for reset in resets])
+
+    def step_async(self, actions: np.ndarray) -> None:
+        self._actions = np.asarray(actions).reshape(self.num_envs).tolist()
+
+    def step_wait(self) -> VecEnvStepReturn:
+        results = self.environments.ask("step", list(enumerate(self._actions)))
+        observations, rewards, infos, resets = map(list, zip(*results, strict=True))
+        self.reset_infos = [reset.info if reset else old for old, reset in zip(self.reset_infos, resets, strict=True)]
+        envs = [env for env, info in enumerate(infos) if "completion" in info and "score" not in info]
+        completions = [infos[env]["completion"] for env in envs]
+        for env, completion, score in zip(
+            envs, completions, self.environments.score(envs, completions, None), strict=True
+        ):
+            rewards[env] += number(completion, score)
+            add_score(infos[env], score)
+        return (
+            _stack(observations),
+            np.array(rewards, np.float32),
+            np.array([reset is not None for reset in resets]),
+            infos,
+        )
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.environments.close()
+
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        return self.env_method("render")
+
+    def has_attr(self, attr_name: str) -> bool:
+        return all(self._ask("has", None, attr_name))
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        if not all(self._ask("has", indices, attr_name)):
+            raise AttributeError(f"The environment has no attribute {attr_name!r}.")
+        return self._ask("get", indices, attr_name)
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._ask("assign", indices, attr_name, value)
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        return self._ask("call", indices, method_name, args, kwargs)
+
+    def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
+        return self._ask("is_wrapped", indices, wrapper_class)
+
+    def _ask(self, method: str, indices: VecEnvIndices, *args: Any) -> list[Any]:
+        return self.environments.ask(
+            method, [(int(index) % self.num_envs, *args) for index in self._get_indices(indices)]
+        )
+
+
+class StockEnvironments:
+    """Turns on one of SB3's own vector environments. There each `step` scores by itself."""
+
+    def __init__(self, env: VecEnv) -> None:
+        self.env, self.n_envs = env, env.num_envs
+
+    def rules(self, eos_ids: Iterable[int], stop: Iterable[str]) -> Rules:
+        return self.env.env_method("_rules", tuple(eos_ids), tuple(stop))[0]
+
+    def start(self, tasks: Sequence[Task], seeds: Sequence[int] = ()) -> list[list[int] | Failure]:
+        return [task.reset(SimpleNamespace(reset=self._method(env, "reset"))) for env, task in enumerate(tasks)]
+
+    def play(self, turns: Mapping[int, Sequence[int]]) -> list[TurnResult | Failure]:
+        def play(env: int) -> TurnResult:
+            return replay(self._method(env, "step"), self._method(env, "_completion"), turns[env])
+
+        self.env.env_method("set_wrapper_attr", "_raises_failures", False)
+        if isinstance(self.env, SubprocVecEnv):
+            with ThreadPoolExecutor(len(turns)) as threads:  # Each waits on its own worker's pipe.
+                results = list(threads.map(play, turns))
+        else:
+            results = [play(env) for env in turns]
+        self.env.env_method("set_wrapper_attr", "_raises_failures", True)
+        return [*results]
+
+    def score(
+        self, envs: Sequence[int], completions: Sequence[Completion], groups: Sequence[Hashable] | None
+    ) -> list[Score]:
+        if completions:
+            raise UsageError("A wrapper took `score` out of the last info, where the trainer needs it.")
+        return []
+
+    def _method(self, env: int, name: str) -> Callable[..., Any]:
+        """Through `env_method`, since the vector's `step` moves every environment, and resets those that end."""
+        call = functools.partial(self.env.env_method, name, indices=env)
+        return lambda *args, **kwargs: call(*args, **kwargs)[0]
+
+
+def environments_of(env: VecEnv) -> Environments:
+    bypassed = "rl4text's trainers play whole turns, which bypass {}. Remove it, or train with stable_baselines3.PPO."
+    if isinstance(env, VecEnvWrapper):
+        raise UsageError(bypassed.format(f"a VecEnvWrapper such as {type(env).__name__}"))
+    for wrapper in gymnasium.ObservationWrapper, gymnasium.ActionWrapper:
+        if any(env.env_is_wrapped(wrapper)):
+            raise UsageError(bypassed.format(f"an {wrapper.__name__}"))
+    if not env.has_attr("_rules"):
+        raise UsageError("rl4text's trainers need a TextGenEnv, or a subclass of it.")
+    return env.environments if isinstance(env, TextVecEnv) else StockEnvironments(env)
+
+
+def _stack(observations: Sequence[Any]) -> Any:
+    if isinstance(observations[0], dict):
+        return {key: np.stack([observation[key] for observation in observations]) for key in observations[0]}
+    return np.stack(observations)

@@ -1,0 +1,223 @@
+"""A loop's state on disk, in safetensors and JSON. docs/runs.md describes the format."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import AutoConfig
+from transformers.utils import PROCESSOR_NAME
+
+from rl4text.algorithms.registry import BUILT_IN, class_of, nearest_built_in
+from rl4text.errors import UsageError
+from rl4text.models.load import auto_class_for
+from rl4text.models.settings import ModelSettings
+from rl4text.models.tokenizer import is_processor, processor_from, tokenizer_from
+from rl4text.support.environ import without_literal_secrets
+from rl4text.training import archive
+from rl4text.training.loop import Loop, State
+
+FORMAT = 2
+WEIGHTS, OPTIMIZER = "weights.safetensors", "optimizer.safetensors"
+
+_OWN_FUNCTIONS = ("advantage", "loss")
+_HARMLESS_ARGS = ("dtype", "revision", "subfolder", "variant", "local_files_only", "token")
+"""Of `from_pretrained`'s. Others, such as `trust_remote_code`, can run code."""
+
+
+def write(place: archive.Place, loop: Loop, record: Mapping[str, Any]) -> None:
+    """`record` is what the trainer has to add."""
+    archive.write(place, functools.partial(_fill, loop=loop, record=record))
+
+
+@contextlib.contextmanager
+def opened(place: archive.Place) -> Iterator["Checkpoint"]:
+    with archive.opened(place) as (folder, record):
+        if record["format"] > FORMAT:
+            raise UsageError(f"{place} has format {record['format']}, which needs a newer rl4text.")
+        yield Checkpoint(folder, _from_format_1(record) if record["format"] == 1 else record, place)
+
+
+def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
+    counters, keys = record.pop("counters"), record["trainer"].pop("algorithm")
+    state = {
+        "seed": counters["seed"],
+        "tasks": {"seed": counters["seed"], "drawn": counters["prompts"]},
+        "iterations": counters["iterations"],
+        "adapted": {"kl_coef": counters["kl_coef"]} if keys.get("kl_target") else {},
+    }
+    return record | {"state": state, "algorithm": keys, "built_in": keys["id"]}
+
+
+@dataclasses.dataclass
+class Checkpoint:
+    folder: Path
+    record: dict[str, Any]
+    path: archive.Place
+    """What messages call it."""
+
+    def algorithm_keys(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The saved keys that `given` leaves standing. A user's own class and functions are never among them."""
+        keys = dict(self.record["algorithm"])
+        own = {key: keys.pop(key, None) for key in _OWN_FUNCTIONS} | {"id": keys["id"] not in BUILT_IN and keys["id"]}
+        for key, name in own.items():
+            if name and key not in given:
+                message = f"{self.path} was trained with {key}={name!r}. To go on so, pass it to load."
+                warnings.warn(message, stacklevel=4)
+        for key in set(self.record["trainer"]["schedules"]) - given.keys():
+            warnings.warn(
+                f"{key} was a function, and now stays at {keys[key]}. To go on, pass it to load.", stacklevel=4
+            )
+        if "batch_size" in given:
+            del keys["minibatch_size"]
+        keys["id"] = self.record["built_in"]
+        return {key: keys[key] for key in class_of(given.get("id", keys["id"])).key_names() if key in keys}
+
+    def policy_kwargs(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """A `model` among `given` replaces the saved settings, as when its folder has moved."""
+        return {"sampling": self.record["sampling"], **given, "model": given.get("model") or self._model()}
+
+    def restore(self, loop: Loop) -> None:
+        """A key that adapts starts afresh if the algorithm now gives it another first value."""
+        self.restore_tensors(loop)
+        state, then, now = State(**self.record["state"]), self.record["algorithm"], loop.algorithm.as_keys()
+        state.adapted = {key: value for key, value in state.adapted.items() if now.get(key) == then[key]}
+        loop.state, loop.is_whole = state, True
+
+    def restore_tensors(self, loop: Loop) -> None:
+        self._restore_weights(loop)
+        self._restore_optimizer(loop)
+
+    @torch.no_grad()
+    def _restore_weights(self, loop: Loop) -> None:
+        """A mask model or reference that the saved algorithm did not have starts as the restored policy."""
+        whole = self.record["model"]["name"] is None
+        with safe_open(self.folder / WEIGHTS, "pt") as saved:
+            shapes = {name: tuple(saved.get_slice(name).get_shape()) for name in saved.keys()}  # noqa: SIM118
+            for name, weight in _policy_weights(loop.policy, whole=whole).items():
+                if shapes.get(name) != weight.shape:
+                    raise UsageError(f"{self.path} does not fit this model: it has no {name} of that shape.")
+                weight.copy_(saved.get_tensor(name))
+            for prefix, copy in _copies(loop, whole=whole).items():
+                own = {name.removeprefix(prefix): saved.get_tensor(name) for name in shapes if name.startswith(prefix)}
+                copy.load_state_dict(loop.policy.lm.state_dict())
+                copy.load_state_dict(own, strict=False)
+
+    def _restore_optimizer(self, loop: Loop) -> None:
+        optimizer = loop.policy.optimizer
+        if type(optimizer).__name__ != self.record["optimizer"]:
+            message = f"{self.path} has the state of {self.record['optimizer']}, which needs that optimizer_class."
+            warnings.warn(f"{message} Without it, the optimiser starts afresh.", stacklevel=6)
+            return
+        places = {name: place for place, name in enumerate(_trained(loop.policy))}
+        state: dict[int, dict[str, Tensor]] = {}
+        with safe_open(self.folder / OPTIMIZER, "pt") as saved:
+            for key in saved.keys():  # noqa: SIM118
+                name, _, moment = key.rpartition("/")
+                if name in places:
+                    state.setdefault(places[name], {})[moment] = saved.get_tensor(key).clone()
+        optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+
+    def _model(self) -> dict[str, Any]:
+        settings = dict(self.record["model"])
+        if left_out := [key for key in settings["args"] if key not in _HARMLESS_ARGS]:
+            message = f"{self.path} was trained with model.args {left_out}, which apply only if policy_kwargs has them."
+            warnings.warn(message, stacklevel=5)
+        settings["args"] = {key: value for key, value in settings["args"].items() if key in _HARMLESS_ARGS}
+        settings["args"]["trust_remote_code"] = False
+        settings["processor_args"] = {**settings.get("processor_args", {})}
+        settings["processor_args"].pop("trust_remote_code", None)
+        if (self.folder / "tokenizer" / PROCESSOR_NAME).exists():
+            settings["tokenizer"] = processor_from(self.folder / "tokenizer", trust_remote_code=False)
+        elif (self.folder / "tokenizer").exists():
+            settings["tokenizer"] = tokenizer_from(self.folder / "tokenizer", trust_remote_code=False)
+        if settings["name"] is None:
+            config = AutoConfig.from_pretrained(self.folder / "model", trust_remote_code=False)
+            net = auto_class_for(config).from_config(config, attn_implementation=None, trust_remote_code=False)
+            net.generation_config = net.generation_config.from_pretrained(self.folder / "model")
+            net.name_or_path = ""
+            settings["name"] = net
+        return settings
+
+
+def _fill(folder: Path, loop: Loop, record: Mapping[str, Any]) -> dict[str, Any]:
+    policy = loop.policy
+    named = isinstance(policy.settings.name, str)
+    if not named:  # Nothing else can say what a model that came as an object is, or what its frozen weights were.
+        policy.lm.net.config.save_pretrained(folder / "model")
+        policy.lm.net.generation_config.save_pretrained(folder / "model")
+    if policy.tokenizer is not None and not (named and isinstance(policy.settings.tokenizer, str | None)):
+        if is_processor(policy.settings.tokenizer):
+            policy.settings.tokenizer.save_pretrained(folder / "tokenizer")
+        policy.tokenizer.save_pretrained(folder / "tokenizer")
+    weights = _policy_weights(policy, whole=not named)
+    for prefix, copy in _copies(loop, whole=not named).items():
+        weights |= {prefix + name: copy.get_parameter(name) for name in _trained(policy.lm)}
+    _save_tensors(weights, folder / WEIGHTS)
+    state = policy.optimizer.state
+    moments = {
+        f"{name}/{key}": moment
+        for name, parameter in _trained(policy).items()
+        for key, moment in state.get(parameter, {}).items()
+        if isinstance(moment, Tensor)
+    }
+    _save_tensors(moments, folder / OPTIMIZER)
+    return {
+        "format": FORMAT,
+        **record,
+        "algorithm": _by_name(loop.algorithm.as_keys()),
+        "built_in": nearest_built_in(loop.algorithm),
+        "optimizer": type(policy.optimizer).__name__,
+        "state": dataclasses.asdict(loop.state),
+        "model": _model_record(policy.settings, policy.lm.net),
+        "sampling": policy.sampling.model_dump(),
+        "notes": loop.notes,
+    }
+
+
+def _model_record(settings: ModelSettings, net: Any) -> dict[str, Any]:
+    record = dict(settings) | {"device": "auto"}
+    for key in "name", "tokenizer", "adapter":
+        value = record[key] if isinstance(record[key], str) else None
+        record[key] = os.fspath(Path(value).resolve()) if value and Path(value).exists() else value
+    if record["name"] is None and hasattr(net, "peft_config"):
+        record |= {"adapter": None, "lora": net.active_peft_config.to_dict()}
+    return record | {"args": without_literal_secrets(settings.args)}
+
+
+def _by_name(keys: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: getattr(value, "__name__", type(value).__name__) if callable(value) else value
+        for key, value in keys.items()
+    }
+
+
+def _trained(module: torch.nn.Module) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+
+
+def _policy_weights(policy: torch.nn.Module, *, whole: bool) -> dict[str, Tensor]:
+    """Those that training changes. `whole` adds those that the model's name would otherwise bring back."""
+    weights = _trained(policy)
+    if whole:
+        persistent = policy.state_dict()
+        weights = {name: t for name, t in [*policy.named_parameters(), *policy.named_buffers()] if name in persistent}
+    return {f"policy.{name}": weight for name, weight in weights.items()}
+
+
+def _copies(loop: Loop, *, whole: bool) -> dict[str, torch.nn.Module]:
+    """The policy's copies that nothing else could bring back, by the prefix of their weights' names."""
+    frozen = loop.passes.frozen
+    return {f"{name}.": model.lm for name, model in frozen.items() if whole or name != "reference"}
+
+
+def _save_tensors(tensors: Mapping[str, Tensor], file: Path) -> None:
+    save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, file)

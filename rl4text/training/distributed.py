@@ -1,0 +1,123 @@
+"""An iteration's work, shared out over the ranks.
+
+Every rank holds the whole iteration, and so computes the same filter, advantages, metrics and minibatches. Only the
+costly work is shared out: the episodes, and each pass through a model. In one process a share is the whole.
+"""
+
+import copy
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl4text.envs.turns import Task
+from rl4text.models.rollouts import Rollouts
+from rl4text.rewards.scoring import Scorer
+from rl4text.sampling.sampler import SamplingParams
+from rl4text.training.collect import Collector, Infos
+from rl4text.training.ranks import add_up, from_first, gather, have_joined, place
+from rl4text.training.summary import Clock
+from rl4text.types import Completion, Score
+
+
+def collect(
+    collector: Collector, tasks: Sequence[Task], group_size: int, params: SamplingParams, clock: Clock
+) -> tuple[Rollouts, Infos]:
+    """What `collector.collect` returns. Each rank plays its share of the tasks, whose seeds decide their tokens."""
+    if not have_joined():
+        return collector.collect(tasks, group_size, params, clock)
+    if together := _reward_sees_past_groups(collector.envs, group_size):
+        collector = copy.copy(collector)
+        collector.envs = _ScoringTogether(collector.envs)
+    share, own, infos = place().share(len(tasks)), None, Infos()
+    if share:
+        own, infos = collector.collect(tasks[share.start : share.stop], group_size, params, clock)
+        own = replace(own, group_B=own.group_B + share.start)
+    elif together:
+        collector.envs.score([], [], None)
+    with clock("wait"):
+        return _of_all_ranks(own, infos, slice(share.start * group_size, share.stop * group_size))
+
+
+def own_share(rollouts: Rollouts) -> Rollouts:
+    """The rows that this rank passes through a model."""
+    return rollouts.select(_is_own(rollouts)) if have_joined() else rollouts
+
+
+def column(rollouts: Rollouts, compute: Callable[[Rollouts], Tensor]) -> Tensor:
+    """BT: `compute(rollouts)`, with each rank computing its own share."""
+    own_BT = compute(own_share(rollouts))
+    if not have_joined():
+        return own_BT
+    column_BT = own_BT.new_zeros(rollouts.trained_BT.shape)
+    column_BT[_is_own(rollouts), : own_BT.shape[1]] = own_BT
+    add_up([column_BT])
+    return column_BT
+
+
+def add_gradients(parameters: Iterable[Tensor]) -> None:
+    """Sums them over the ranks. A parameter that has a gradient on no rank keeps none, so the optimiser skips it."""
+    parameters = list(parameters)
+    reached = gather({index for index, weight in enumerate(parameters) if weight.grad is not None})
+    gradients = []
+    for index in sorted(set().union(*reached)):
+        weight = parameters[index]
+        if weight.grad is None:
+            weight.grad = weight.detach().clone().zero_()
+        gradients.append(weight.grad)
+    add_up(gradients)
+
+
+def _is_own(rollouts: Rollouts) -> Tensor:
+    """B. A rank's rows are neighbours, to share their prompts, and all ranks have about as many tokens."""
+    length_B = rollouts.length_B
+    middle_B = length_B.cumsum(0) - (length_B + 1) // 2
+    return middle_B * place().size // length_B.sum() == place().rank
+
+
+def _of_all_ranks(own: Rollouts | None, infos: Infos, rows: slice) -> tuple[Rollouts, Infos]:
+    """NLPO's mask can be gigabytes, so it is filled in where it will stay, and is never pickled."""
+    mask_BTW = None if own is None else own.allowed_BTW
+    n_bytes = 0 if mask_BTW is None else mask_BTW.shape[2]
+    parts, all_infos, sizes = zip(*gather((own and replace(own, allowed_BTW=None), infos, n_bytes)), strict=True)
+    whole = parts[0].concat([part for part in parts if part is not None])
+    if any(sizes):
+        allowed_BTW = torch.zeros(*whole.trained_BT.shape, max(sizes), dtype=torch.uint8)
+        if mask_BTW is not None:
+            allowed_BTW[rows, : mask_BTW.shape[1]] = mask_BTW
+        add_up([allowed_BTW])
+        whole = replace(whole, allowed_BTW=allowed_BTW)
+    return whole, [info for part in all_infos for info in part]
+
+
+def _reward_sees_past_groups(envs: Any, group_size: int) -> bool:
+    """Without groups, the scope `group` means neighbours with one prompt, and two ranks may hold those."""
+
+    def scopes(scorer: Scorer) -> set[str]:
+        return set().union(*map(scopes, scorer.parts)) if scorer.parts else {scorer._traits.scope}
+
+    found = set().union(*map(scopes, filter(None, dict.fromkeys(envs.scorers()))))
+    return "iteration" in found or ("group" in found and group_size == 1)
+
+
+class _ScoringTogether:
+    """Environments that have the first rank's workers score the completions of all ranks."""
+
+    def __init__(self, envs: Any) -> None:
+        self._envs = envs
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._envs, name)
+
+    def score(
+        self, envs: Sequence[int], completions: Sequence[Completion], groups: Sequence[Hashable] | None
+    ) -> list[Score]:
+        rank = place().rank
+        keys = [(rank, group) for group in groups or ()]
+        parts = gather((envs, completions, keys))
+        all_envs, all_completions, all_keys = ([item for part in parts for item in part[n]] for n in range(3))
+        scores = from_first(lambda: self._envs.score(all_envs, all_completions, all_keys or None))
+        before = sum(len(part[0]) for part in parts[:rank])
+        return scores[before : before + len(envs)]

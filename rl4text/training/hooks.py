@@ -1,0 +1,45 @@
+"""How evaluation, dumps, checkpoints, signals and SB3's callbacks hang on the loop."""
+
+from dataclasses import dataclass, field
+
+from rl4text.models.rollouts import Rollouts
+from rl4text.training.collect import Collector, Infos
+from rl4text.training.schedule import Position
+from rl4text.training.summary import Clock, Metrics
+
+
+@dataclass
+class Batch:
+    """What an iteration sampled."""
+
+    sampled: Rollouts
+    kept: Rollouts
+    """The rows to learn from."""
+    infos: Infos
+    clock: Clock = field(default_factory=Clock)
+
+
+class Hook:
+    """The loop calls these in this order. Under torchrun it does so on every rank."""
+
+    def on_start(self, collector: Collector) -> None:
+        """Once. `collector` plays episodes with the policy, as an evaluation needs to."""
+
+    def before_sampling(self, position: Position) -> None:
+        """An iteration begins."""
+
+    def after_sampling(self, batch: Batch) -> bool:
+        """False ends the run, and the batch is thrown away."""
+        return True
+
+    def before_changes(self) -> None:
+        """Up to here the iteration can be given up. From here the weights change."""
+
+    def after_update(self, metrics: Metrics) -> None:
+        """The weights are whole again. This is also called if the update failed between two of its steps."""
+
+    def after_iteration(self, metrics: Metrics) -> None:
+        """For what is slow, and may be interrupted."""
+
+    def on_end(self, error: BaseException | None) -> None:
+        """Once, whatever ended the run. The last hook is the first to be told."""

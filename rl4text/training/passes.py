@@ -1,0 +1,56 @@
+"""Rollouts through the models: shared out over the ranks, in micro-batches that fit in memory."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from rl4text.models.memory import RowLimit
+from rl4text.models.micro_batches import micro_batches
+from rl4text.models.model import Model, Policy
+from rl4text.models.rollouts import Rollouts
+from rl4text.training import distributed
+
+T = TypeVar("T")
+
+_TO_SAVE_MEMORY = "Set model.gradient_checkpointing, set model.precision to bfloat16, or lower env.max_episode_length."
+
+
+class Passes:
+    """It is what an algorithm gets as its `Models`."""
+
+    def __init__(self, policy: Policy, frozen: dict[str, Model], micro_batch_size: int | None) -> None:
+        self.policy, self.frozen, self.micro_batch_size = policy, frozen, micro_batch_size
+        self._limit = RowLimit("A pass through the model", "algorithm.micro_batch_size", _TO_SAVE_MEMORY)
+
+    def logprobs(self, model: Model, rollouts: Rollouts, temperature: float | None = None) -> Tensor:
+        temperature = temperature or self.policy.sampling.training_temperature
+        return self._column(model, rollouts, lambda part: model(part, temperature).logp_BT)
+
+    def values(self, rollouts: Rollouts) -> Tensor:
+        return self._column(self.policy, rollouts, lambda part: self.policy(part, logp=False, values=True).values_BT)
+
+    def map(
+        self,
+        model: Model,
+        rollouts: Rollouts,
+        compute: Callable[[Rollouts], T],
+        undo: Callable[[], object] = lambda: None,
+    ) -> list[tuple[Sequence[int], T]]:
+        """Each micro-batch's row numbers and result. `undo` is called before it starts over with smaller ones."""
+
+        def on_device(rows: Sequence[int]) -> tuple[Sequence[int], T]:
+            return rows, compute(rollouts.select(rows).to(model.lm.device))
+
+        return self._limit.map(on_device, micro_batches(rollouts, self.micro_batch_size, model.lm), undo)
+
+    @torch.no_grad()
+    def _column(self, model: Model, rollouts: Rollouts, compute: Callable[[Rollouts], Tensor]) -> Tensor:
+        def of_share(own: Rollouts) -> Tensor:
+            column_BT = torch.zeros(own.trained_BT.shape)
+            for rows, part_BT in self.map(model, own, lambda part: compute(part).cpu()):
+                column_BT[rows, : part_BT.shape[1]] = part_BT
+            return column_BT
+
+        return distributed.column(rollouts, of_share)

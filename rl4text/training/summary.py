@@ -1,0 +1,111 @@
+"""An iteration's metrics. Every algorithm has all of the core ones, with None for what does not apply."""
+
+import contextlib
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+from torch import Tensor
+
+from rl4text.algorithms import advantages
+from rl4text.errors import UsageError
+from rl4text.models.rollouts import Rollouts
+from rl4text.rewards.base import fits_float32
+from rl4text.types import Score
+
+CORE = (
+    *("step", "reward/mean", "reward/std", "reward/group_std", "reward/flat_groups", "reward/failed"),
+    *("kl", "entropy", "loss", "value_loss", "clip_fraction", "grad_norm", "learning_rate"),
+    *("length/mean", "length/unfinished", "time/iteration", "time/sample", "time/reward", "time/update"),
+)
+_OF_ALGORITHMS = ("kl", "value_loss", "clip_fraction")
+
+Metrics = dict[str, float | None]
+
+
+class Clock(Counter[str]):
+    """Seconds spent, by what on."""
+
+    @contextlib.contextmanager
+    def __call__(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self[name] += time.perf_counter() - start  # type: ignore[assignment]
+
+    def metrics(self) -> Metrics:
+        return {"time/iteration": self.total(), **{f"time/{name}": seconds for name, seconds in self.items()}}
+
+
+def describe(rollouts: Rollouts, *, grouped: bool) -> Metrics:
+    """Of all that was sampled, before any filter."""
+    scored = rollouts.select(rollouts.scored_B)
+    rewards_B = scored.rewards_BT.double().sum(1)
+    rewards = rewards_B.tolist()
+    metrics: Metrics = {
+        "reward/mean": mean(rewards),
+        "reward/std": stdev(rewards) if len(rewards) > 1 else 0.0 if rewards else None,
+        "reward/failed": sum(score.error is not None for score in rollouts.scores),
+        **describe_extras(rollouts.scores),
+        "entropy": token_mean(rollouts.entropy_BT, rollouts),
+        "length/mean": mean(rollouts.length_B.tolist()),
+        "length/unfinished": mean(not completion.finished for completion in rollouts.completions),
+    }
+    if grouped:
+        stds = dict(zip(scored.group_B.tolist(), advantages.group_std(rewards_B, scored.group_B).tolist(), strict=True))
+        metrics |= {"reward/group_std": mean(stds.values()), "reward/flat_groups": mean(s == 0 for s in stds.values())}
+    return metrics
+
+
+def mean(values: Iterable[float]) -> float | None:
+    values = list(values)
+    return fmean(values) if values else None
+
+
+def pooled_means(sums: Iterable[tuple[str, float, int]]) -> dict[str, float]:
+    """Each name's mean, from sums and their counts."""
+    totals, counts = defaultdict[str, float](float), Counter[str]()
+    for name, total, count in sums:
+        totals[name] += total
+        counts[name] += count
+    return {name: totals[name] / count for name, count in counts.items() if count}
+
+
+def own_metrics(logged: Iterable[tuple[str, float, int]]) -> dict[str, float]:
+    """The means of what an algorithm logged."""
+    means = pooled_means(logged)
+    for name in means:
+        if not isinstance(name, str) or name.startswith("eval/") or (name in CORE and name not in _OF_ALGORITHMS):
+            raise UsageError(f"An algorithm cannot log a metric named {name!r}. Choose a text that no other one has.")
+    return means
+
+
+def token_mean(values_BT: Tensor | None, rollouts: Rollouts) -> float | None:
+    return None if values_BT is None or not len(rollouts) else values_BT[rollouts.trained_BT].mean().item()
+
+
+def describe_extras(scores: Sequence[Score]) -> Metrics:
+    """Each numeric extra's mean over the rows that have it, and how many those are if some lack it."""
+    columns = numeric_extras(scores)
+    counts = {f"counts/{name}": len(values) for name, values in columns.items() if len(values) < len(scores)}
+    return {**{f"rewards/{name}": fmean(values) for name, values in columns.items()}, **counts}
+
+
+def numeric_extras(scores: Sequence[Score]) -> dict[str, list[float]]:
+    columns = defaultdict(list)
+    for score in scores:
+        for name, extra in score.extras.items():
+            if (value := as_number(extra)) is not None:
+                columns[name].append(value)
+    return columns
+
+
+def as_number(extra: Any) -> float | None:
+    """None for text, arrays, NaN and all else that cannot be averaged."""
+    with contextlib.suppress(Exception):  # An extra may be any object, and `float` runs its code.
+        if not isinstance(extra, str | bytes) and getattr(extra, "ndim", 0) == 0 and fits_float32(float(extra)):
+            return float(extra)
+    return None

@@ -1,0 +1,88 @@
+"""From rollouts with advantages to new weights."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from rl4text.algorithms.base import Algorithm
+from rl4text.algorithms.losses import Aggregation
+from rl4text.models.rollouts import Rollouts
+from rl4text.training import distributed, ranks, summary
+from rl4text.training.passes import Passes
+
+
+@dataclass
+class Update:
+    """One iteration's steps of the optimiser."""
+
+    algorithm: Algorithm
+    passes: Passes
+    steps: list[dict[str, float]] = field(default_factory=list)
+    """The statistics of each that was made."""
+    in_step: bool = False
+    """True while the optimiser is at work, when only some of the weights may have moved."""
+
+    def run(self, rollouts: Rollouts, size: int, seed: int, before_step: Callable[[], None]) -> None:
+        """A step for each minibatch of each epoch."""
+        policy = self.passes.policy
+        policy.zero_grad()  # An update that was interrupted has left its own.
+        for minibatch in self._minibatches(rollouts, size, torch.Generator().manual_seed(seed)):
+            statistics = self.backward(minibatch)
+            if self.algorithm.has_moved_too_far(statistics):
+                policy.zero_grad()
+                break
+            before_step()
+            self.in_step = True
+            self.steps.append(statistics | {"grad_norm": policy.step(statistics["loss"], self.algorithm.max_grad_norm)})
+            self.in_step = False
+
+    def statistics(self) -> dict[str, float]:
+        """Means over the steps."""
+        return summary.pooled_means((name, value, 1) for step in self.steps for name, value in step.items())
+
+    def backward(self, minibatch: Rollouts) -> dict[str, float]:
+        """Gives the policy the minibatch's gradient, the same for any size of micro-batch or number of ranks."""
+        algorithm, policy = self.algorithm, self.passes.policy
+        n_tokens = int(minibatch.trained_BT.sum())
+        aggregation = Aggregation.of(algorithm.loss_aggregation, len(minibatch), n_tokens, policy.max_episode_length)
+
+        def add_gradient(part: Rollouts) -> float:
+            with policy.learning():
+                share = aggregation.share(algorithm.total_loss(part, self.passes), part.trained_BT)
+                share.backward()
+            return share.item()
+
+        def undo() -> None:
+            policy.zero_grad()
+            algorithm.take_logged()
+
+        own = distributed.own_share(minibatch.select(algorithm.rows_with_gradient(minibatch)))
+        loss = sum(share for _, share in self.passes.map(policy, own, add_gradient, undo))
+        distributed.add_gradients(policy.parameters())
+        losses, logs = zip(*ranks.gather((loss, algorithm.take_logged())), strict=True)
+        return summary.own_metrics(entry for log in logs for entry in log) | {"loss": float(sum(losses))}
+
+    def _minibatches(self, rollouts: Rollouts, size: int, generator: torch.Generator) -> list[Rollouts]:
+        """Of all epochs, and of near-equal size. Whole groups are shuffled, so a prompt is seldom computed twice."""
+        groups, index_B = rollouts.group_B.unique(return_inverse=True)
+        n_epochs, count = self.algorithm.n_epochs, math.ceil(len(rollouts) / size)
+
+        def epoch() -> list[Rollouts]:
+            order = torch.randperm(len(groups), generator=generator)[index_B].argsort(stable=True)
+            return [rollouts.select(rows) for rows in order.tensor_split(count)] if count else []
+
+        if n_epochs * count == 1:  # Its own pass gives the old log-probabilities.
+            return epoch()
+        if self.passes.policy.lm.precise or rollouts.sampler_logp_BT is None:
+            return [minibatch.with_old_logp(minibatch.logp_BT) for _ in range(n_epochs) for minibatch in epoch()]
+        return [self._with_recomputed_logp(minibatch) for minibatch in epoch()] * n_epochs
+
+    def _with_recomputed_logp(self, minibatch: Rollouts) -> Rollouts:
+        """In bfloat16 another batch rounds otherwise, by more than GSPO's clip. So the old log-probabilities come from
+        the very passes that the update will make."""
+        needed_B, logp_BT = self.algorithm.rows_with_gradient(minibatch), minibatch.logp_BT.clone()
+        own_BT = self.passes.logprobs(self.passes.policy, minibatch.select(needed_B))
+        logp_BT[needed_B, : own_BT.shape[1]] = own_BT
+        return minibatch.with_old_logp(logp_BT)
