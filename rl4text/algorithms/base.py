@@ -46,7 +46,7 @@ class Algorithm(Section):
     adam_eps: Positive = 1e-8
     weight_decay: NonNegative = 0.0
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
-    warmup: NonNegative = 0
+    warmup: NonNegative = 0.0
     min_lr_ratio: Share = 0.0
     max_grad_norm: Positive | None = 1.0
     n_epochs: Count = 1

@@ -231,7 +231,7 @@ def test_what_is_no_checkpoint_is_neither_loaded_nor_overwritten(tmp_path):
 
 def test_a_checkpoint_of_format_1_opens_whole():
     """The folder and these figures were written once, and must never be made again."""
-    folder = Path(__file__).with_name("format-1")
+    folder = Path(__file__).parents[1] / "algorithms/format-1"
     expected = json.loads((folder / "expected.json").read_text())
     trainer = rl4text.NLPO.load(folder / "checkpoint", tiny.vec_env())
     loop, state = trainer.loop, trainer.policy.optimizer.state.values()
