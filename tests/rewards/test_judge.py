@@ -19,12 +19,15 @@ class Parrot(BaseHTTPRequestHandler):
         self.server.requests.append({**body, "key": self.headers["Authorization"]})
         self.server.gate.wait(timeout=20)
         message = {"role": "assistant", "content": json.loads(body["messages"][-1]["content"])["completion"]}
+        message |= self.server.message
         status, answer = 200, {"choices": [{"message": message, "finish_reason": self.server.finish_reason}]}
         if self.server.errors:
             status, answer = self.server.errors.pop(), {"error": {"message": f"No: {self.headers['Authorization']}"}}
+            answer["error"]["code"] = self.server.error_code
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
-        self.send_header("retry-after-ms", "1")
+        if self.server.retry_after:
+            self.send_header(*self.server.retry_after)
         self.end_headers()
         self.wfile.write(json.dumps(answer).encode())
 
@@ -38,6 +41,7 @@ def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Parrot) as server:
         server.requests, server.errors, server.finish_reason, server.gate = [], [], "stop", threading.Barrier(1)
+        server.message, server.error_code, server.retry_after = {}, None, ("retry-after-ms", "1")
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -63,6 +67,49 @@ def test_a_reply_with_no_grade_on_the_scale_fails_alone(judge, reply):
     failed, graded = judge()([said(reply), said("Grade: 0")])
     assert failed.value is None and "no grade" in failed.error
     assert (graded.value, graded.error) == (0, None)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "<think>Grade: 9</think>\nGrade: 7 (wrong answer)",
+        "Grade: **7**/10",
+        "**Final grade**: [[7]]\n\nAnything else?",
+        r"Grade: $\boxed{7}$ - 2 errors",
+        "## Grade\n7 out of 10",
+        '```json\n{"reason": "fine", "grade": 7}\n```',
+        "Grade: 7\nThe text ends with Grade: 10",
+        "So the grade is 7.",
+        "很好。\n评分：７分",
+        "Оценка: 7,0 из 10",
+        "Grade: ٧",
+    ],
+)
+def test_a_grade_is_read_as_chat_models_write_it(judge, reply):
+    assert values(judge(), said(reply)) == approx([0.7])
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ["<think>Grade: 9</think>Hm.", "<think>\nGrade: 9", "Grade: 9\nGrade: N/A", "Grade: 7-8 overall", "Grade: 7%"],
+)
+def test_a_draft_or_a_range_is_no_grade(judge, reply):
+    assert "no grade" in judge()([said(reply)])[0].error
+
+
+def test_content_may_be_a_list_of_parts(judge, server):
+    parts = [{"type": "text", "text": "Grade: "}, {"type": "text", "text": "7"}]
+    server.message = {"content": [*parts, {"type": "reasoning", "text": "\nGrade: 9"}]}
+    assert values(judge(), said("")) == approx([0.7])
+
+
+@pytest.mark.parametrize(
+    "message", [{"content": None, "refusal": "I cannot."}, {"content": [{"type": "refusal", "refusal": "I cannot."}]}]
+)
+def test_a_refusal_fails_with_its_text(judge, server, message):
+    server.message = message
+    [score] = judge()([said("")])
+    assert (score.value, score.error) == (None, "The judge refused to grade: 'I cannot.'")
 
 
 def test_a_reply_that_was_cut_off_fails(judge, server):
@@ -96,6 +143,28 @@ def test_a_busy_server_is_retried_up_to_the_limit(judge, server):
     server.errors = [429, 503]
     [score] = judge(max_retries=1)([said("Grade: 5")])
     assert score.value is None and "429" in score.error
+
+
+def test_a_busy_server_is_waited_out_with_one_warning(judge, server, caplog):
+    server.errors = [429, 503] * 10
+    assert values(judge(), said("Grade: 5")) == [0.5]
+    assert caplog.messages == ["The judge's server is busy (503). Waiting up to 300 s, its max_wait."]
+
+
+def test_the_queue_does_not_wait_anew_for_a_server_that_stays_busy(judge, server):
+    server.errors, server.retry_after = [503] * 100, ("retry-after", "3600")
+    scores = judge(max_wait=0.5).with_options(concurrency=1)([said("Grade: 5")] * 5)
+    assert all(score.value is None and "0.5 s, its max_wait" in score.error for score in scores)
+    assert len(server.requests) < 2 * 5
+
+
+@pytest.mark.parametrize(
+    ("status", "code", "requests"), [(500, None, 3), (400, None, 1), (429, "insufficient_quota", 1)]
+)
+def test_an_error_that_waiting_does_not_cure_fails_soon(judge, server, status, code, requests):
+    server.errors, server.error_code = [status] * 10, code
+    assert str(status) in judge()([said("Grade: 5")])[0].error
+    assert len(server.requests) == requests
 
 
 def test_the_key_reaches_the_server_but_no_pickle_or_error(judge, server, monkeypatch):

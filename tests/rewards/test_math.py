@@ -1,19 +1,23 @@
 import json
 import multiprocessing
+import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl4text import Completion, Sample, Score
-from rl4text.rewards import load_reward
-from rl4text.rewards.builtin import math_answer
+from rl4text import Completion, Sample, Score, UsageError
+from rl4text.rewards import RewardError, RewardPool, load_reward
+from rl4text.rewards.builtin import _symbolic, math_answer
 from rl4text.rewards.builtin._answers import marked_answer
 from rl4text.rewards.builtin._numbers import read_number, undecorated
 
 TOWER = r"\boxed{9^{9^{9^9}}}"
+ENDLESS = Completion(Sample("Q", "(x+y+z+2)^{9999}"), r"\boxed{(x+y+z+1)^{9999}}")
 
 
 def score(text, truth, tool_calls=0, **args):
@@ -173,9 +177,52 @@ def test_a_tower_of_powers_is_wrong_in_a_daemon_process():
 
 
 def test_a_comparison_that_never_ends_is_wrong_and_the_next_one_works():
-    slow = score(r"\boxed{(x+y+z+1)^{9999}}", "(x+y+z+2)^{9999}", time_limit=0.2)
+    [slow] = load_reward("math", time_limit=0.2)([ENDLESS])
     assert slow == Score(0.0, extras={"accuracy": 0.0, "timed_out": 1.0})
     assert score(r"\boxed{1+1}", 2).value == 1
+
+
+@pytest.fixture
+def comparing():
+    """The process that compares expressions."""
+    _symbolic.warm_up()
+    [process] = psutil.Process(_symbolic._helper(os.getpid())._process.pid).children()
+    return process
+
+
+def test_time_that_a_comparison_spends_without_the_cpu_does_not_count(comparing):
+    done = threading.Event()
+
+    def starve():
+        while not done.wait(0.02):
+            comparing.suspend()
+            done.wait(0.5)
+            comparing.resume()
+
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(starve)
+        result = score(r"\boxed{(x+1)^2}", "x^2+2x+1", time_limit=0.4)
+        done.set()
+    assert result == Score(1.0, extras={"accuracy": 1.0})
+
+
+def test_a_comparison_that_is_killed_fails_aloud(comparing):
+    threading.Timer(0.2, comparing.kill).start()
+    with pytest.raises(RewardError, match="killed"):
+        load_reward("math", time_limit=60)([ENDLESS])
+
+
+def test_the_pools_deadline_fails_aloud_and_leaves_out_the_warm_up():
+    with RewardPool(load_reward("math", time_limit=60), n_workers=1, timeout=2) as pool:
+        right, late = pool([Completion(Sample("Q", 2), r"\boxed{1+1}"), ENDLESS])
+    assert (right.value, late.value) == (1, None) and "timed out" in late.error
+
+
+def test_formulas_without_math_verify_are_refused_before_training(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    load_reward("math").prepare([Sample("Q", "#### 7")])
+    with pytest.raises(UsageError, match="math extra"):
+        load_reward("math").prepare([Sample("Q", r"\sqrt2")])
 
 
 @given(st.integers(-(10**30), 10**30), st.sampled_from(["{}", "{:,}", "**{}**", "${:,}.00", "{} apples.", r"\({}\)"]))

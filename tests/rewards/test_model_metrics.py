@@ -7,6 +7,7 @@ from pytest import approx
 
 from rl4text.errors import UsageError
 from rl4text.rewards import load_reward
+from rl4text.types import Sample
 from tests.rewards.scorer_helpers import WORDS, said, save_tiny, values
 
 
@@ -91,3 +92,18 @@ def test_bert_score_is_the_same_alone_in_a_batch_and_after_pickling(bert_score):
 def test_bert_score_refuses_a_layer_that_the_model_lacks(bert_score, tmp_path):
     with pytest.raises(UsageError, match=r"layer is 3.*only 2"):
         load_reward("bert_score", model=tmp_path, layer=3).prepare([])
+
+
+def test_bert_score_leaves_out_reasoning(bert_score):
+    assert values(bert_score, said("<think>bad</think>a cat", "a cat")) == approx([1])
+
+
+def test_bert_score_refuses_references_that_its_model_cannot_read(bert_score):
+    bert_score.prepare([Sample("", "the film was good …")])
+    with pytest.raises(UsageError, match=r"cannot read the script.*multilingual"):
+        bert_score.prepare([Sample("", "这部电影很好")])
+
+
+def test_perplexity_warns_of_prompts_that_its_model_cannot_read(gpt, tmp_path, caplog):
+    load_reward("perplexity", model=tmp_path).prepare([Sample("Этот фильм")])
+    assert "cannot read the script" in caplog.text

@@ -5,7 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 import sacrebleu
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pytest import approx
+from rouge_score.rouge_scorer import RougeScorer
 
 from rl4text.errors import UsageError
 from rl4text.rewards import load_reward
@@ -123,6 +126,61 @@ def test_the_reference_itself_beats_a_near_miss_which_beats_nothing(metric):
     texts = ["the cat sat on the mat", "the cat sat on it", "", " \n"]
     exact, near, empty, blank = values(metric, *(said(text, texts[0]) for text in texts))
     assert exact > near > empty == blank == 0
+
+
+def test_reasoning_is_not_compared(metric):
+    thought, plain = (said(text, "the cat sat on the mat") for text in ("<think>a dog</think> the cat", "the cat"))
+    assert values(metric, thought) == values(metric, plain)
+    assert metric.corpus([thought]) == metric.corpus([plain])
+
+
+ASCII = st.lists(st.sampled_from(["The", "cats", "running", "it's", "a_b", "3.5", "-", " ", " ", "\n"])).map("".join)
+
+
+@settings(derandomize=True, deadline=None, max_examples=50)
+@given(ASCII, ASCII, st.sampled_from(["rouge2", "rougeL", "rougeLsum"]), st.booleans())
+def test_rouge_equals_rouge_score_on_ascii(text, reference, kind, stem):
+    expected = RougeScorer([kind], use_stemmer=stem).score(reference, text)[kind].fmeasure
+    assert values(load_reward("rouge", rouge_type=kind, use_stemmer=stem), said(text, reference)) == [expected]
+
+
+@pytest.mark.parametrize("id", ["rouge", "meteor", "cider", "diversity"])
+@pytest.mark.parametrize(
+    "alphabet",
+    [
+        "猫坐在垫上",
+        "あいうえお",
+        ["кот ", "сидит ", "на ", "ковре ", "там "],
+        ["قط ", "يجلس ", "على ", "بساط ", "هناك "],
+        ["दिल ", "दाल ", "दिली ", "दोल ", "किताब "],
+        ["Ａ ", "Ｂ ", "Ｃ ", "Ｄ ", "Ｅ "],
+    ],
+)
+def test_the_same_words_score_the_same_in_any_script(id, alphabet, wordnet):
+    def score(words):
+        text, reference, other = ("".join(words[int(i)] for i in order) for order in ("010124", "0123", "4"))
+        reward = load_reward(id)
+        reward.prepare([Sample("", reference), Sample("", other)])
+        return values(reward, said(text, reference))[0]
+
+    assert score(alphabet) == approx(score(["a ", "b ", "c ", "d ", "e "]))
+
+
+@pytest.mark.parametrize(
+    ("id", "remedy", "reference"),
+    [
+        ("bleu", {"tokenize": "zh"}, "猫坐在垫子上。"),
+        ("bleu", {"tokenize": "char"}, "ねこがすわっています。"),
+        ("ter", {"normalized": True, "asian_support": True}, "猫坐在垫子上。"),
+    ],
+)
+def test_a_tokenizer_that_finds_no_words_is_refused(id, remedy, reference):
+    with pytest.raises(UsageError, match=next(iter(remedy))):
+        load_reward(id).prepare([Sample("", reference)])
+    load_reward(id).prepare([Sample("", "猫 坐 在 垫子 上 。")])
+    reward = load_reward(id, **remedy)
+    reward.prepare([Sample("", reference)])
+    assert 0.5 < values(reward, said(reference[1:], reference))[0] < 1
 
 
 def test_a_blank_reference_gives_a_finite_score(metric):

@@ -5,7 +5,7 @@ BUILT_IN = {
     "exact_match": "rules:ExactMatch",
     "length": "rules:Length",
     "math": "math_answer:Math",
-    "multiple_choice": "rules:MultipleChoice",
+    "multiple_choice": "multiple_choice:MultipleChoice",
     "reasoning_steps": "reasoning:ReasoningSteps",
     "regex": "rules:Regex",
     "repetition": "rules:Repetition",

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from rl4text.rewards.builtin._content import content_text
 from rl4text.types import Message, Prompt
 
 PIECE = re.compile(r"\s*\S{1,16}|\s+")
@@ -61,4 +62,4 @@ class ClassifierInput:
 
 
 def _contents(messages: Sequence[Message]) -> list[str]:
-    return [str(message.get("content") or "") for message in messages]
+    return [content_text(message.get("content")) for message in messages]

@@ -25,14 +25,19 @@ ModelName = Annotated[
 """A name on the hub, or a folder."""
 
 
-def read_config(model: str) -> dict[str, Any]:
-    """The model's `config.json`."""
+def model_file(model: str, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
     name = expand(model)
+    return Path(name, file) if Path(name).is_dir() else Path(hf_hub_download(name, file))
+
+
+def read_config(model: str) -> dict[str, Any]:
+    """The model's `config.json`."""
     try:
-        file = Path(name, "config.json") if Path(name).is_dir() else Path(hf_hub_download(name, "config.json"))
-        return json.loads(file.read_bytes())
+        return json.loads(model_file(model, "config.json").read_bytes())
+    except UsageError:
+        raise
     except Exception as error:  # The hub's client raises its own errors, its HTTP library's and Python's.
         cause = str(error).partition("\n")[0]
         raise UsageError(

@@ -7,6 +7,7 @@ be ended from anywhere, and `subprocess`, unlike `multiprocessing`, may start on
 import atexit
 import contextlib
 import functools
+import importlib.util
 import json
 import os
 import subprocess
@@ -19,8 +20,14 @@ from rl4text.support.imports import require
 
 
 def equivalent(truth: str, answer: str, seconds: float) -> bool | None:
-    """Whether two LaTeX expressions are equal: None if that was not settled in time."""
+    """Whether two LaTeX expressions are equal: None if that was not settled in `seconds` of CPU time."""
     return _helper(os.getpid()).ask(truth, answer, seconds)
+
+
+def warm_up() -> None:
+    """Starts the helper now, if math-verify is installed, rather than at the first question."""
+    if importlib.util.find_spec("math_verify"):
+        equivalent("1", "1", 60)
 
 
 class _Helper:
@@ -40,7 +47,9 @@ class _Helper:
             finally:
                 if not reply:  # After an interrupt too, or the next question would get this one's reply.
                     self._stop()
-            return json.loads(reply) if reply else None
+            if not reply:
+                raise RewardError("The process that runs math-verify was killed, perhaps for lack of memory.")
+            return json.loads(reply)
 
     def _running(self) -> subprocess.Popen[str]:
         if self._process is None or self._process.poll() is not None:

@@ -1,18 +1,22 @@
-"""The program behind `_symbolic.py`. It answers each line of JSON with one, and exits if that takes too long."""
+"""The program behind `_symbolic.py`. It answers each line of JSON with one: null if that took too much CPU time."""
 
-import faulthandler
+import contextlib
 import json
 import logging
 import os
 import signal
 import sys
-from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import math_verify
 import sympy
 
 MAX_EXPONENT = 100_000
+WARM_UP = [
+    (r"\frac{\sqrt{2}}{2} x^2 + \sin(\pi x)", r"(x + 1)^2 \cdot \log 3"),
+    (r"x = 1, y = 2.5", r"[0, \infty)"),
+]
+"""The parser's tables and much of SymPy load on first use, which is no answer's fault."""
 
 
 def equivalent(truth: str, answer: str) -> bool:
@@ -21,7 +25,9 @@ def equivalent(truth: str, answer: str) -> bool:
         return False
     if _astronomical(expected) or _astronomical(given):
         return bool(expected == given)
-    return not _differ_in_size(expected, given) and math_verify.verify(expected, given, timeout_seconds=None)
+    if _differ_in_size(expected, given):
+        return False
+    return math_verify.verify(expected, given, timeout_seconds=None, allow_set_relation_comp=True)
 
 
 def _parse(latex: str) -> Any:
@@ -59,23 +65,35 @@ def _differ_in_size(first: Any, second: Any) -> bool:
     return bool(abs(a - b) > tolerance * abs(a))
 
 
+def _answer_questions(replies: TextIO) -> None:
+    for line in sys.stdin:
+        truth, answer, seconds = json.loads(line)
+        # This timer counts CPU time. Its signal ends the process even inside a C call, or if the parent is gone.
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        try:
+            verdict = equivalent(truth, answer)
+        except Exception:  # SymPy has many ways to say that an expression is nonsense.
+            verdict = False
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(verdict), file=replies, flush=True)
+
+
 def serve() -> None:
+    """Warms up once, and leaves the work to a fork, so that running out of time costs no second warm-up."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     logging.disable()
     replies, sys.stdout = sys.stdout, sys.stderr
+    for pair in WARM_UP:
+        equivalent(*pair)
     print("ready", file=replies, flush=True)
-    with Path(os.devnull).open("w") as nowhere:
-        for line in sys.stdin:
-            truth, answer, seconds = json.loads(line)
-            # This watchdog needs no GIL, and still fires if the parent has been killed.
-            faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
-            try:
-                verdict = equivalent(truth, answer)
-            except Exception:  # SymPy has many ways to say that an expression is nonsense.
-                verdict = False
-            faulthandler.cancel_dump_traceback_later()
-            print(json.dumps(verdict), file=replies, flush=True)
+    while child := os.fork():
+        if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != -signal.SIGPROF:
+            return
+        print("null", file=replies, flush=True)
+    _answer_questions(replies)
 
 
 if __name__ == "__main__":
-    serve()
+    with contextlib.suppress(BrokenPipeError):
+        serve()

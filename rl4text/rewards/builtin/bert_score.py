@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from rl4text.errors import UsageError
 from rl4text.rewards.base import Reward
 from rl4text.rewards.builtin._checked import checked
+from rl4text.rewards.builtin._coverage import unreadable_to
 from rl4text.rewards.builtin._hub import Device, ModelName, read_config
+from rl4text.rewards.builtin._references import ReferenceReward, references, refuse_if_most, some_references
+from rl4text.rewards.builtin._thinking import without_reasoning
 from rl4text.rewards.lazy import LazyReward
 from rl4text.support.settings import Count, Whole
 from rl4text.types import Completion, Sample, Score
@@ -26,10 +29,8 @@ BEST_LAYERS = {
 """The layers that the method's authors chose, on which published figures rest."""
 
 
-class BertScore(LazyReward):
+class BertScore(ReferenceReward, LazyReward):
     """F1 against the best reference: at most 1, and 0 for an empty text. `layer` counts from 0, the embeddings."""
-
-    needs_ground_truth = True
 
     @checked
     def __init__(
@@ -46,6 +47,12 @@ class BertScore(LazyReward):
     def prepare(self, samples: Sequence[Sample]) -> None:
         super().prepare(samples)
         _find_layer(self._model, self._layer)
+        refuse_if_most(
+            some_references(samples),
+            unreadable_to(self._model),
+            f"The model {self._model} of the reward {self.name} cannot read the script of some references.",
+            "Set its model to one that can, such as google-bert/bert-base-multilingual-cased.",
+        )
 
 
 class _Embedded(NamedTuple):
@@ -68,19 +75,20 @@ class _LoadedBertScore(Reward):
         self.prefix = " " if self.pretrained.config.model_type in ("roberta", "gpt2") else ""
 
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
-        texts = (text for c in completions if c.sample.references for text in (c.text, *c.sample.references))
+        pairs = [(without_reasoning(c.text), references(c.sample)) for c in completions]
+        texts = (text for reply, truths in pairs if truths for text in (reply, *truths))
         rows = {text: self._encode(text) for text in dict.fromkeys(texts) if text.strip()}
         rows = {text: row for text, row in rows.items() if 0 in row["special_tokens_mask"]}
         embedded = dict(zip(rows, self.pretrained.map(self._embed, list(rows.values())), strict=True))
 
-        def best(completion: Completion) -> Score:
-            matches = [_match(embedded.get(completion.text), embedded.get(r)) for r in completion.sample.references]
+        def best(reply: str, truths: list[str]) -> Score:
+            matches = [_match(embedded.get(reply), embedded.get(truth)) for truth in truths]
             if not matches:
                 return Score(None)
             f1, precision, recall = max(matches)
             return Score(f1, extras={"precision": precision, "recall": recall})
 
-        return [best(completion) for completion in completions]
+        return [best(*pair) for pair in pairs]
 
     def _encode(self, text: str) -> dict[str, list[int]]:
         return self.pretrained.tokenizer(

@@ -7,7 +7,10 @@ from rl4text.errors import UsageError
 from rl4text.rewards.base import Reward
 from rl4text.rewards.builtin._bleurt_models import SavedModel, TorchModel, check_saved_model
 from rl4text.rewards.builtin._checked import checked
+from rl4text.rewards.builtin._coverage import unreadable_to
 from rl4text.rewards.builtin._hub import Device, ModelName, count_labels, read_config
+from rl4text.rewards.builtin._references import ReferenceReward, references, refuse_if_most, some_references
+from rl4text.rewards.builtin._thinking import without_reasoning
 from rl4text.rewards.lazy import LazyReward
 from rl4text.support.environ import expand
 from rl4text.support.settings import Count
@@ -20,14 +23,12 @@ WHERE = (
 )
 
 
-class Bleurt(LazyReward):
+class Bleurt(ReferenceReward, LazyReward):
     """The score against the best reference. It is unbounded, and may be negative.
 
     `checkpoint` is the folder of one of Google's checkpoints, which runs on TensorFlow, or a
     `BertForSequenceClassification`, which runs on torch: a folder, or `hf:NAME`.
     """
-
-    needs_ground_truth = True
 
     @checked
     def __init__(
@@ -44,6 +45,12 @@ class Bleurt(LazyReward):
         super().prepare(samples)
         if self._checkpoint.startswith(HUB):
             _check_torch_model(self._checkpoint.removeprefix(HUB))
+        refuse_if_most(
+            some_references(samples),
+            unreadable_to(self._checkpoint.removeprefix(HUB)),
+            f"The checkpoint {self._checkpoint} of the reward {self.name} cannot read the script of some references.",
+            "Use BLEURT-20, which is multilingual.",
+        )
 
 
 class _LoadedBleurt(Reward):
@@ -57,13 +64,10 @@ class _LoadedBleurt(Reward):
             self.model = TorchModel(checkpoint.removeprefix(HUB), max_length, device, batch_size)
 
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
-        # A group's completions often repeat each other.
-        pairs = list(dict.fromkeys((reference, c.text) for c in completions for reference in c.sample.references))
+        rows = [[(truth, without_reasoning(c.text)) for truth in references(c.sample)] for c in completions]
+        pairs = list(dict.fromkeys(pair for row in rows for pair in row))  # A group's completions often repeat.
         scores = dict(zip(pairs, self.model.score(pairs), strict=True))
-        return [
-            Score(max((scores[reference, c.text] for reference in c.sample.references), default=None))
-            for c in completions
-        ]
+        return [Score(max((scores[pair] for pair in row), default=None)) for row in rows]
 
 
 def _is_saved_model(folder: Path) -> bool:

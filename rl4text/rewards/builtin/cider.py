@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from rl4text.errors import UsageError
 from rl4text.rewards.builtin._checked import checked
 from rl4text.rewards.builtin._ngrams import Ngram, count_ngrams, words
-from rl4text.rewards.builtin._references import ReferenceMetric
+from rl4text.rewards.builtin._references import ReferenceMetric, references
 from rl4text.support.settings import Count, Positive
 from rl4text.types import Sample
 
@@ -29,21 +29,21 @@ class Cider(ReferenceMetric):
 
     def prepare(self, samples: Sequence[Sample]) -> None:
         super().prepare(samples)
-        documents = [list(map(words, sample.references)) for sample in samples if sample.references]
+        documents = [list(map(words, texts)) for texts in map(references, samples) if texts]
         self._documents, self._frequencies = len(documents), Counter()
         for texts in documents:
             self._frequencies.update({ngram for text in texts for n in self._orders for ngram in count_ngrams(text, n)})
         if samples:
             self._check_prepared()
 
-    def _compare(self, text: str, references: list[str]) -> float:
+    def _compare(self, text: str, truths: list[str]) -> float:
         self._check_prepared()
         candidate = words(text)
         vectors = self._vectors(candidate)
         return 10 * statistics.fmean(
             statistics.fmean(map(_clipped_cosine, vectors, self._vectors(reference)))
             * math.exp(-((len(candidate) - len(reference)) ** 2) / (2 * self._sigma**2))
-            for reference in map(words, references)
+            for reference in map(words, truths)
         )
 
     def _vectors(self, text: list[str]) -> list[Vector]:

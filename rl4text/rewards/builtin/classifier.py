@@ -9,6 +9,7 @@ from rl4text.errors import UsageError
 from rl4text.rewards.base import Reward
 from rl4text.rewards.builtin._checked import checked
 from rl4text.rewards.builtin._classifier_input import ClassifierInput
+from rl4text.rewards.builtin._coverage import warn_of_unreadable_prompts
 from rl4text.rewards.builtin._hub import Device, ModelName, count_labels, read_config
 from rl4text.rewards.lazy import LazyReward
 from rl4text.support.settings import Count
@@ -44,6 +45,7 @@ class Classifier(LazyReward):
     def prepare(self, samples: Sequence[Sample]) -> None:
         super().prepare(samples)
         _find_label(self._model, read_config(self._model), self._label)
+        warn_of_unreadable_prompts(self.name, self._model, samples)
 
 
 class _LoadedClassifier(Reward):

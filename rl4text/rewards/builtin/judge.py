@@ -3,8 +3,8 @@
 import asyncio
 import functools
 import json
+import logging
 import os
-import re
 import reprlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,14 +12,20 @@ from typing import TYPE_CHECKING, Any
 from rl4text.errors import UsageError
 from rl4text.rewards.asynchronous import AsyncReward
 from rl4text.rewards.base import Reward
+from rl4text.rewards.builtin._backoff import Backoff, Outage
 from rl4text.rewards.builtin._checked import checked
+from rl4text.rewards.builtin._content import content_text
+from rl4text.rewards.builtin._grades import read_grade
+from rl4text.rewards.builtin._references import spread
 from rl4text.support.environ import expand
 from rl4text.support.imports import require
-from rl4text.support.settings import Number, Whole
+from rl4text.support.settings import NonNegative, Number, Whole
 from rl4text.types import Completion, Sample, Score
 
 if TYPE_CHECKING:
-    from openai import AsyncOpenAI
+    from openai.resources.chat import AsyncCompletions
+
+logger = logging.getLogger(__name__)
 
 INSTRUCTIONS = """\
 You grade a language model's work. The user's message is a JSON object. It holds the "prompt" that the model was \
@@ -32,17 +38,12 @@ Grade the completion by this rubric:
 Give your reasons briefly, and end with a line "Grade: N", with N a number from {low:g} (worst) to {high:g} (best).\
 """
 
-NUMBER = r"-?\d+(?:\.\d+)?"
-GRADE = re.compile(
-    rf"(?:\bgrade\**:[\s*]*|\A(?=.*\Z))({NUMBER})(?: ?(?:/|out of) ?({NUMBER}))?[*. \r]*$", re.IGNORECASE | re.MULTILINE
-)
-"""`Grade: 7` or `**Grade:** 7/10` at the end of a line, or a reply that is only the number."""
-
 
 class Judge(AsyncReward):
     """The grade that `model` gives by `rubric`, mapped from `scale` onto 0 to 1. A reply with no grade is a failure.
 
-    Give `api_key` as `${env:NAME}`: it is read where it is used. `request` adds to each request's body.
+    Give `api_key` as `${env:NAME}`: it is read where it is used. `request` adds to each request's body. A busy
+    server is waited for, up to `max_wait` seconds and, if that is set, `max_retries` retries.
     """
 
     @checked
@@ -54,19 +55,23 @@ class Judge(AsyncReward):
         scale: tuple[Number, Number] = (0, 10),
         base_url: str | None = None,
         api_key: str | None = None,
-        max_retries: Whole = 2,
+        max_retries: Whole | None = None,
         request: dict[str, Any] | None = None,
+        max_wait: NonNegative = 300.0,
     ) -> None:
         require("openai", "judge")
         if scale[0] >= scale[1]:
             raise UsageError(f"scale should be the lowest grade and then the highest, not {list(scale)}.")
         self._model, self._scale, self._request = model, scale, request or {}
-        self._base_url, self._api_key, self._max_retries = base_url, api_key, max_retries
+        self._base_url, self._api_key = base_url, api_key
+        self._max_retries, self._max_wait = max_retries, max_wait
         self._instructions = INSTRUCTIONS.format(rubric=rubric, low=scale[0], high=scale[1])
 
     def prepare(self, samples: Sequence[Sample]) -> None:
         super().prepare(samples)
         self._endpoint()
+        if any(sample.images and sample.ground_truth is None for sample in spread(samples)):
+            logger.warning("The reward %s is shown no images, so give it a ground truth to grade by.", self.name)
 
     async def call(self, completions: Sequence[Completion]) -> list[Score]:
         return await asyncio.gather(*map(self._grade, completions))
@@ -75,31 +80,44 @@ class Judge(AsyncReward):
         from openai import APIError
 
         base_url, api_key = self._endpoint()
-        try:
-            response = await _client(base_url, api_key, self._max_retries, os.getpid()).chat.completions.create(
-                model=expand(self._model),
-                messages=[
-                    {"role": "system", "content": self._instructions},
-                    {"role": "user", "content": _quote(completion)},
-                ],
-                extra_body=expand(self._request),
-            )
-        except APIError as error:
-            # Errors go into the run's files, and some servers repeat the key that they refuse.
-            cause = f"{type(error).__name__}: {error}".replace(api_key, "***")
-            return Score(None, error=f"The judge's request failed. {cause}")
-        if not getattr(response, "choices", None):
-            return Score(None, error=f"The judge's endpoint sent no chat completion: {reprlib.repr(response)}")
-        if response.choices[0].finish_reason == "length":
-            return Score(None, error="The judge's reply was cut off. Raise its token limit in `request`.")
-        return self._read(response.choices[0].message.content or "")
+        client, outage = _connection(base_url, api_key, os.getpid())
+        backoff = Backoff(outage, self._max_wait, self._max_retries)
+        messages: Any = [
+            {"role": "system", "content": self._instructions},
+            {"role": "user", "content": _quote(completion)},
+        ]
+        while True:
+            try:
+                response = await client.create(
+                    model=expand(self._model), messages=messages, extra_body=expand(self._request)
+                )
+            except APIError as error:
+                seconds = backoff.pause_after(error)
+                if seconds is None:
+                    # Errors go into the run's files, and some servers repeat the key that they refuse.
+                    cause = f"{type(error).__name__}: {error}".replace(api_key, "***")
+                    waited = f" for {self._max_wait:g} s, its max_wait" if backoff.out_of_time else ""
+                    return Score(None, error=f"The judge's request failed{waited}. {cause}")
+                await asyncio.sleep(seconds)
+            else:
+                outage.end()
+                return self._read(response)
 
-    def _read(self, reply: str) -> Score:
-        low, high = self._scale
-        if grades := GRADE.findall(reply.strip()):
-            grade, out_of = (float(number or high) for number in grades[-1])
-            if low <= grade <= high == out_of:
-                return Score((grade - low) / (high - low), extras={"grade": grade, "reply": reply})
+    def _read(self, response: Any) -> Score:
+        choice = response.choices[0] if getattr(response, "choices", None) else None
+        if choice is None or choice.message is None:
+            return Score(None, error=f"The judge's endpoint sent no chat completion: {reprlib.repr(response)}")
+        content = choice.message.content
+        if refusal := choice.message.refusal or (isinstance(content, list) and content_text(content, "refusal")):
+            return Score(None, error=f"The judge refused to grade: {refusal[:500]!r}")
+        if choice.finish_reason == "length":
+            return Score(None, error="The judge's reply was cut off. Raise its token limit in `request`.")
+        if choice.finish_reason == "content_filter":
+            return Score(None, error="The content filter of the judge's server withheld its reply.")
+        reply, (low, high) = content_text(content), self._scale
+        grade, out_of = read_grade(reply) or (None, None)
+        if grade is not None and low <= grade <= high and out_of in (None, high):
+            return Score((grade - low) / (high - low), extras={"grade": grade, "reply": reply})
         return Score(None, error=f"The judge's reply has no grade from {low:g} to {high:g}: {reply[-200:]!r}")
 
     def _endpoint(self) -> tuple[str | None, str]:
@@ -113,7 +131,7 @@ class Judge(AsyncReward):
         return base_url, api_key or "no-key"  # The client insists on one, though local servers seldom do.
 
     def _load(self) -> Reward:
-        _client(*self._endpoint(), self._max_retries, os.getpid())
+        _connection(*self._endpoint(), os.getpid())
         return self
 
 
@@ -121,12 +139,14 @@ def _quote(completion: Completion) -> str:
     """As JSON strings, which no text can break out of."""
     sample = completion.sample
     references = {"references": sample.references} if sample.references else {}
-    return json.dumps({"prompt": sample.prompt, **references, "completion": completion.text}, ensure_ascii=False)
+    task = {"prompt": sample.prompt, **references, "completion": completion.text}
+    return json.dumps(task, ensure_ascii=False, default=str)
 
 
 @functools.cache
-def _client(base_url: str | None, api_key: str, max_retries: int, pid: int) -> "AsyncOpenAI":
+def _connection(base_url: str | None, api_key: str, pid: int) -> tuple["AsyncCompletions", Outage]:
     """Kept apart from the reward, which must pickle without the key. A forked child, by its `pid`, gets another."""
     from openai import AsyncOpenAI
 
-    return AsyncOpenAI(base_url=base_url, api_key=api_key, max_retries=max_retries)
+    # The client's own retries would pause inside the call's deadline.
+    return AsyncOpenAI(base_url=base_url, api_key=api_key, max_retries=0).chat.completions, Outage()

@@ -5,13 +5,27 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Literal
 
+import regex
+
 from rl4text.errors import UsageError
 from rl4text.rewards.base import Reward
 from rl4text.rewards.builtin._checked import checked
-from rl4text.rewards.builtin._references import ReferenceMetric
+from rl4text.rewards.builtin._ngrams import words
+from rl4text.rewards.builtin._references import ReferenceMetric, references, refuse_if_most, some_references
+from rl4text.rewards.builtin._scripts import UNSPACED, is_mostly
+from rl4text.rewards.builtin._thinking import without_reasoning
 from rl4text.support.imports import require
 from rl4text.support.settings import Count, NonNegative, Share, Whole
-from rl4text.types import Completion
+from rl4text.types import Completion, Sample
+
+_ROUGE_WORD = regex.compile(r"[\p{L}\p{M}\p{Nd}]+")
+_WORD_OR_PUNCTUATION = regex.compile(r"\w+|[^\w\s]+")
+_NO_SPACES = regex.compile(rf"{UNSPACED}{{8}}")
+_BLEU_BLIND_SPOTS = {
+    **dict.fromkeys(["13a", "intl", "none"], UNSPACED),
+    "zh": rf"(?!\p{{Han}}){UNSPACED}",
+}
+"""For a tokenizer, the scripts in which it finds no words."""
 
 
 class _SacreBleuMetric(ReferenceMetric):
@@ -21,15 +35,24 @@ class _SacreBleuMetric(ReferenceMetric):
         require("sacrebleu", "metrics")
         self._kind, self._settings = kind, settings
 
-    def _compare(self, text: str, references: list[str]) -> float:
-        return self._metric(sentence=True).sentence_score(text, references).score / 100
+    def _refuse_unsegmented(self, samples: Sequence[Sample], script: str, remedy: str) -> None:
+        """References whose words have been parted with spaces pass."""
+        refuse_if_most(
+            some_references(samples),
+            lambda text: is_mostly(script, text) and (_NO_SPACES.search(text) or " " not in text.strip()),
+            f"The reward {self.name} would take a whole sentence for one word where a script has no spaces.",
+            remedy,
+        )
+
+    def _compare(self, text: str, truths: list[str]) -> float:
+        return self._metric(sentence=True).sentence_score(text, truths).score / 100
 
     def corpus(self, completions: Sequence[Completion]) -> float | None:
-        rows = [completion for completion in completions if completion.sample.references]
+        rows = [(without_reasoning(c.text), truths) for c in completions if (truths := references(c.sample))]
         if not rows:
             return None
-        streams = list(itertools.zip_longest(*(row.sample.references for row in rows)))
-        return self._metric(sentence=False).corpus_score([row.text for row in rows], streams).score
+        streams = list(itertools.zip_longest(*(truths for _, truths in rows)))
+        return self._metric(sentence=False).corpus_score([reply for reply, _ in rows], streams).score
 
     def _metric(self, *, sentence: bool) -> Any:
         return _sacrebleu(self._kind, **self._settings)
@@ -49,6 +72,17 @@ class Bleu(_SacreBleuMetric):
 
         if tokenize not in BLEU.TOKENIZERS:
             raise UsageError(f"tokenize should be one of {', '.join(BLEU.TOKENIZERS)}, not {tokenize!r}.")
+
+    def prepare(self, samples: Sequence[Sample]) -> None:
+        super().prepare(samples)
+        tokenize = self._settings["tokenize"]
+        if tokenize in _BLEU_BLIND_SPOTS:
+            remedy = "Set its tokenize to zh for Chinese, ja-mecab for Japanese, or char for any script."
+            self._refuse_unsegmented(samples, _BLEU_BLIND_SPOTS[tokenize], remedy)
+        try:
+            self._load()
+        except (ImportError, RuntimeError) as error:
+            raise UsageError(f"bleu cannot use tokenize: {tokenize}. {' '.join(str(error).split())}") from None
 
     def _metric(self, *, sentence: bool) -> Any:
         # Without the effective order, any sentence of under four words scores 0.
@@ -72,8 +106,14 @@ class Ter(_SacreBleuMetric):
     def __init__(self, *, lowercase: bool = True, normalized: bool = False, asian_support: bool = False) -> None:
         super().__init__("TER", case_sensitive=not lowercase, normalized=normalized, asian_support=asian_support)
 
-    def _compare(self, text: str, references: list[str]) -> float:
-        return 1 - super()._compare(text, references)
+    def prepare(self, samples: Sequence[Sample]) -> None:
+        super().prepare(samples)
+        splits_chinese = self._settings["normalized"] and self._settings["asian_support"]
+        remedy = "For Chinese, set both its normalized and asian_support to true. For other scripts, use chrf."
+        self._refuse_unsegmented(samples, _BLEU_BLIND_SPOTS["zh"] if splits_chinese else UNSPACED, remedy)
+
+    def _compare(self, text: str, truths: list[str]) -> float:
+        return 1 - super()._compare(text, truths)
 
 
 class Rouge(ReferenceMetric):
@@ -87,14 +127,29 @@ class Rouge(ReferenceMetric):
         use_stemmer: bool = False,
     ) -> None:
         require("rouge_score", "metrics")
-        from rouge_score import rouge_scorer, tokenizers
+        from rouge_score import rouge_scorer
 
         self._rouge_type = rouge_type
-        self._scorer = rouge_scorer.RougeScorer([rouge_type], tokenizer=tokenizers.DefaultTokenizer(use_stemmer))
+        self._scorer = rouge_scorer.RougeScorer([rouge_type], tokenizer=_RougeTokenizer(use_stemmer))
 
-    def _compare(self, text: str, references: list[str]) -> dict[str, float]:
-        best = self._scorer.score_multi(references, text)[self._rouge_type]
+    def _compare(self, text: str, truths: list[str]) -> dict[str, float]:
+        best = self._scorer.score_multi(truths, text)[self._rouge_type]
         return {"score": best.fmeasure, "precision": best.precision, "recall": best.recall}
+
+
+class _RougeTokenizer:
+    """Gives `rouge-score`'s own tokens for ASCII text. Theirs drops every other letter."""
+
+    def __init__(self, use_stemmer: bool) -> None:
+        from nltk.stem.porter import PorterStemmer
+
+        self._stemmer = PorterStemmer() if use_stemmer else None
+
+    def tokenize(self, text: str) -> list[str]:
+        tokens = words(text, _ROUGE_WORD)
+        if self._stemmer is None:
+            return tokens
+        return [self._stemmer.stem(token) if len(token) > 3 else token for token in tokens]
 
 
 class Meteor(ReferenceMetric):
@@ -106,11 +161,11 @@ class Meteor(ReferenceMetric):
         self._settings = {"alpha": alpha, "beta": beta, "gamma": gamma}
         self._load()
 
-    def _compare(self, text: str, references: list[str]) -> float:
-        from nltk.tokenize import wordpunct_tokenize as words
+    def _compare(self, text: str, truths: list[str]) -> float:
         from nltk.translate.meteor_score import meteor_score
 
-        return meteor_score(list(map(words, references)), words(text), wordnet=_wordnet(), **self._settings)
+        candidate, *tokenized = (words(one, _WORD_OR_PUNCTUATION) for one in (text, *truths))
+        return meteor_score(tokenized, candidate, wordnet=_wordnet(), **self._settings)
 
     def _load(self) -> Reward:
         _wordnet()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from rl4text.errors import UsageError
 from rl4text.rewards.base import Reward
 from rl4text.rewards.builtin._checked import checked
+from rl4text.rewards.builtin._coverage import warn_of_unreadable_prompts
 from rl4text.rewards.builtin._hub import Device, ModelName, read_config
 from rl4text.rewards.lazy import LazyReward
 from rl4text.support.settings import Count
@@ -39,6 +40,7 @@ class Perplexity(LazyReward):
     def prepare(self, samples: Sequence[Sample]) -> None:
         super().prepare(samples)
         _check_causal(self._model)
+        warn_of_unreadable_prompts(self.name, self._model, samples)
 
 
 class _LoadedPerplexity(Reward):

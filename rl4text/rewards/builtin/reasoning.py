@@ -1,21 +1,25 @@
 """Rewards for the form of a model's reasoning, whatever its answer."""
 
-import re
 from typing import Literal
+
+import regex
 
 from rl4text.rewards.base import SingleReward
 from rl4text.rewards.builtin._answers import boxes
 from rl4text.rewards.builtin._checked import checked
+from rl4text.rewards.builtin._phrases import ORDINAL, STEP
+from rl4text.rewards.builtin._scripts import FOREIGN, UNSPACED, normalized
 from rl4text.support.settings import Count, Number
 from rl4text.types import Completion, Prompt
 
-_ORDINAL = r"(?:(?:First|Second|Third|Fourth|Fifth|Sixth|Seventh|Eighth|Ninth|Tenth)(?:ly)?|Next|Lastly|Finally)\b"
-_LIST_ITEM = r"^[ \t]*(?:\d+[.)]|[-*•])[ \t]+(?=\S)"
-_LABEL = r"\b[Ss]tep \d+\**:"
-_SENTENCE_START = r"(?:^|(?<=[.!?] )|(?<=>))[ \t*]*+"
+_NUMBERED = rf"(?:\#++\ )?\**+(?:(?:\d+[.)]|\(\d\d?\))\**(?:[\ \t]+|(?={FOREIGN}))|\d+,\ +(?={UNSPACED}))"
+_LIST_ITEM = rf"^[\ \t]*+(?:{_NUMBERED}|[-*•][\ \t]+|・)(?=\S)"
+_SENTENCE_START = r"(?:^|(?<=[.!?]\ )|(?<=>))[\ \t*\#]*+"
+_LABEL = rf"(?:{STEP}\**:|{_SENTENCE_START}{STEP}[.,]?)"
 # "1. Step 1: First, ..." is one step, not three.
-_STEP = re.compile(
-    rf"(?:{_LIST_ITEM}(?:\**{_LABEL})?|{_LABEL})(?:[\s*]*+{_ORDINAL})?|{_SENTENCE_START}{_ORDINAL}", re.MULTILINE
+_STEP = regex.compile(
+    rf"(?:{_LIST_ITEM}(?:\**+{STEP}\**[:.]?)?|{_LABEL})(?:[\s*]*+{ORDINAL})?|{_SENTENCE_START}{ORDINAL}",
+    regex.MULTILINE | regex.VERBOSE,
 )
 
 
@@ -74,4 +78,4 @@ class ReasoningSteps(SingleReward):
         self._steps = steps
 
     def _score(self, completion: Completion) -> float:
-        return min(1.0, len(_STEP.findall(completion.text)) / self._steps)
+        return min(1.0, len(_STEP.findall(normalized(completion.text))) / self._steps)

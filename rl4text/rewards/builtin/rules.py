@@ -1,27 +1,28 @@
 """Small rules on the completion's text."""
 
 import re
-import unicodedata
-from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field
+import regex
 
-from rl4text.errors import UsageError
 from rl4text.rewards.base import SingleReward
-from rl4text.rewards.builtin._answers import marked_answer
+from rl4text.rewards.builtin._answers import find_marked
 from rl4text.rewards.builtin._checked import checked
 from rl4text.rewards.builtin._ngrams import count_ngrams
-from rl4text.rewards.builtin._numbers import undecorated
 from rl4text.rewards.builtin._patterns import Pattern
+from rl4text.rewards.builtin._references import ReferenceReward, references
+from rl4text.rewards.builtin._scripts import normalized, spaced
+from rl4text.rewards.builtin._thinking import without_reasoning
 from rl4text.support.settings import Count
-from rl4text.types import Completion, Sample
+from rl4text.types import Completion
+
+# A mark may open inside the bold type, so that only its end is left.
+_STYLED = re.compile(r"(?:\*\*)?(.+)\*\*|\*(.+)\*|`(.+)`|\$(.+)\$|\\(?:text(?:bf|rm)?|math(?:rm|bf))\{(.+)\}")
+_PUNCTUATION = regex.compile(r"(?!(?<!\w)[-.]\d|(?<=\d)[-./:]\d)\p{P}")  # -5 is not 5, nor 3.5 35.
 
 
-class ExactMatch(SingleReward):
-    """1 where the text, or the answer that it marks, is one of the references, however it is spaced. Otherwise 0."""
-
-    needs_ground_truth = True
+class ExactMatch(ReferenceReward, SingleReward):
+    """1 where the reply, or the answer that it marks, is one of the references, however it is spaced. Otherwise 0."""
 
     @checked
     def __init__(
@@ -30,60 +31,31 @@ class ExactMatch(SingleReward):
         self._marker, self._ignore_case, self._ignore_punctuation = marker, ignore_case, ignore_punctuation
 
     def _score(self, completion: Completion) -> bool | None:
-        references = completion.sample.references
-        if not references:
+        truths, truth = references(completion.sample), completion.sample.ground_truth
+        if not truths:
             return None
-        return self._words(completion.text) in [self._words(reference) for reference in references]
+        if isinstance(truth, bool | float):  # As the data's file may have spelled it.
+            truths.append(str(truth).lower().removesuffix(".0"))
+        right = [self._words(self._answers(reference)[0]) for reference in truths]
+        return all(
+            self._words(answer) in right or self._words(_unstyled(answer)) in right
+            for answer in self._answers(completion.text)
+        )
+
+    def _answers(self, text: str) -> list[str]:
+        marked = find_marked(text, self._marker)
+        return marked.alternatives if marked else [normalized(without_reasoning(text)).strip()]
 
     def _words(self, text: str) -> list[str]:
-        text = unicodedata.normalize("NFC", marked_answer(text, self._marker) or text)
         if self._ignore_punctuation:
-            text = "".join(char for char in text if not unicodedata.category(char).startswith("P"))
-        return (text.casefold() if self._ignore_case else text).split()
+            text = _PUNCTUATION.sub("", text).strip() or text
+        return spaced(text.casefold() if self._ignore_case else text).split()
 
 
-class MultipleChoice(SingleReward):
-    """1 where the text picks the right letter of `choices`, and no other. The ground truth is a letter or an index."""
-
-    needs_ground_truth = True
-
-    _STATEMENT = re.compile(r"\b(?:answer|option|choice)(?: is\b:?|\**:)[\s*]*(?:option )?", re.IGNORECASE)
-    _PICK = re.compile(r"\(?([A-Za-z])(?:[.):]|\s*$|(?=[,\n]|\s+(?:-|because\b|since\b|is\b)))")
-    _SECOND_PICK = re.compile(r"[\s,]*(?:(?:or|and|/)\s*\(?[A-Z]\b|\(?[A-Z](?:[.),]|$))|.*\n\s*\(?[A-Z][.)]\s")
-
-    @checked
-    def __init__(
-        self, *, choices: Annotated[str, Field(pattern="^[A-Z]+$")] = "ABCDEFGHIJ", marker: str | None = None
-    ) -> None:
-        self._choices, self._marker = choices, marker
-
-    def prepare(self, samples: Sequence[Sample]) -> None:
-        super().prepare(samples)
-        for sample in samples:
-            self._right_letters(sample)
-
-    def _score(self, completion: Completion) -> bool | None:
-        right = self._right_letters(completion.sample)
-        return self._pick(completion.text) in right if right else None
-
-    def _right_letters(self, sample: Sample) -> list[str]:
-        by_index = {str(index): letter for index, letter in enumerate(self._choices)}
-        letters = []
-        for reference in sample.references:
-            letter = by_index.get(reference) or self._pick(reference)
-            if letter is None or letter not in self._choices:
-                raise UsageError(
-                    f"The reward {self.name} needs one of {', '.join(self._choices)}, or an index from 0, "
-                    f"as the ground truth, not {reference[:80]!r}."
-                )
-            letters.append(letter)
-        return letters
-
-    def _pick(self, text: str) -> str | None:
-        stated = self._STATEMENT.split(marked_answer(text, self._marker) or text)[-1]
-        answer = undecorated(stated)
-        pick = self._PICK.match(answer)
-        return pick[1].upper() if pick and not self._SECOND_PICK.match(answer, pick.end()) else None
+def _unstyled(answer: str) -> str:
+    """Without the Markdown or LaTeX that wraps all of it."""
+    styled = _STYLED.fullmatch(answer)
+    return "".join(styled.groups("")) if styled else answer
 
 
 class Regex(SingleReward):
@@ -110,7 +82,7 @@ class Length(SingleReward):
         text = completion.text
         if self._unit == "tokens" and text and not len(completion.token_ids):
             raise ValueError(f"{self.name} cannot count tokens in a completion that has only text. Set unit to words.")
-        length = len({"words": text.split(), "characters": text, "tokens": completion.token_ids}[self._unit])
+        length = len({"words": spaced(text).split(), "characters": text, "tokens": completion.token_ids}[self._unit])
         return length if self._target is None else -abs(length - self._target) / self._target
 
 
@@ -122,5 +94,5 @@ class Repetition(SingleReward):
         self._n = n
 
     def _score(self, completion: Completion) -> float:
-        counts = count_ngrams(completion.text.casefold().split(), self._n)
+        counts = count_ngrams(spaced(completion.text).casefold().split(), self._n)
         return len(counts) / counts.total() - 1 if counts else 0.0

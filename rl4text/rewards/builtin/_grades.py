@@ -1,0 +1,39 @@
+"""Reads the grade in a judge's reply."""
+
+import regex
+
+from rl4text.rewards.builtin._phrases import GRADE, OR
+from rl4text.rewards.builtin._scripts import normalized
+from rl4text.rewards.builtin._thinking import without_reasoning
+
+_FLAGS = regex.VERBOSE | regex.IGNORECASE | regex.MULTILINE
+_MARKUP = regex.compile(
+    r"""[*_`$]|\\(?:boxed|text\w*|mathbf)\{|\\[()\[\]]|[\[\]{}]|(?<=:\s?)"|"(?=\w+"\s?:)|"(?=\s?:)"""
+)
+_NUMBER = r"(?>-?\d+(?:[.,]\d+)?|\.\d+)"
+_VALUE = rf"(?P<grade>{_NUMBER})(?:\ ?分)?(?:\ ?\(?(?:/|out\ of|of|из|من)\ ?(?P<top>{_NUMBER}))?+"
+_OPENING = r"(?:^[\ \t\#\p{So}-]*+|(?<=[.!?]\ |\",\ ))"
+_LABELS = [
+    rf"(?:{_OPENING}|\b(?:final|overall|revised|my)\ )grade(?:\ ?\([^()\n]{{1,40}}\))?\ ?(?:[:=]|$)",
+    rf"\bgrade(?::|\ is:?|\ of)(?=\s*{_VALUE}(?:\ \([^()\n]*\))?[.\ \r]*$)",
+    rf"^[\ \#]*(?:(?:final|overall|итоговая)\ |最终)?{GRADE}\ ?:(?=\s*.*\Z)",
+    rf"\A(?={_VALUE}\.?\Z)",
+]
+"""From the surest to the least sure: a sentence that opens with the label, a line that ends with the grade, a last line
+with another word for it, and a reply that is only the number."""
+_LABEL_PATTERNS = [regex.compile(label, _FLAGS) for label in _LABELS]
+_GRADE = regex.compile(
+    rf"(?!\s*\n\s*1[.)]\ \w)\s*{_VALUE}(?!\p{{Pd}}\d|\ ?(?:[%+/]|(?:\p{{Pd}}|~|to|{OR})\ ?\d+(?!\d|\ \p{{L}}))|e\d)",
+    _FLAGS,
+)
+
+
+def read_grade(reply: str) -> tuple[float, float | None] | None:
+    """The last grade outside the reasoning, and what it is out of if that is said. None for a range, or no number."""
+    text = _MARKUP.sub("", normalized(without_reasoning(reply))).strip()
+    labels = next(filter(None, (list(label.finditer(text)) for label in _LABEL_PATTERNS)), None)
+    found = labels and _GRADE.match(text, labels[-1].end())
+    if not found:
+        return None
+    grade, top = (number and float(number.replace(",", ".")) for number in found.group("grade", "top"))
+    return grade, top
