@@ -13,6 +13,7 @@ _GROUP = r"\{(?:[^{}]|\{[^{}]{0,100}\}){0,100}\}"
 _COMMAND = rf"(?:\\[dt]?frac{_GROUP}{_GROUP}|\\sqrt{_GROUP}|\\pi\b|π|√\d+)"
 _CANDIDATE = regex.compile(
     rf"""
+    (?=[-$\\\d.π√])(?:    # Other places are passed over faster.
       \$\$(?P<content>[^$]{{1,1000}})\$\$
     | (?<!\\)\\\[(?P<content>.{{1,1000}}?)\\\]
     | (?<!\\)\$(?!\s)(?P<content>[^$\n]{{1,1000}})(?<![\s\\])\$(?!\d)
@@ -23,7 +24,7 @@ _CANDIDATE = regex.compile(
         (?:(?<![\p{{Latin}}\d)])-\$?)?
         (?: \d{{0,20}}{_COMMAND}+(?:/\d+)?
           | (?<![\d,])\d+,\d\d?(?![\d,])
-          | {DECIMAL}(?:/\d+|(?:\ ?(?:[x*\N{{MULTIPLICATION SIGN}}]|\\times)\ ?10)?\^(?:-?\d+|{_GROUP}))?{SCALE}? ) )
+          | {DECIMAL}(?:/\d+|(?:\ ?(?:[x*\N{{MULTIPLICATION SIGN}}]|\\times)\ ?10)?\^(?:-?\d+|{_GROUP}))?{SCALE}? ) ) )
     """,
     regex.VERBOSE | regex.DOTALL,
 )
@@ -44,7 +45,7 @@ def find_unmarked(text: str) -> Answer | None:
     text = _ALIGNED.sub(_on_one_line, normalized(without_reasoning(text))).strip()
     if answer := (stated_answer(text) or _bold(text)) if _is_prose(text) else text:
         return Answer([answer], [answer])
-    spans = [Span(*found.span(), found["content"]) for found in _CANDIDATE.finditer(text)]
+    spans = [Span(found.start(), found.end(), found["content"]) for found in _CANDIDATE.finditer(text)]
     # In "12 is the value of $x$", x is no answer.
     return last_run(text, [span for span in spans if not span.content.strip().isalpha()] or spans)
 
