@@ -50,6 +50,8 @@ class _Traits:
     on_failure: float | None
     concurrency: int | None
     """None unless the reward is async."""
+    max_wait: float
+    """Seconds for which an async call may go on retrying, apart from its timeout."""
 
 
 class Scorer:
@@ -165,6 +167,8 @@ class Scorer:
         else:
             lanes = max(1, min(self.pool.n_workers, concurrency))
             call = Call("overlap", (progress, concurrency // lanes, timeout), overlap=concurrency // lanes)
+            if timeout and self._traits.max_wait:
+                timeout += self._traits.max_wait + timeout  # The first try, the waiting, and the last try.
             results = self._map(call, calls, timeout=timeout and timeout + _ASYNC_GRACE, lanes=lanes, shares=shares)
         return [rows if _failed(rows) else [_unpacked(row) for row in rows] for rows in results]
 
@@ -245,8 +249,8 @@ class _LoadedReward:
 
     def traits(self, _: Any) -> _Traits:
         reward = self.reward
-        concurrency = reward.concurrency if isinstance(reward, AsyncReward) else None
-        return _Traits(reward.scope, reward.batch_size, reward.timeout, reward.on_failure, concurrency)
+        concurrency, max_wait = (reward.concurrency, reward._max_wait) if isinstance(reward, AsyncReward) else (None, 0)
+        return _Traits(reward.scope, reward.batch_size, reward.timeout, reward.on_failure, concurrency, max_wait)
 
     def score(self, completions: Sequence[Completion], now: Progress) -> list[_Fields]:
         vars(progress).update(vars(now))

@@ -7,6 +7,7 @@ import pytest
 from pytest import approx
 
 from rl4text.errors import UsageError
+from rl4text.rewards import RewardPool
 from rl4text.rewards.builtin.judge import Judge
 from tests.rewards.scorer_helpers import said, values
 
@@ -149,6 +150,22 @@ def test_a_busy_server_is_waited_out_with_one_warning(judge, server, caplog):
     server.errors = [429, 503] * 10
     assert values(judge(), said("Grade: 5")) == [0.5]
     assert caplog.messages == ["The judge's server is busy (503). Waiting up to 300 s, its max_wait."]
+
+
+@pytest.mark.parametrize("n_workers", [0, 1])
+def test_waiting_for_a_busy_server_trips_no_deadline(judge, server, n_workers):
+    server.errors, server.retry_after = [429], ("retry-after", "3")
+    with RewardPool(judge(), n_workers=n_workers, timeout=2) as pool:
+        [score] = pool([said("Grade: 5")])
+    assert (score.value, score.error, len(server.requests)) == (0.5, None, 2)
+
+
+def test_a_request_that_hangs_still_times_out(judge, server):
+    server.gate = threading.Barrier(2)
+    with RewardPool(judge(), n_workers=0, timeout=0.3) as pool:
+        [score] = pool([said("Grade: 5")])
+    server.gate.abort()
+    assert (score.value, score.error) == (None, "timed out after 0.3 s")
 
 
 def test_the_queue_does_not_wait_anew_for_a_server_that_stays_busy(judge, server):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rl4text.errors import UsageError
-from rl4text.rewards.asynchronous import AsyncReward
+from rl4text.rewards.asynchronous import AsyncReward, pause
 from rl4text.rewards.base import Reward
 from rl4text.rewards.builtin._backoff import Backoff, Outage
 from rl4text.rewards.builtin._checked import checked
@@ -98,7 +98,7 @@ class Judge(AsyncReward):
                     cause = f"{type(error).__name__}: {error}".replace(api_key, "***")
                     waited = f" for {self._max_wait:g} s, its max_wait" if backoff.out_of_time else ""
                     return Score(None, error=f"The judge's request failed{waited}. {cause}")
-                await asyncio.sleep(seconds)
+                await pause(seconds)
             else:
                 outage.end()
                 return self._read(response)
