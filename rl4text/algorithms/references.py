@@ -4,32 +4,42 @@ from collections.abc import Sequence
 
 import torch
 
-from rl4text.data.images import followed_by
+from rl4text.data.chats.encoder import Demonstration
+from rl4text.data.chats.template import text_of
+from rl4text.data.prompts import PromptEncoder
+from rl4text.data.references import answers_of
 from rl4text.envs.turns import Task
 from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts, padded
+from rl4text.sampling.generate import encoder_for
 from rl4text.types import Completion, Score
 
 
 def reference_rollouts(tasks: Sequence[Task], policy: Policy, limit: int | None) -> Rollouts:
-    """As if the model had written a reference of each sample, chosen by the task's seed, and then EOS."""
-    completions = [_as_completion(task, policy, limit) for task in tasks]
-    trained_BT = padded([[True] * len(completion.token_ids) for completion in completions], torch.bool)
+    """As if the model had written a reference of each sample, chosen by the task's seed, and ended its turn."""
+    encoder, apart = encoder_for(policy), policy.lm.net.config.is_encoder_decoder
+    completions, shown = zip(*(_as_written(task, encoder, limit, apart=apart) for task in tasks), strict=True)
+    trained_BT = padded([each.trained for each in shown], torch.bool)
     return Rollouts(
-        completions=completions,
+        completions=list(completions),
         scores=[Score(None) for _ in tasks],
-        prompt_ids=[followed_by(task.prompt_ids or (), ()) for task in tasks],
+        prompt_ids=[each.prompt_ids for each in shown],
         group_B=torch.arange(len(tasks)),
-        token_ids_BT=padded([completion.token_ids for completion in completions], torch.long),
+        token_ids_BT=padded([each.ids for each in shown], torch.long),
         trained_BT=trained_BT,
         rewards_BT=torch.zeros(trained_BT.shape),
         logp_BT=torch.zeros(trained_BT.shape),
     )
 
 
-def _as_completion(task: Task, policy: Policy, limit: int | None) -> Completion:
+def _as_written(
+    task: Task, encoder: PromptEncoder, limit: int | None, *, apart: bool
+) -> tuple[Completion, Demonstration]:
     assert task.sample is not None
-    references = task.sample.references
-    text = references[task.seed % len(references)]
-    ids = [*policy.tokenizer.encode(text, add_special_tokens=False, verbose=False), policy.tokenizer.eos_token_id]
-    return Completion(task.sample, text, token_ids=tuple(ids[:limit]), finished=len(ids[:limit]) == len(ids))
+    answers = answers_of(task.sample)
+    answer = answers[task.seed % len(answers)]
+    whole = encoder.demonstration(task.sample, task.prompt_ids or [], answer, apart=apart)
+    shown = whole._replace(ids=whole.ids[:limit], trained=whole.trained[:limit])
+    text = "\n".join(text_of(message) for message in answer if message["role"] == "assistant")
+    written = tuple(id for id, trained in zip(shown.ids, shown.trained, strict=True) if trained)
+    return Completion(task.sample, text, token_ids=written, finished=len(shown.ids) == len(whole.ids)), shown

@@ -38,6 +38,15 @@ def followed_by(prompt: Sequence[int], tokens: Sequence[int]) -> list[int]:
     return Pictured(ids, prompt.arrays) if isinstance(prompt, Pictured) else ids
 
 
+def with_new_end(prompt: Sequence[int], start: int, tokens: Sequence[int]) -> list[int]:
+    """The prompt with these tokens of text in place of its own from `start` on."""
+    ids = [*prompt[:start], *tokens]
+    if not isinstance(prompt, Pictured):
+        return ids
+    marks = {name: row[:, :start] for name, row in prompt.arrays.items() if name.endswith("type_ids")}
+    return Pictured(ids, prompt.arrays | {name: np.pad(row, [(0, 0), (0, len(tokens))]) for name, row in marks.items()})
+
+
 @dataclass
 class Prepared:
     """Some images as a model takes them."""

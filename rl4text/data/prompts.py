@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from rl4text.data.chats.encoder import ChatEncoder, Demonstration
-from rl4text.data.chats.text import tokenize
+from rl4text.data.chats.text import shared_length, tokenize
 from rl4text.data.fields import Filled, fields_of, with_fields
-from rl4text.data.images import Prepared, chat_with_images, named
+from rl4text.data.images import Prepared, chat_with_images, followed_by, named, with_new_end
 from rl4text.errors import UsageError
 from rl4text.types import Message, Prompt, Sample
 
@@ -56,17 +56,25 @@ class PromptEncoder:
 
     def __call__(self, sample: Sample) -> EncodedPrompt:
         images = Prepared.of(sample, self._processor) if sample.images else None
-        _, (ids, cut) = self._fitted(sample, images)
+        ids, cut = self._fitted(sample, images)
         return EncodedPrompt(images.into(ids) if images else ids, cut)
 
-    def demonstration(self, sample: Sample, answer: Sequence[Message], *, apart: bool = False) -> Demonstration:
-        """The prompt, cut as ever, and all of an answer to it. An encoder-decoder model writes that `apart`."""
-        images = Prepared.of(sample, self._processor) if sample.images else None
-        prompt, (ids, _) = self._fitted(sample, images)
+    def demonstration(
+        self, sample: Sample, prompt_ids: Sequence[int], answer: Sequence[Message], *, apart: bool = False
+    ) -> Demonstration:
+        """An answer after the sample's `prompt_ids`, which may be cut. An encoder-decoder model writes it `apart`."""
+        prompt = chat_with_images(sample) if sample.images else sample.prompt
         if isinstance(prompt, str) or not prompt or apart:
-            return self.chats.text_demonstration(ids, answer, apart=apart)
-        shown = self.chats.demonstration(prompt, answer)
-        return shown._replace(prompt_ids=images.into(shown.prompt_ids)) if images else shown
+            return self.chats.text_demonstration(followed_by(prompt_ids, ()), answer, apart=apart)
+        if sample.images:
+            _ = self._processor  # It may bring the chat template.
+        [alone], shown = self.chats([prompt]), self.chats.demonstration(prompt, answer)
+        # In the whole conversation, the prompt's last tokens may be others.
+        n_same = shared_length(alone, shown.prompt_ids)
+        start = len(prompt_ids) - len(alone[n_same:])
+        if list(prompt_ids[start:]) != alone[n_same:]:
+            return shown._replace(prompt_ids=followed_by(prompt_ids, ()))
+        return shown._replace(prompt_ids=with_new_end(prompt_ids, start, shown.prompt_ids[n_same:]))
 
     def encode_whole(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         """The ids of each prompt, uncut. Many at once are faster."""
@@ -84,11 +92,11 @@ class PromptEncoder:
         if self.max_length is None:
             return True
         if isinstance(prompt, str):
-            return self._overhead(None) + _most_tokens(prompt) <= self.max_length
+            return self._overhead(None) + most_tokens(prompt) <= self.max_length
         if not all(len(message) == 2 and isinstance(message.get("content"), str) for message in prompt):
             return False
         roles = tuple(message["role"] for message in prompt)
-        return self._overhead(roles) + sum(_most_tokens(message["content"]) for message in prompt) <= self.max_length
+        return self._overhead(roles) + sum(most_tokens(message["content"]) for message in prompt) <= self.max_length
 
     @cached_property
     def _processor(self) -> Any:
@@ -100,16 +108,16 @@ class PromptEncoder:
             self.chats = ChatEncoder(self.tokenizer, options)
         return processor
 
-    def _fitted(self, sample: Sample, images: Prepared | None) -> tuple[Prompt, EncodedPrompt]:
-        """The prompt with its fields cut, and its ids, in which an image is one placeholder."""
+    def _fitted(self, sample: Sample, images: Prepared | None) -> EncodedPrompt:
+        """With one placeholder for each image."""
         prompt = chat_with_images(sample) if images else sample.prompt
         if self.max_length is not None and any(len(field) > _WINDOW for field in fields_of(prompt)):
             prompt = self._kept_ends(prompt, self.max_length)
         [ids], added = self.encode_whole([prompt]), images.added_length if images else 0
         if self.max_length is None or len(ids) + added <= self.max_length:
-            return prompt, EncodedPrompt(ids, cut=False)
+            return EncodedPrompt(ids, cut=False)
         if isinstance(prompt, str) and not isinstance(prompt, Filled) and not self.chats.template.tools:
-            return prompt, EncodedPrompt(self._cut_tokens(ids, self.max_length), cut=True)
+            return EncodedPrompt(self._cut_tokens(ids, self.max_length), cut=True)
         bare = len(self.encode_whole([with_fields(prompt, [""] * len(fields_of(prompt)))])[0]) + added
         if bare > self.max_length and images:
             error = _no_room(f"The images of {named(sample)}, with the template, take", bare, self.max_length)
@@ -118,7 +126,7 @@ class PromptEncoder:
             fixed = "template and the tools' description take" if self.chats.template.tools else "template takes"
             raise _no_room(f"With its fields and messages empty, the prompt's {fixed}", bare, self.max_length)
         prompt = self._cut_fields(prompt, self.max_length - added)
-        return prompt, EncodedPrompt(self.encode_whole([prompt])[0], cut=True)
+        return EncodedPrompt(self.encode_whole([prompt])[0], cut=True)
 
     def _kept_ends(self, prompt: Any, limit: int) -> Any:
         """The assistant's messages stay whole, as they may fit after all where a template drops their reasoning."""
@@ -216,6 +224,6 @@ def _no_room(subject: str, length: int, limit: int) -> UsageError:
     return UsageError(f"{subject} {length} tokens, but max_prompt_length is {limit}. Raise it.")
 
 
-def _most_tokens(text: str) -> int:
+def most_tokens(text: str) -> int:
     """A token takes at least a byte, though a tokenizer may first spell out characters such as "㎞"."""
     return len(text) if text.isascii() else max(len(text.encode()), len(unicodedata.normalize("NFKD", text).encode()))

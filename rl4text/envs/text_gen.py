@@ -125,6 +125,10 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self._over = True
         self._scorer: tuple[Reward, Scorer] | None = None
 
+    @property
+    def _tool_schemas(self) -> list[dict[str, Any]]:
+        return self._toolbox.schemas
+
     def make_sample(self, rng: np.random.Generator) -> Sample:
         """The next episode's sample. It must draw only from `rng`, so that one seed gives one sample."""
         if not self.samples:

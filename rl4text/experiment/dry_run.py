@@ -2,50 +2,86 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from rl4text.data.references import answers_of
 from rl4text.envs.pooled import PooledEnvironments
-from rl4text.envs.text_gen import has_replies
 from rl4text.envs.turns import Task
 from rl4text.errors import RewardError, printable
-from rl4text.experiment.folder import RunFolder
+from rl4text.experiment import changes
+from rl4text.experiment.folder import RunFolder, _default_paths
 from rl4text.experiment.plan import Plan
+from rl4text.experiment.source import ConfigSource
 from rl4text.rewards.progress import at_step
-from rl4text.rewards.scoring import Scorer, explain
+from rl4text.support.imports import keep_tensorflow_out, require
+from rl4text.support.settings import SettingError
 from rl4text.support.storage import json_line
 from rl4text.training import ranks
-from rl4text.types import Completion, Sample
-from rl4text.workers.jobs import Failure
+
+if TYPE_CHECKING:
+    from rl4text.models.rollouts import Rollouts
 
 
 def describe(plan: Plan, *, resume: bool) -> Iterator[str]:
-    """Lines for the user. The environments and rewards run in real workers, as they would in training."""
+    """Lines for the user. The environments, rewards and metrics run in a real worker, as they would in training."""
     if not ranks.is_first():
         return
-    ranks.refuse_ray(plan.config.env.backend)
+    config, settings = plan.config, plan.config.env
+    ranks.refuse_ray(settings.backend)
     plan.require_training_data()
-    if plan.config.run.output is not None:
-        RunFolder(Path(plan.config.run.output)).check_free(resume=resume)
-    settings = plan.config.env
-    with (
-        contextlib.closing(
-            PooledEnvironments(plan.env_fns()[:1], 0 if settings.n_workers == 0 else 1, settings.timeout)
-        ) as envs,
-        at_step(0, plan.iterations),
-    ):
-        sample = next((sample for sample in plan.train if sample.references), plan.train[0] if plan.train else None)
-        (ids,) = envs.start([Task(plan.config.run.seed, sample, plan.encoder(sample).ids if sample else None)])
-        if isinstance(ids, Failure):
-            raise ids.kind(f"The environment failed: {ids.message}")
-        sample = sample or envs.ask("get", [(0, "sample")])[0]
-        yield from _data(plan)
-        yield f"\nA prompt as the model sees it ({len(ids)} tokens), between the lines:\n---"
-        yield printable(plan.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
-        yield "---\n"
-        if plan.config.rewards:
-            yield _trial(plan, sample, Scorer(envs.pool, plan.reward, settings.timeout))
-        yield from _sizes(plan)
+    if config.run.output is not None:
+        RunFolder(Path(config.run.output)).check_free(resume=resume)
+    if config.run.tensorboard:
+        require("tensorboard", "tensorboard")
+    keep_tensorflow_out()
+
+    from rl4text.experiment.build import make_callbacks  # SB3 loads only once the checks have passed.
+
+    make_callbacks(plan)
+    yield from _data(plan)
+    # Two of a group show whether one seed gives them one prompt.
+    env_fns = plan.env_fns()[: min(2, config.algorithm.rows_per_prompt)]
+    envs = PooledEnvironments(env_fns, 0 if settings.n_workers == 0 else 1, settings.timeout)
+    with contextlib.closing(envs), at_step(0, plan.iterations):
+        for scorer in filter(None, envs.scorers()):
+            scorer.load()
+        yield from _episode(plan, envs) if config.algorithm.is_sampled else _demonstration(plan)
+        yield from _evaluation(plan, envs)
+    yield from _sizes(plan)
+
+
+def check_resume(source: ConfigSource, plan: Plan) -> Iterator[str]:
+    """What `--resume` would say of the run's folder, but for the weights. It changes nothing there."""
+    output = source.config.run.output
+    folder = RunFolder(Path(output) if output else next(_default_paths(source.name, resume=True)))
+    if not ranks.is_first() or (saved := folder.saved_config()) is None:
+        return
+    for key, before, now in changes.remedies(saved, source.resolved(), source.config, folder.path):
+        yield printable(f"On resume {'.'.join(map(str, key))} would be {now!r}. It was {before!r}.")
+    if source.config.data.eval_size is not None and folder.origin()["split_by_row"]:
+        plan = Plan(source.config, split_by_row=True)
+    keep_tensorflow_out()
+
+    from rl4text.experiment.resume import _check_notes
+    from rl4text.training import archive, checkpoint
+
+    for step in reversed(folder.saved_steps):
+        if step > plan.iterations:
+            raise SettingError(
+                ["run", "iterations"], f"{{key}} is {plan.iterations}, and the run is already at {step}."
+            )
+        try:
+            with checkpoint.opened(folder.checkpoint(step)) as found:
+                _check_notes(found.record, found.record["notes"] | {"samples": plan.fingerprint})
+        except archive.Damaged as error:
+            if step == folder.saved_steps[0]:
+                raise
+            yield str(error)
+        else:
+            yield f"It would resume from step {step}."
+            return
 
 
 def _data(plan: Plan) -> Iterator[str]:
@@ -54,19 +90,73 @@ def _data(plan: Plan) -> Iterator[str]:
     yield from plan.cuts or [f"No prompt that was checked is over {plan.encoder.max_length} tokens, so none is cut."]
 
 
-def _trial(plan: Plan, sample: Sample, scorer: Scorer) -> str:
-    text = next(iter(sample.references), "")
-    asked = [{"role": "user", "content": sample.prompt}] if isinstance(sample.prompt, str) else sample.prompt
-    is_chat = asked is sample.prompt or plan.config.env.tools or has_replies(plan.env_class)
-    messages = (*asked, {"role": "assistant", "content": text}) if is_chat else ()
-    ids = tuple(plan.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-    completion = Completion(sample, text, token_ids=ids, messages=messages)
-    scorer.load()
-    (score,) = scorer.score([completion])
-    if score.error and score.value is None:
-        raise RewardError(f"The reward failed. {explain(completion, score)}")
-    answer = f"the reference answer {text[:200]!r}" if text else "an empty answer, as the sample has no reference,"
-    return printable(f"The reward gives {answer} {score.value}: {json_line(score.extras)}")
+def _first_task(plan: Plan) -> Task:
+    sample = next((sample for sample in plan.train if sample.references), plan.train[0] if plan.train else None)
+    return Task(plan.config.run.seed, sample, plan.encoder(sample).ids if sample else None)
+
+
+def _episode(plan: Plan, envs: PooledEnvironments) -> Iterator[str]:
+    from rl4text.experiment.trial import play
+    from rl4text.training.tasks import Tasks
+
+    rollouts = play(plan, envs, _first_task(plan))
+    if rollouts.prompt_ids[0]:
+        yield from _shown(plan, "A prompt as the model sees it", rollouts.prompt_ids[0])
+    _refuse_failures(rollouts)
+    if (ids := rollouts.completions[0].episode_ids) is not None:
+        yield from _shown(plan, "A trial episode after it, with turns from a script", ids)
+    yield from _reward(plan, rollouts)
+    Tasks(0, filter_metric=plan.config.algorithm.group_filter[0]).observe(rollouts)
+
+
+def _demonstration(plan: Plan) -> Iterator[str]:
+    task = _first_task(plan)
+    assert task.sample is not None and task.prompt_ids is not None
+    for answer in answers_of(task.sample)[:1]:
+        shown = plan.encoder.demonstration(task.sample, task.prompt_ids, answer, apart=plan.is_encoder_decoder)
+        yield from _shown(plan, "A prompt as the model sees it", shown.prompt_ids)
+        yield from _shown(plan, "What it learns to write after that", shown.ids[: plan.config.env.max_episode_length])
+
+
+def _evaluation(plan: Plan, envs: PooledEnvironments) -> Iterator[str]:
+    from rl4text.experiment.evaluation import Evaluation
+    from rl4text.experiment.trial import play
+
+    evaluation, is_sampled = Evaluation(plan, envs), plan.config.algorithm.is_sampled
+    if not evaluation.tasks or (is_sampled and not evaluation.metrics):
+        return
+    rollouts = play(plan, envs, evaluation.tasks[0])
+    if not is_sampled:  # Only evaluations use its reward.
+        _refuse_failures(rollouts)
+        yield from _reward(plan, rollouts)
+    if evaluation.metrics:
+        yield printable(f"The metrics give a held-out reference: {json_line(evaluation._metrics(rollouts))}")
+
+
+def _refuse_failures(rollouts: "Rollouts") -> None:
+    from rl4text.training.failures import Failures
+
+    if (failures := Failures(rollouts)).unscored:
+        raise RewardError(failures.describe(".", "trial completions"))
+
+
+def _reward(plan: Plan, rollouts: "Rollouts") -> Iterator[str]:
+    from rl4text.experiment.trial import reference_text
+
+    completion, score = rollouts.completions[0], rollouts.scores[0]
+    if plan.config.rewards:
+        text = reference_text(completion.sample)
+        answer = f"the reference answer {text[:200]!r}" if text else "an empty answer, as the sample has no reference,"
+        cut = "" if completion.finished else " It was cut at env.max_episode_length."
+        yield printable(f"The reward gives {answer} {score.value}: {json_line(score.extras)}{cut}")
+    if abs(paid := rollouts.rewards_BT[0].sum().item() - (score.value or 0)) > 1e-4:
+        yield f"Before any score, the episode was paid {paid:.4g}."
+
+
+def _shown(plan: Plan, title: str, ids: Sequence[int]) -> Iterator[str]:
+    yield f"\n{title} ({len(ids)} tokens), between the lines:\n---"
+    yield printable(plan.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+    yield "---\n"
 
 
 def _sizes(plan: Plan) -> Iterator[str]:

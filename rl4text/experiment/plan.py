@@ -16,6 +16,8 @@ from rl4text.data.images import digest as image_digest
 from rl4text.data.load import load_data
 from rl4text.data.overlong import fit
 from rl4text.data.prompts import PromptEncoder
+from rl4text.data.references import count_cuts
+from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.text_gen import ONE_TURN_ONLY, TextGenEnv, has_replies
 from rl4text.envs.tools import Tool, Toolbox
 from rl4text.errors import UsageError
@@ -34,7 +36,7 @@ from rl4text.rewards.base import Reward
 from rl4text.rewards.load import load_reward
 from rl4text.rewards.mixture import Mixture, RewardSettings
 from rl4text.support.environ import expand
-from rl4text.support.settings import SettingError
+from rl4text.support.settings import SettingError, listed
 from rl4text.support.user_code import load_object
 from rl4text.types import Sample
 
@@ -81,9 +83,12 @@ class Plan:
             raise SettingError(["env", "tools" if config.env.tools else "id"], ONE_TURN_ONLY.format(name=name))
         with _at("env", "tools"):
             toolbox = Toolbox(config.env.tools, config.env.tool_timeout)
-        self.chat_template_kwargs = toolbox.described_in(config.data.chat_template_kwargs)
-        self.sees_images = sees_images(model_config)
+        self.sees_images, self.is_encoder_decoder = sees_images(model_config), model_config.is_encoder_decoder
         self._check_images([data.train, *data.eval.values()], model_config)
+        self.chat_template_kwargs = self._subclass_kwargs(data.train) or toolbox.described_in(
+            config.data.chat_template_kwargs
+        )
+        self._complete_config("data", chat_template_kwargs=self.chat_template_kwargs)
         self.encoder = PromptEncoder(
             self.tokenizer,
             config.env.max_prompt_length,
@@ -96,6 +101,9 @@ class Plan:
         self.eval = {name: self._fit(samples, name)[: config.eval.limit] for name, samples in data.eval.items()}
 
         held_out = [sample for samples in self.eval.values() for sample in samples]
+        self._check_template([*self.train[:1], *held_out[:1]], model_config)
+        if not config.algorithm.is_sampled:
+            self._count_cut_references()
         self.reward.prepare(self.train or held_out)
         self.metrics.prepare(held_out)
         if self.wants_reference_perplexity and held_out and not any(sample.references for sample in held_out):
@@ -145,6 +153,50 @@ class Plan:
     @property
     def env_makes_samples(self) -> bool:
         return self.env_class is not TextGenEnv
+
+    def _complete_config(self, section: str, **keys: Any) -> None:
+        """With what was found out here, since the policy is made from the config."""
+        self.config = self.config.model_copy(update={section: getattr(self.config, section).model_copy(update=keys)})
+
+    def _subclass_kwargs(self, samples: list[Sample]) -> dict[str, Any] | None:
+        """A subclass may have tools of its own. It is asked only where it does not encode the prompts itself."""
+        settings = self.config.env
+        is_own = self.env_class.__init__ is not TextGenEnv.__init__ or (self.env_makes_samples and settings.args)
+        if not is_own or (self.config.algorithm.is_sampled and not any(sample.images for sample in samples)):
+            return None
+        envs = PooledEnvironments(self.env_fns()[:1], 0 if settings.n_workers == 0 else 1, settings.timeout)
+        with contextlib.closing(envs):
+            return envs.ask("get", [(0, "chat_template_kwargs")])[0]
+
+    def _check_template(self, samples: list[Sample], model_config: Any) -> None:
+        """Sampling should stop where the chat template ends a turn. After SFT, which teaches that, it does."""
+        config, chats = self.config, self.encoder.chats
+        if model_config.is_encoder_decoder or all(isinstance(s.prompt, str) and not s.images for s in samples):
+            return
+        for sample in samples:
+            self.encoder(sample)
+        end = chats.turns.last_end
+        own_ids = listed(getattr(model_config.get_text_config(), "eos_token_id", None))
+        eos_ids = [*Vocabulary.of(self.tokenizer).eos_ids, *own_ids, *config.env.args.get("eos_token_ids", ())]
+        if not end or self.tokenizer.convert_tokens_to_ids(end) in eos_ids or end in config.sampling.stop:
+            return
+        if not config.algorithm.is_sampled and config.model.eos_token is None:
+            self._complete_config("model", eos_token=end)
+        elif not (chats.template.tools and chats.template.writes_calls):  # Then the environment stops there.
+            logger.warning(
+                "The chat template ends a turn with %s, and sampling goes on past it. To stop, set model.eos_token.",
+                end,
+            )
+
+    def _count_cut_references(self) -> None:
+        limit = self.config.env.max_episode_length
+        n_cut, total, is_exact = count_cuts(self.train, self.encoder, limit, apart=self.is_encoder_decoder)
+        if n_cut:
+            self.cuts.append(
+                f"{'' if is_exact else 'At least '}{n_cut} of the {total} references are over {limit} tokens, and are "
+                "cut, so the model does not learn to end them. Raise env.max_episode_length."
+            )
+            logger.warning(self.cuts[-1])
 
     def _what_encodes(self) -> dict[str, Any]:
         """For an environment that may encode prompts of its own."""

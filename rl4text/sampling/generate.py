@@ -16,13 +16,18 @@ from rl4text.sampling.sampler import Request, SamplingParams
 from rl4text.types import Sample
 
 
+def encoder_for(policy: Policy) -> PromptEncoder:
+    """One that cuts nothing."""
+    processor = functools.partial(load_processor, policy.settings)
+    return PromptEncoder(
+        policy.tokenizer, None, chat_template_kwargs=policy.chat_template_kwargs, load_processor=processor
+    )
+
+
 def generate(policy: Policy, samples: Sequence[Sample], max_tokens: int, settings: EvalSampling) -> list[str]:
     if policy.tokenizer is None:
         raise UsageError('generate needs a tokenizer, as in policy_kwargs={"model": {"name": m, "tokenizer": t}}.')
-    processor = functools.partial(load_processor, policy.settings)
-    encode = PromptEncoder(
-        policy.tokenizer, None, chat_template_kwargs=policy.chat_template_kwargs, load_processor=processor
-    )
+    encode = encoder_for(policy)
     prompts = [encode(sample).ids for sample in samples]
     check_context(policy.lm.net.config, max(map(len, prompts), default=0), max_tokens)
     vocabulary = replace(policy.vocabulary, stop=tuple(settings.stop))

@@ -283,7 +283,9 @@ def test_a_template_with_no_token_after_a_turn_gets_the_eos():
 @pytest.mark.parametrize("kind", templates.KINDS)
 def test_the_answer_to_a_text_gets_no_space_that_it_does_not_have(kind):
     tokenizer = templates.tokenizer("mistral", kind)
-    shown = PromptEncoder(tokenizer, 99).demonstration(Sample("Sky:\n"), [assistant("Blue.")])
+    shown = PromptEncoder(tokenizer, 99).demonstration(
+        Sample("Sky:\n"), tokenizer.encode("Sky:\n"), [assistant("Blue.")]
+    )
     assert shown.prompt_ids + shown.ids == [*tokenizer.encode("Sky:\nBlue."), tokenizer.eos_token_id]
 
 

@@ -1,0 +1,180 @@
+"""What SFT learns from chats, and what a dry run finds."""
+
+import importlib.util
+import json
+
+import pytest
+from transformers.utils import get_json_schema
+
+import rl4text
+from rl4text import Sample, UsageError
+from rl4text.algorithms.references import reference_rollouts
+from rl4text.data.images import Pictured
+from rl4text.data.prompts import PromptEncoder
+from rl4text.experiment.dry_run import check_resume
+from rl4text.experiment.plan import Plan
+from rl4text.experiment.source import ConfigSource
+from tests import templates, tiny, tiny_vision
+from tests.envs.talk import CHAT, add
+
+BLUE = [{"role": "assistant", "content": "Blue."}]
+
+
+class WithTools(rl4text.TextGenEnv):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs | {"tools": [add]})
+
+
+def sft(tmp_path, tokenizer, truth, **env):
+    """The policy, and the ids of the row that it learns from, of which the trained ones apart."""
+    trainer = rl4text.train(
+        model={"name": tiny.model("llama", vocab_size=len(tokenizer), eos_token_id=None), "tokenizer": tokenizer},
+        data={"train": [Sample(CHAT, truth)]},
+        env={"n_envs": 1, "n_workers": 0, "max_prompt_length": 900, "max_episode_length": 200, **env},
+        algorithm={"id": "sft"},
+        run={"iterations": 1, "output": tmp_path, "tensorboard": False},
+    )
+    policy = trainer.loop.policy
+    row = reference_rollouts([trainer.loop.tasks.next()], policy, None)
+    return policy, [*row.prompt_ids[0], *row.token_ids_BT[0].tolist()], row.token_ids_BT[row.trained_BT].tolist()
+
+
+@pytest.mark.parametrize("truth", [BLUE, "Blue."])
+def test_sft_learns_the_answer_and_the_templates_end_of_turn_and_stops_there(tmp_path, truth):
+    tokenizer = templates.tokenizer("gemma3", "sentencepiece")
+    policy, ids, trained = sft(tmp_path, tokenizer, truth)
+    assert tokenizer.decode(trained) == "Blue.<end_of_turn>"
+    assert ids == tokenizer.apply_chat_template(CHAT + BLUE, return_dict=False)[:-1]
+    assert trained[-1] in policy.vocabulary.eos_ids
+    assert trained[-1] in json.loads((tmp_path / "model/generation_config.json").read_text())["eos_token_id"]
+
+
+def test_sft_sees_a_subclasss_own_tools_and_learns_no_result(tmp_path):
+    tokenizer, function = templates.tokenizer("qwen2_5"), {"name": "add", "arguments": {"a": 1, "b": 2}}
+    call = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+    truth = [call, {"role": "tool", "content": "3"}, *BLUE]
+    _, ids, trained = sft(tmp_path, tokenizer, truth, id=WithTools)
+    assert ids == tokenizer.apply_chat_template(CHAT + truth, tools=[get_json_schema(add)], return_dict=False)[:-1]
+    assert tokenizer.decode(trained) == f"<tool_call>\n{json.dumps(function)}\n</tool_call><|im_end|>Blue.<|im_end|>"
+
+
+def test_a_prompt_that_was_cut_still_ends_as_the_whole_conversation_has_it():
+    tokenizer, sample = templates.tokenizer("nemotron_3_nano"), Sample([{"role": "user", "content": "why " * 99}])
+    encoder = PromptEncoder(tokenizer, 60)
+    cut = encoder(sample).ids
+    shown = encoder.demonstration(sample, cut, BLUE)
+    assert shown.prompt_ids == cut[:-1] and tokenizer.decode(cut[-2:]) == "<think>\n"
+    assert tokenizer.decode(shown.ids) == "</think>Blue.<|im_end|>"
+
+
+def test_a_demonstration_keeps_its_prompts_images():
+    _, processor = tiny_vision.qwen()
+    encoder = PromptEncoder(processor.tokenizer, None, load_processor=lambda: processor)
+    sample = Sample("a", images=[tiny_vision.picture("red")])
+    prompt = encoder(sample).ids
+    shown = encoder.demonstration(sample, prompt, [{"role": "assistant", "content": "good"}])
+    assert isinstance(shown.prompt_ids, Pictured) and (shown.prompt_ids, shown.ids) == (prompt, tiny.ids("good <end>"))
+    assert all((shown.prompt_ids.arrays[name] == array).all() for name, array in prompt.arrays.items())
+
+
+def dry_run(project, *keys):
+    status, output, errors = project.run("train", project.config, "--dry-run", *keys)
+    return status, output + errors
+
+
+def test_references_that_are_cut_are_counted(project, caplog):
+    project.write_rows([{"prompt": "a", "answer": ["good " * 4, "good " * 5]}, {"prompt": "b", "answer": "bad " * 9}])
+    status, said = dry_run(project, "algorithm.id=sft")
+    assert status == 0 and "2 of the 3 references are over 5 tokens" in said
+    assert "learns to write after that (5 tokens), between the lines:\n---\ngood good good good <eos>\n" in said
+    assert "2 of the 3 references" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("truth", "message"), [({"text": "a"}, "as in COLUMN.text"), (CHAT, "should start with the assistant")]
+)
+def test_a_ground_truth_that_is_no_answer_is_refused(project, truth, message):
+    project.write_rows([{"prompt": "a", "answer": "b"}, {"prompt": "a", "answer": truth}])
+    status, said = dry_run(project, "algorithm.id=sft")
+    assert status == 2 and message in said
+
+
+def test_rl_warns_where_sampling_would_go_past_the_end_of_a_turn(project, caplog):
+    dry_run(project, "data.chat=true", "model.eos_token=<end>")
+    assert "ends a turn with" not in caplog.text
+    dry_run(project, "data.chat=true")
+    assert "ends a turn with <end>" in caplog.text
+
+
+BROKEN = """
+import rl4text
+from rl4text.compat.rl4lms import RewardFunction
+class Rude(rl4text.TextGenEnv):
+    def reply(self, messages): raise KeyError("in reply")
+class Unseeded(rl4text.TextGenEnv):
+    def make_sample(self, rng): return rl4text.Sample("a " * (1 + next(COUNT)))
+COUNT = iter(range(9))
+class Shaped(RewardFunction):
+    def __call__(self, observation, action, next_observation, done, meta_info=None):
+        return 1.0 if done else {}["per token"]
+def metric(completion): raise KeyError("in metric")
+def callback(): return 3
+"""
+
+
+@pytest.mark.parametrize(
+    ("keys", "status", "message"),
+    [
+        (["env.id=mine.py:Rude", "env.n_workers=1"], 1, "in reply"),
+        (["env.id=mine.py:Unseeded", "data=null", "algorithm.id=grpo"], 2, "must draw only from its rng"),
+        (["rewards=mine.py:Shaped"], 1, "per token"),
+        (["metrics=mine.py:metric"], 0, "The metric metric failed"),
+        (["run.callbacks=mine.py:callback"], 2, "should make an SB3 BaseCallback"),
+        (["algorithm.id=dapo", "algorithm.filter_metric=acuracy"], 2, "acuracy is not among the numbers"),
+    ],
+)
+def test_a_dry_run_finds_what_the_first_iteration_would(project, monkeypatch, caplog, keys, status, message):
+    project.add_code(BROKEN)
+    monkeypatch.chdir(project.folder)
+    found, said = dry_run(project, *keys)
+    assert found == status and message in said + caplog.text
+
+
+def test_a_dry_run_misses_the_tensorboard_extra(project, monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: None if name == "tensorboard" else find(name))
+    status, said = dry_run(project, "run.tensorboard=true")
+    assert status == 2 and "tensorboard is missing" in said
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "smollm2", "gptoss"])
+def test_a_dry_run_calls_a_tool_in_the_templates_form(project, name):
+    tokenizer, folder = templates.tokenizer(name), project.folder / "model"
+    tokenizer.save_pretrained(folder)
+    tiny.model("llama", vocab_size=len(tokenizer)).config.save_pretrained(folder)
+    project.add_code("def triple(n: int): return f'It is {3 * n}'")
+    lengths = "env.max_prompt_length=1500", "env.max_episode_length=300"
+    tool = f"env.tools={project.folder}/mine.py:triple"
+    status, said = dry_run(project, f"model.name={folder}", "data.chat=true", tool, *lengths)
+    assert status == 0 and "It is 3" in said and "the reference answer 'good a' 0.2" in said
+
+
+def test_a_dry_run_makes_the_checks_of_resume(project):
+    def said(*keys):
+        source = ConfigSource(project.config, keys)
+        return list(check_resume(source, Plan(source.config)))
+
+    assert said() == []
+    project.train()
+    assert said("algorithm.learning_rate=1") == [
+        "On resume algorithm.learning_rate would be 1.0. It was 0.002.",
+        "It would resume from step 4.",
+    ]
+    for key, message in ("run.seed=5", "cannot become 5"), ("run.iterations=2", "already at 4"):
+        with pytest.raises(UsageError, match=message):
+            said(key)
+    (project.out / "checkpoints/4/weights.safetensors").write_bytes(b"")
+    assert said()[-1] == "It would resume from step 2."
+    project.write_rows([{"prompt": "h", "answer": "a"}])
+    with pytest.raises(UsageError, match="other samples"):
+        said()
