@@ -45,15 +45,9 @@ def train(arguments: argparse.Namespace) -> Iterator[str]:
 
 def evaluate(arguments: argparse.Namespace) -> Iterator[str]:
     """Print a model's rewards and metrics on the held-out data, as one JSON object."""
-    from rl4text.experiment.plan import Plan
-    from rl4text.experiment.source import ConfigSource
+    from rl4text.experiment.runner import evaluate
 
-    source = ConfigSource(arguments.config, arguments.overrides)
-    with source.locating_errors():
-        plan = Plan(source.config)
-        from rl4text.experiment.evaluation import evaluate_model
-
-        yield json_line(evaluate_model(plan))
+    yield json_line(evaluate(Path(arguments.config), arguments.overrides))
 
 
 def score(arguments: argparse.Namespace) -> Iterator[str]:
@@ -111,7 +105,8 @@ def make_parser() -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.set_defaults(command=command)
         if command in (train, evaluate, convert):
-            subparser.add_argument("config", metavar="CONFIG")
+            or_run = "or a run's folder, for its trained model" if command is evaluate else None
+            subparser.add_argument("config", metavar="CONFIG", help=or_run)
         if command in (demo, train, evaluate):
             subparser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as in run.seed=1")
         if command in (demo, train):

@@ -52,7 +52,7 @@ def _without_collection() -> Iterator[None]:
 
 
 @_without_collection()
-def load_data(settings: DataSettings, seed: int, *, split_by_row: bool = True) -> Data:
+def load_data(settings: DataSettings, seed: int, *, split_by_row: bool = False) -> Data:
     """Reads every source. `seed` chooses the samples that `eval_size` holds out.
 
     With `split_by_row`, a prompt that repeats may be on both sides, as in the runs that version 0.1.0 began.

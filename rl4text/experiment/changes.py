@@ -27,7 +27,7 @@ _REMEDIES = {
 """These change what is learned from here on, but not what the checkpoint means. So do `sampling` and `algorithm`."""
 
 _FIXED_IN_ALGORITHM = ("id", "group_size", "gamma")
-_HOW_BUILT_INS_RUN = ("api_key", "base_url", "batch_size", "device", "max_wait", "retries")
+_HOW_BUILT_INS_RUN = ("api_key", "base_url", "batch_size", "device", "max_retries", "max_wait", "request")
 """Their other arguments say what a score means, by which the best checkpoint was chosen."""
 
 

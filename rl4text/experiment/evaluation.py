@@ -36,8 +36,7 @@ OWN_SAMPLES = 64
 def evaluate_model(plan: Plan) -> Metrics:
     """The config's model, as it is."""
     config = plan.config
-    ranks.refuse_ray(config.env.backend)
-    with ranks.joined(), started_envs(plan) as env:
+    with started_envs(plan) as env:
         evaluation = Evaluation(plan, env.environments)
         if not evaluation.tasks:
             raise SettingError(["data", "eval"], "{key} or data.eval_size is required for evaluation.")

@@ -141,7 +141,7 @@ class RunFolder:
     def prune(self, is_regular: Callable[[int], bool]) -> None:
         """Keeps the best checkpoint, the last, and one before it: if possible a regular one, and not a stop's."""
         earlier = self.saved_steps[:-1]
-        spare = max(earlier, key=lambda step: (is_regular(step), step), default=None)
+        spare = max(filter(None, earlier), key=lambda step: (is_regular(step), step), default=None)
         for step in set(earlier) - {spare, self.best_step}:
             storage.remove(self.checkpoint(step))
 

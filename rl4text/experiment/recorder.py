@@ -30,7 +30,7 @@ class Recorder(Hook):
     ) -> None:
         self.run, self.total, self.loop = plan.config.run, plan.iterations, sb3.trainer.loop
         self.folder, self.evaluation, self.sb3, self.signals, self.show = folder, evaluation, sb3, signals, show
-        self._recorded: int | None = self.step  # A checkpoint must never be ahead of the metrics.
+        self._recorded = folder.last_saved  # A checkpoint must never be ahead of the metrics.
 
     @property
     def step(self) -> int:
@@ -38,10 +38,11 @@ class Recorder(Hook):
 
     def on_start(self, collector: Collector) -> None:
         self._collector = collector
-        if self.step == 0 and self.evaluation.tasks:
+        if self._recorded is None and self.evaluation.tasks:
             self.folder.record({**dict.fromkeys(CORE), "step": 0}, pending=True)
         if self._evaluates_at(self.step):
             self._evaluate_if_missing()
+        self._recorded = self.step
 
     def after_sampling(self, batch: Batch) -> bool:
         if self.run.dump_rollouts and self.loop.algorithm.is_sampled:
@@ -62,7 +63,7 @@ class Recorder(Hook):
         with self.signals.held():
             if isinstance(error, Diverged):
                 self._give_up_step()
-            elif self.loop.is_whole and self._recorded == self.step > 0:
+            elif self.loop.is_whole and self._recorded == self.step:
                 self._save()
                 self._write_model()
             self.folder.complete({})
@@ -104,6 +105,8 @@ class Recorder(Hook):
 
     @ranks.first_only
     def _write_model(self) -> None:
+        if self.step == 0:
+            return
         policy = self.loop.policy
         self.folder.write("model", policy.save_pretrained)
         if policy.lm.has_adapter:
@@ -118,7 +121,7 @@ class Recorder(Hook):
     @ranks.first_only
     def _say_how_it_ended(self) -> None:
         saved, best = self.folder.last_saved, self.folder.best_step
-        if saved is None:
+        if not saved:
             return
         say(f"Step {saved} of {self.total} is saved in {self.folder.path}")
         if saved < self.total:

@@ -2,10 +2,13 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from rl4text.errors import UsageError, printable
 from rl4text.experiment import changes
+from rl4text.experiment.display import say
 from rl4text.experiment.folder import RunFolder
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.source import ConfigSource
@@ -41,16 +44,40 @@ def run(source: ConfigSource, *, resume: bool) -> tuple["Trainer", RunFolder]:
             _check_ranks_agree(resolved, plan)
             saved = ranks.from_first(folder.saved_config)
             changed = [] if saved is None else changes.remedies(saved, resolved, source.config, folder.path)
-            if source.config.data.eval_size is not None and ranks.from_first(folder.origin)["split_by_row"]:
-                plan = _with_first_split(plan)
+            plan = _with_its_split(plan, folder)
 
             from rl4text.experiment.session import train_in  # SB3 loads only once the checks have passed.
 
             return train_in(folder, plan, resolved, changed), folder
 
 
-def _with_first_split(plan: Plan) -> Plan:
+def evaluate(path: Path, overrides: Sequence[str]) -> dict[str, float | None]:
+    """The figures of a config's model, or of the model that the run in a folder trained."""
+    folder = RunFolder(path if path.is_dir() else path.parent)
+    if path.is_dir():
+        if not (path / "config.yaml").exists():
+            raise UsageError(f"{path} is no run's folder, as it has no config.yaml. Give one that is, or a config.")
+        trained = [f"model.name={path.absolute() / 'model'}", "model.lora=null", "model.adapter=null"]
+        source = ConfigSource(path / "config.yaml", [*trained, *overrides])
+    else:
+        source = ConfigSource(path, overrides)
+    with ranks.joined(), source.locating_errors():
+        ranks.refuse_ray(source.config.env.backend)
+        plan = _with_its_split(Plan(source.config), folder)
+        model = source.config.model
+        say(printable(f"Evaluating {model.name}{f' with the adapter {model.adapter}' if model.adapter else ''}."))
+        if not path.is_dir() and folder.saved_steps and not any(key.startswith("model") for key in overrides):
+            say(f"That is the model before training. For the trained one: rl4text eval {folder.path}")
+
+        from rl4text.experiment.evaluation import evaluate_model
+
+        return evaluate_model(plan)
+
+
+def _with_its_split(plan: Plan, folder: RunFolder) -> Plan:
     """Version 0.1.0 held out rows, and not prompts. A run that it began keeps its split."""
+    if plan.config.data.eval_size is None or not ranks.from_first(folder.origin)["split_by_row"]:
+        return plan
     first = Plan(plan.config, split_by_row=True)
     if first.fingerprint != plan.fingerprint:
         message = "This run began under rl4text 0.1.0, and keeps its split, in which held-out prompts are trained on."

@@ -1,47 +1,59 @@
-"""Why an iteration learned nothing."""
+"""Why the reward taught nothing, for an iteration's warning and for the report."""
+
+from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from rl4text.algorithms.base import Algorithm
 from rl4text.errors import printable
-from rl4text.models.rollouts import Rollouts
-from rl4text.training.hooks import Batch
 from rl4text.types import Completion, Message
+
+if TYPE_CHECKING:
+    from rl4text.models.rollouts import Rollouts
+    from rl4text.training.hooks import Batch
+
+CUT_OFF = "Every completion was cut off at the limit, so env.max_episode_length may be too short for an answer"
+NO_CAUSE_FOUND = "The task may be too hard or too easy, or sampling.temperature too low"
 
 
 def why_nothing_was_learned(algorithm: Algorithm, batch: Batch, trained: Rollouts) -> str | None:
     """None if the reward taught something. `trained` are the rows of the update, with their advantages."""
-    if not algorithm.is_sampled or (trained.advantages_BT is not None and trained.advantages_BT.any()):
-        return None
     sampled = batch.sampled
+    if not algorithm.is_sampled:
+        return None
     if not sampled.scored_B.any():
         return "no completion got a score"
     if len(batch.kept) and not len(trained):
         return "every completion was cut off, and mask_unfinished leaves those out. Raise max_episode_length"
-    if algorithm.rows_per_prompt == 1:
-        symptom, guess = "every advantage was 0", "The reward may be 0 for every completion"
-    else:
+    has_advantage = trained.advantages_BT is not None and trained.advantages_BT.any()
+    if algorithm.rows_per_prompt > 1 and not has_advantage:
         symptom = f"no group's {algorithm.group_filter[0] or 'reward'} varied, so no completion was better than another"
-        guess = "The task may be too hard or too easy, or sampling.temperature too low"
-    return f"{symptom}. {_cause(sampled, algorithm.rows_per_prompt) or guess}"
+    elif not has_advantage:
+        symptom = "every advantage was 0"
+    elif algorithm.has_critic and len(trained) > 1 and len(trained.rewards_BT.sum(1).unique()) == 1:
+        symptom = "every completion got the same reward"  # The advantages are then the critic's errors.
+    else:
+        return None
+    return f"{symptom}. {likely_cause(sampled.completions, algorithm.rows_per_prompt)}"
 
 
-def _cause(rollouts: Rollouts, group_size: int) -> str | None:
-    """One that holds for the whole batch."""
-    messages = (message for completion in rollouts.completions for message in _after_prompt(completion))
+def likely_cause(completions: Sequence[Completion], group_size: int) -> str:
+    """Of an iteration's rewards being all the same. A group's completions are neighbours."""
+    messages = (message for completion in completions for message in _after_prompt(completion))
     results = Counter(str(message.get("content")) for message in messages if message.get("role") == "tool")
     if results and all(result.startswith("Error: ") for result in results):
         commonest = results.most_common(1)[0][0].removeprefix("Error: ")
         return f"All {results.total()} tool calls failed, most often with: {printable(commonest[:300]).rstrip('.')}"
-    if not rollouts.finished_B.any():
-        return "Every completion was cut off at the limit, so max_episode_length may be too short for an answer"
-    if not any(completion.text.strip() for completion in rollouts.completions):
+    if not any(completion.finished for completion in completions):
+        return CUT_OFF
+    if not any(completion.text.strip() for completion in completions):
         return "Every completion was empty. Check the prompt with --dry-run, or set sampling.min_new_tokens"
-    texts = {(group, c.text) for group, c in zip(rollouts.group_B.tolist(), rollouts.completions, strict=True)}
-    if group_size > 1 and len(texts) == len(rollouts) // group_size:
+    texts = {(row // group_size, completion.text) for row, completion in enumerate(completions)}
+    if group_size > 1 and len(texts) == len(completions) // group_size:
         return "Each group's completions were all the same text. Raise sampling.temperature, top_k or top_p"
-    return None
+    return NO_CAUSE_FOUND
 
 
 def _after_prompt(completion: Completion) -> Sequence[Message]:

@@ -74,6 +74,7 @@ def test_log_probabilities_and_gradients_are_the_plain_ones(make, checkpointing)
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_smolvlm_gives_the_plain_log_probabilities():
     name, args = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
     cases = [(Sample("Which colour?", images=[picture("red", (64, 48))]), [IMAGE, text("Which colour?")])]

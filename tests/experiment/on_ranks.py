@@ -100,16 +100,16 @@ def ending(function, *arguments):
     return None
 
 
-def loss_that(act, *, on_rank, in_iteration):
-    """A GRPO whose loss, computed once a rank and iteration, first does something on one rank."""
+def loss_that(act, *, on_rank, in_update, n_epochs=1):
+    """A GRPO whose loss, computed once a rank and update, first does something on one rank."""
     calls = itertools.count(1)
 
     def loss(rollouts, logp_BT):
-        if next(calls) == in_iteration and on_rank == RANK:
+        if next(calls) == in_update and on_rank == RANK:
             act()
         return -rollouts.advantages_BT * logp_BT
 
-    return {"algorithm": GROUPS | {"loss": loss}, "run": {"iterations": 5, "save_every": 1}}
+    return {"algorithm": GROUPS | {"loss": loss, "n_epochs": n_epochs}, "run": {"iterations": 5, "save_every": 1}}
 
 
 def refuse():
@@ -128,10 +128,11 @@ class StopInSecondIteration(BaseCallback):
 def troubles():
     """Runs that end early. That each is followed by another shows that it left the ranks in step."""
     return {
-        "mistake": loss_that(refuse, on_rank=1, in_iteration=3),
-        "bug": loss_that(lambda: 1 / 0, on_rank=0, in_iteration=3),
-        "signal to rank 0": loss_that(interrupt, on_rank=0, in_iteration=2),
-        "signal to rank 1": loss_that(interrupt, on_rank=1, in_iteration=2),
+        "mistake": loss_that(refuse, on_rank=1, in_update=3),
+        "bug": loss_that(lambda: 1 / 0, on_rank=0, in_update=3),
+        "signal to rank 0": loss_that(interrupt, on_rank=0, in_update=2),
+        "signal to rank 1": loss_that(interrupt, on_rank=1, in_update=2),
+        "signal between two steps": loss_that(interrupt, on_rank=1, in_update=4, n_epochs=2),
         "callback": {"run": {"iterations": 5, "callbacks": [StopInSecondIteration]}},
         "failures": {"rewards": [lambda prompt: 1 / (prompt != "a")], "run": {"max_failure_rate": 0.1}},
         "other samples": {"data": {"train": ROWS[RANK:]}},

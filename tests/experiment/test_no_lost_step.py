@@ -17,6 +17,8 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 
 import rl4text
 from benchmarks.kill_and_resume import contents
+from rl4text.experiment.changes import remedies
+from rl4text.experiment.config import Config
 from rl4text.experiment.evaluation import Evaluation
 from rl4text.models.lm import LanguageModel
 from rl4text.models.model import Model, Policy
@@ -291,6 +293,17 @@ def test_what_a_built_ins_score_means_cannot_change_on_resume(project):
     assert status == 2 and "rewards.0.args.pattern was 'good'" in errors
 
 
+def test_a_judge_may_be_given_more_retries_but_not_another_rubric():
+    def config(**args):
+        return Config.parse({"model": "m", "data": {"train": ["a"]}, "rewards": {"id": "judge", "args": args}})
+
+    before, patient, strict = config(max_retries=1), config(max_retries=9, max_wait=900), config(rubric="Be strict.")
+    found = remedies(before.resolved(), patient.resolved(), patient, "run")
+    assert [(change.key[-1], change.now) for change in found] == [("max_retries", 9), ("max_wait", 900)]
+    with pytest.raises(rl4text.UsageError, match=r"rewards\.0\.args\.rubric was None"):
+        remedies(before.resolved(), strict.resolved(), strict, "run")
+
+
 def test_resume_warns_of_code_that_has_changed(project, caplog):
     project.train("run.iterations=1")
     project.train("run.iterations=2", "--resume")
@@ -386,3 +399,15 @@ def test_sb3s_logging_callback_and_file_objects_work_as_there(tmp_path):
     assert torch.equal(weights(rl4text.PPO.load(file).policy), weights(trainer.policy))
     (other := tiny.trainer()).set_parameters(file)
     assert torch.equal(weights(other.policy), weights(trainer.policy))
+
+
+def test_a_run_that_fails_in_its_first_iteration_resumes_from_step_0(project):
+    project.add_code(
+        "import os\ndef shy(prompt): return len(prompt) / (prompt in 'h g f e' or os.path.exists('mended'))"
+    )
+    assert project.run("train", project.config, reward(project, "shy"))[0] == 1
+    assert saved_steps(project) == [0] and not (project.out / "model").exists()
+    Path("mended").touch()
+    project.train(reward(project, "shy"), "--resume")
+    project.train(reward(project, "shy"), "run.output=whole")
+    assert contents(project.out) == contents(Path("whole"))

@@ -18,7 +18,7 @@ from rl4text.cli import main
 from tests.experiment import on_ranks
 from tests.processes import alive, descendants, wait_until
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 ROOT = Path(__file__).parents[2]
 TRAIN = "-m", "rl4text", "train"
@@ -70,8 +70,9 @@ def assert_same_run(found, expected):
             torch.testing.assert_close(load_file(found / name), load_file(expected / name), atol=1e-5, rtol=0)
         elif name.name == "checkpoint.json":
             ours, theirs = (json.loads((run / name).read_bytes()) for run in (found, expected))
-            assert ours.pop("counters") == pytest.approx(theirs.pop("counters")) and ours == theirs
-        elif name.name != "adapter_config.json":  # peft lists a set there, in any order.
+            assert ours["state"].pop("adapted") == pytest.approx(theirs["state"].pop("adapted"))
+            assert ours.pop("checksums").keys() == theirs.pop("checksums").keys() and ours == theirs
+        elif name.name not in ("adapter_config.json", "origin.json"):  # A set in any order; what a process has loaded.
             assert (found / name).read_bytes() == (expected / name).read_bytes(), name
 
 
@@ -118,8 +119,9 @@ def test_in_those_runs_the_ranks_had_unlike_lengths_and_failures(id, folder):
     [
         ("mistake", ("UsageError", "On rank 1: no such luck"), ("UsageError", "no such luck"), 2),
         ("bug", ("ZeroDivisionError", "by zero"), ("RunError", "Rank 0 failed with ZeroDivisionError"), 2),
-        ("signal to rank 0", ("Stopped", "15"), ("KeyboardInterrupt", "15"), 2),
-        ("signal to rank 1", ("KeyboardInterrupt", "15"), ("Stopped", "15"), 2),
+        ("signal to rank 0", ("Stopped", "15"), ("KeyboardInterrupt", "15"), 1),
+        ("signal to rank 1", ("KeyboardInterrupt", "15"), ("Stopped", "15"), 1),
+        ("signal between two steps", ("KeyboardInterrupt", "15"), ("Stopped", "15"), 2),
         ("failures", *[("RewardError", "failed on 2 of 12")] * 2, 0),
         ("other samples", *[("UsageError", "data.train gives other samples than on rank 0")] * 2, None),
         ("other config", *[("UsageError", "run.iterations is 3, but 2 on rank 0")] * 2, None),

@@ -43,6 +43,20 @@ def test_a_run_resumes_to_the_same_weights(name):
     assert Path(name, "metrics.jsonl").read_text().startswith(before)
 
 
+def test_a_run_keeps_its_split_by_rows_through_every_resume_with_a_warning(caplog):
+    keys = {"run": {"output": "repeated-prompts", "iterations": 3}, "resume": True}
+    rl4text.train("repeated-prompts.yaml", **keys)
+    assert "keeps its split" in caplog.text
+    del keys["run"]["iterations"]
+    assert_has_weights(rl4text.train("repeated-prompts.yaml", **keys).policy, "repeated-prompts")
+
+
+def test_a_run_whose_rows_now_read_otherwise_resumes_with_a_warning(caplog):
+    Path("train.jsonl").write_text(Path("train.jsonl").read_text().replace("good", "bad"))
+    assert rl4text.train("nlpo.yaml", run={"output": "nlpo"}, resume=True).loop.state.iterations == 4
+    assert "other samples than it did under rl4text 0.1.0" in caplog.text
+
+
 def test_a_runs_own_config_resumes_it_and_its_report_is_drawn():
     assert main(["report", *RUNS]) == 0
     assert_has_weights(rl4text.train("nlpo/config.yaml", run={"callbacks": []}, resume=True).policy, "nlpo")

@@ -28,6 +28,7 @@ def reward_model(tmp_path):
     return save_tiny(tmp_path, "GPT2", HEAD, num_labels=1, chat_template=TEMPLATE)[0]
 
 
+@pytest.mark.slow
 def test_a_real_classifier_agrees_with_the_transformers_pipeline():
     from transformers import pipeline
 

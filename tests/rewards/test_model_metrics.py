@@ -65,6 +65,7 @@ def test_perplexity_refuses_a_masked_model(tmp_path):
         load_reward("perplexity", model=tmp_path).prepare([])
 
 
+@pytest.mark.slow
 def test_bert_score_equals_the_bert_score_package():
     reward = load_reward("bert_score", model="distilbert/distilbert-base-uncased-finetuned-sst-2-english", layer=5)
     texts = ["A cat was sitting on a rug.", "Stocks fell sharply today!"]

@@ -98,6 +98,7 @@ def test_stock_sb3_saves_a_loaded_model_with_lora_and_a2c_trains_it(tmp_path):
     assert torch.equal(weights(sb3.A2C.load(tmp_path / "saved", device="cpu").policy), weights(model.policy))
 
 
+@pytest.mark.slow
 def test_the_documented_script_runs_as_it_stands(shared_data, tmp_path):
     page = (Path(__file__).parents[2] / "docs/python.md").read_text()
     (tmp_path / "script.py").write_text(page.split("```python\n")[1].split("```")[0].replace("learn(256)", "learn(64)"))

@@ -28,7 +28,7 @@ from tests.rewards import unruly
 from tests.rewards.test_pool import completions, values
 from tests.tiny import BAD, EOS, GOOD
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 
 def env_fn(env_class, **kwargs):

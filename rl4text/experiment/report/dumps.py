@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rl4text.experiment.report.curves import Curve
 from rl4text.experiment.report.examples import Examples
-from rl4text.experiment.report.files import as_number, read_dumps
+from rl4text.experiment.report.files import Row, as_number, read_dumps
 
 # Any larger text repeats itself more, so diversity is always measured on the same amount.
 DIVERSITY_COMPLETIONS = 64
@@ -22,17 +22,19 @@ class Dumps:
         self.diversity = Curve()
         self.standard_error = Curve()
         """Of each step's mean score."""
+        self.last_rows: list[Row] = []
+        """The first of the last step's."""
         for step, rows in read_dumps(folder):
-            texts: list[str] = []
+            self.last_rows = []
             scores: list[float] = []
             for row in rows:
                 self.examples.add(step, row)
-                if len(texts) < DIVERSITY_COMPLETIONS:
-                    texts.append(str(row.get("output") or ""))
+                if len(self.last_rows) < DIVERSITY_COMPLETIONS:
+                    self.last_rows.append(row)
                 if (score := as_number(row.get("score"))) is not None:
                     scores.append(score)
-            if len(texts) > 1:
-                self.diversity.add(step, diversity(texts))
+            if len(self.last_rows) > 1:
+                self.diversity.add(step, diversity([str(row.get("output") or "") for row in self.last_rows]))
             if len(scores) > 1:
                 self.standard_error.add(step, statistics.stdev(scores) / len(scores) ** 0.5)
 

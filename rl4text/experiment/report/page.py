@@ -13,6 +13,7 @@ from rl4text.experiment.report import charts
 from rl4text.experiment.report.examples import KEPT
 from rl4text.experiment.report.gaming import signs_of_gaming
 from rl4text.experiment.report.run import Run
+from rl4text.experiment.report.stuck import sign_of_no_learning
 
 MAX_BYTES = 9_500_000
 
@@ -47,6 +48,7 @@ def _render(runs: Sequence[Run], rows: int) -> bytes:
         lstrip_blocks=True,
     )
     templates.filters.update(number=_number, duration=_duration, colour=charts.colour, signs=signs_of_gaming)
+    templates.filters.update(stuck=sign_of_no_learning)
     assets = resources.files(__package__)
     page = templates.get_template("page.html").render(
         runs=runs,
