@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.ppo import PPOAlgorithm
 from rl4text.algorithms.registry import load_algorithm
 from rl4text.data.settings import DataSettings
+from rl4text.models.folders import resolve
 from rl4text.models.settings import EvalSampling, ModelSettings, Sampling
 from rl4text.rewards.mixture import RewardSettings
 from rl4text.support.environ import without_literal_secrets
@@ -88,7 +89,7 @@ class RunSettings(Section):
 
 
 class Config(Section):
-    model: ModelSettings
+    model: Annotated[ModelSettings, AfterValidator(lambda model: resolve(model))]
     data: DataSettings = DataSettings()
     rewards: Annotated[list[RewardSettings], BeforeValidator(listed)] = []
     env: EnvSettings = EnvSettings()

@@ -1,15 +1,18 @@
 """peft's adapters: a new one, a saved one, or one that came with a loaded model."""
 
+import contextlib
 import copy
 import dataclasses
 import re
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from rl4text.errors import UsageError, suggestion
+from rl4text.models.folders import is_checkpoint
 from rl4text.models.settings import ModelSettings
 from rl4text.models.tokenizer import explained
 from rl4text.support.imports import require
@@ -32,11 +35,13 @@ def with_adapter(net: Any, settings: ModelSettings) -> Any:
         problem = "would add a second adapter. Leave it out to train the model's own, or call merge_and_unload first."
         raise SettingError(["model", key], f"{{key}} {problem}")
     if settings.adapter is not None:
-        with explained("adapter", settings.adapter):
-            net = peft.PeftModel.from_pretrained(net, settings.adapter, is_trainable=True)
+        with explained("adapter", settings.adapter):  # By default peft only warns of weights that it cannot place.
+            net = peft.PeftModel.from_pretrained(net, settings.adapter, is_trainable=True, strict_adapter_check="error")
     elif settings.lora is not None:
-        check_lora(settings)
-        net = _with_new_adapter(net, settings.lora)
+        check_lora_keys(settings)
+        keys = dict(settings.lora)
+        with _seeded(keys.pop("seed", None)):
+            net = _with_new_adapter(net, keys)
     elif not isinstance(net, peft.PeftModel):
         net = _wrapped(net)
     _check_mergeable(net)
@@ -47,14 +52,21 @@ def with_adapter(net: Any, settings: ModelSettings) -> Any:
     return net
 
 
-def check_lora(settings: ModelSettings) -> None:
-    if settings.lora is None and settings.adapter is None:
+def check_lora_keys(settings: ModelSettings) -> None:
+    if settings.lora is None and (settings.adapter is None or is_checkpoint(settings.adapter)):
         return
     require("peft", "lora")
     known = [field.name for field in dataclasses.fields(_config_class(settings.lora or {}))]
     for key in settings.lora or {}:
-        if key not in known:
+        if key not in (*known, "seed"):
             raise SettingError(["model", "lora", key], f"unknown key {{key}}. {suggestion(key, known)}")
+
+
+def with_svd_seed(settings: ModelSettings, seed: int) -> ModelSettings:
+    """`pissa_niter` changes the frozen base by a random SVD, which a checkpoint must be able to repeat."""
+    if settings.lora is None or "_niter_" not in str(settings.lora.get("init_lora_weights")):
+        return settings
+    return settings.model_copy(update={"lora": {"seed": seed, **settings.lora}})
 
 
 def moves_base(config: Any) -> bool:
@@ -69,6 +81,14 @@ def first_factors(net: Any) -> dict[str, tuple[Tensor, Tensor]]:
     if not all(torch.equal(layer.first_row, layer.weight[0]) for layer in layers.values()):  # A checkpoint replaced it.
         return {}
     return {name: (layer.first_A, layer.first_B) for name, layer in layers.items()}
+
+
+@contextlib.contextmanager
+def _seeded(seed: int | None) -> Iterator[None]:
+    with torch.random.fork_rng([], enabled=seed is not None):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
+        yield
 
 
 def _config_class(keys: dict[str, Any]) -> Any:
@@ -98,6 +118,8 @@ def _with_new_adapter(net: Any, keys: dict[str, Any]) -> Any:
         net = peft.get_peft_model(net, config_class(**{"task_type": task, **keys}))
     except (AttributeError, ImportError, RuntimeError, TypeError, ValueError) as error:
         raise UsageError(f"model.lora does not fit this model: {error}") from None
+    if not net.active_peft_config.base_model_name_or_path:  # A model that a checkpoint rebuilt has no name.
+        net.active_peft_config.base_model_name_or_path = keys.get("base_model_name_or_path")
     if moves_base(net.active_peft_config):
         for layer in net.modules():
             if net.active_adapter in getattr(layer, "lora_A", ()):

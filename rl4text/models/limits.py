@@ -45,13 +45,15 @@ def drop_stray_windows(model: PlainModel) -> None:
         return
     prompts, tokens_BT = [[0]], torch.arange(2 * _SHORT, device=model.device)[None] % model.vocabulary_size
     for key in _WINDOWS:
-        if hasattr(type(config), key) or not _is_length(length := vars(config).get(key)):
+        in_layers = any(_is_length(vars(module).get(key)) for module in model.net.modules())
+        if in_layers or hasattr(type(config), key) or not _is_length(vars(config).get(key)):
             continue
-        with shortened(model.net, [key]):
-            windowed_BTH = model.hidden(prompts, tokens_BT)
-        vars(config)[key] = None
-        if not torch.equal(windowed_BTH, model.hidden(prompts, tokens_BT)) or key in limits_of(model.net):
-            vars(config)[key] = length
+        length, states = vars(config)[key], []
+        for window in _SHORT, 4 * _SHORT:  # Shorter than the row, and longer.
+            vars(config)[key] = window
+            states.append(model.hidden(prompts, tokens_BT))
+        vars(config)[key] = length
+        if not torch.equal(*states):
             continue
         logging.getLogger("rl4text").info("%s does not use the %s in its config, which is dropped.", model.name, key)
         del vars(config)[key]

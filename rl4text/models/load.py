@@ -1,6 +1,7 @@
 """From settings to a model on its device."""
 
 import copy
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -10,26 +11,23 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from rl4text.errors import UsageError
 from rl4text.models import fast
-from rl4text.models.adapters import check_lora as check_lora
-from rl4text.models.adapters import with_adapter
+from rl4text.models.adapters import check_lora_keys, with_adapter, with_svd_seed
+from rl4text.models.folders import is_checkpoint, record_of, resolve
 from rl4text.models.lm import LanguageModel
-from rl4text.models.save import save_model as save_model
 from rl4text.models.settings import ModelSettings
 from rl4text.models.tokenizer import explained, load_config, sees_images
+from rl4text.models.trained import load_trained_weights
 from rl4text.support.environ import expand
 from rl4text.support.settings import SettingError
 
 Module = TypeVar("Module", bound=nn.Module)
 
+_LORA_TARGETS = ("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern")
+
 
 def load_model(settings: ModelSettings, device: torch.device) -> LanguageModel:
     """A loaded model in the settings is trained in place."""
-    net = settings.name
-    if isinstance(net, str):
-        auto_class = auto_class_for(load_config(settings))
-        with explained("model", net):
-            net = auto_class.from_pretrained(net, **{"dtype": torch.float32, **expand(settings.args)})
-    net = with_adapter(net, settings)
+    net = _network(resolve(settings, "model"))
     for parameter in net.parameters():
         if parameter.requires_grad:  # An update is too small to change a bfloat16.
             parameter.data = parameter.data.float()
@@ -48,6 +46,20 @@ def load_model(settings: ModelSettings, device: torch.device) -> LanguageModel:
             raise UsageError(f"The forward pass of {name} fails on a few tokens of text: {error!r}") from error
         problem = f"should be bfloat16 where whole layers are trained beside frozen ones in half precision: {error}"
         raise SettingError(["model", "precision"], f"{{key}} {problem}") from None
+
+
+def check_lora(settings: ModelSettings) -> None:
+    """Before any weights load. The layers that it names are looked for in a model that has only shapes."""
+    check_lora_keys(settings)
+    keys = settings.lora or {}
+    targets = {key: keys[key] for key in _LORA_TARGETS if key in keys}
+    if not targets or keys.keys() & {"peft_type", "layer_replication"} or not isinstance(settings.name, str):
+        return
+    config = load_config(settings)
+    if type(config).__module__.startswith("transformers."):
+        with torch.device("meta"):
+            net = auto_class_for(config).from_config(config, attn_implementation=None, trust_remote_code=False)
+            with_adapter(net, settings.model_copy(update={"lora": targets}))
 
 
 def auto_class_for(config: Any) -> Any:
@@ -77,6 +89,39 @@ def copy_sharing_frozen(module: Module) -> Module:
     """A copy with trainable weights of its own. It shares the frozen ones, so under LoRA it costs only the adapter."""
     shared = {id(parameter): parameter for parameter in module.parameters() if not parameter.requires_grad}
     return copy.deepcopy(module, shared)
+
+
+def _network(settings: ModelSettings) -> Any:
+    if settings.adapter is not None and is_checkpoint(settings.adapter):
+        return _of_checkpoint(settings, Path(settings.adapter))
+    net = settings.name
+    if isinstance(net, str):
+        auto_class = auto_class_for(load_config(settings))
+        with explained("model", net):
+            net = auto_class.from_pretrained(net, **{"dtype": torch.float32, **expand(settings.args)})
+    return with_adapter(net, settings)
+
+
+def _of_checkpoint(settings: ModelSettings, checkpoint: Path) -> Any:
+    """The model as the checkpoint's run built it, with the weights that it had reached."""
+    record = record_of(checkpoint)
+    start = {key: record["model"][key] for key in ("lora", "adapter")}
+    if record["model"]["name"] is None and isinstance(settings.name, str):  # It holds the frozen weights too.
+        start["name"] = _blank(settings)
+    settings = settings.model_copy(update=start)
+    if record["format"] == 1:  # Later ones have the seed among the adapter's keys.
+        settings = with_svd_seed(settings, record["counters"]["seed"])
+    net = _network(settings)
+    load_trained_weights(net, checkpoint)
+    return net
+
+
+def _blank(settings: ModelSettings) -> Any:
+    """From a folder that has only configs."""
+    config = load_config(settings)
+    net = auto_class_for(config).from_config(config, dtype=torch.float32, attn_implementation=None)
+    net.generation_config, net.name_or_path = net.generation_config.from_pretrained(settings.name), ""
+    return net
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -12,10 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from rl4text.errors import UsageError
+from rl4text.models.adapters import with_svd_seed
+from rl4text.models.folders import resolve
 from rl4text.models.lm import LanguageModel
-from rl4text.models.load import choose_device, copy_sharing_frozen, load_model, save_model
+from rl4text.models.load import choose_device, copy_sharing_frozen, load_model
 from rl4text.models.logprobs import token_logprobs
 from rl4text.models.rollouts import Rollouts, spread
+from rl4text.models.save import save_adapter, save_model
 from rl4text.models.settings import ModelSettings, Sampling
 from rl4text.models.tokenizer import (
     Vocabulary,
@@ -94,6 +97,7 @@ class Policy(Model):
     ) -> None:
         if settings.critic is not None and not with_critic:
             raise SettingError(["model", "critic"], "{key} does not apply: this algorithm has no critic.")
+        settings = with_svd_seed(resolve(settings, "model"), torch.initial_seed())
         check_context(load_config(settings), *limits)
         tokenizer, lm = load_tokenizer(settings), load_model(settings, choose_device(settings.device))
         warn_of_rope_switch(lm.net.config, sum(limits))
@@ -129,11 +133,11 @@ class Policy(Model):
                 load_processor(self.settings).save_pretrained(folder)
             except UsageError as error:  # One that was trained on text alone has not needed it.
                 logger.warning("The model is saved without its processor. %s", error)
-        save_model(self.lm, self.tokenizer, folder)
+        save_model(self.lm, self.tokenizer, folder, self.vocabulary)
 
     def save_adapter(self, folder: Path) -> None:
         """Writes what peft loads on the base model."""
-        self.lm.net.save_pretrained(folder)
+        save_adapter(self.lm, self.tokenizer, folder)
 
     def _vocabulary(self, n_actions: int) -> Vocabulary:
         size = self.lm.vocabulary_size
@@ -145,8 +149,6 @@ class Policy(Model):
         vocabulary = blank if self.tokenizer is None else replace(Vocabulary.of(self.tokenizer), size=n_actions)
         config = self.lm.net.generation_config
         eos_ids = [id for id in listed(config.eos_token_id) if id is not None and id < n_actions]
-        if self.settings.eos_token is not None:  # So that the saved model stops there too.
-            config.eos_token_id = sorted(vocabulary.eos_ids.union(eos_ids))
         image_ids = tuple(id for id in self.lm.image_ids if id < n_actions)
         return replace(vocabulary, image_ids=image_ids).ending_on(eos_ids, self.sampling.stop)
 

@@ -106,9 +106,13 @@ def _merged(adapted: Any) -> Any:
         _untie(net)
     elif any(hasattr(layer, "get_base_layer") for layer in (net.get_input_embeddings(), net.get_output_embeddings())):
         _untie(net.get_output_embeddings())
+    tied = getattr(net.config, "tie_word_embeddings", False)
     net = net.merge_and_unload()
-    if net.get_input_embeddings().weight is not net.get_output_embeddings().weight:
+    head = net.get_output_embeddings().weight
+    if sum(weight is head for _, weight in net.named_parameters(remove_duplicate=False)) == 1:
         net.config.tie_word_embeddings = net.config.get_text_config().tie_word_embeddings = False
+    elif tied:  # peft unties T5Gemma, whose output layer is tied to the decoder's embeddings and not the encoder's.
+        net.config.tie_word_embeddings = True
     return net
 
 

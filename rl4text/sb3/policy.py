@@ -61,6 +61,9 @@ class TextPolicy(BasePolicy):
             raise UsageError("gSDE is for continuous actions, and TextPolicy's are tokens.")
         sections = ModelSettings.parse(model, "model"), Sampling.parse(sampling or {}, "sampling")
         core = Policy(*sections, int(action_space.n), limits_of(observation_space), with_critic=with_critic)
+        if not any(weight.requires_grad for weight in core.lm.parameters()):
+            remedy = "Call requires_grad_(True) on the part to train, or set model.lora."
+            raise UsageError(f"Every weight of this {core.lm.name} is frozen, so it cannot learn. {remedy}")
         vars(self)["core"] = core  # Not as a submodule, which would put its name before every saved weight's.
         self.lm, self.critic, self.value_head = core.lm, core.critic, core.value_head
         defaults: dict[str, Any] = {"weight_decay": 0.0, "fused": True} if optimizer_class is torch.optim.AdamW else {}

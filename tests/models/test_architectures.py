@@ -49,6 +49,10 @@ CONFIGS = {
         {**TEXT, "vision_config": {**VISION, "crop_size": 8}}
         | {"audio_config": {"hidden_size": 16, "intermediate_size": 16, "num_blocks": 1, "num_attention_heads": 2}},
     ),
+    "t5gemma": (
+        "t5gemma",
+        {"encoder": TEXT | WINDOW, "decoder": TEXT | WINDOW, "vocab_size": 24, "decoder_start_token_id": 0},
+    ),
     "switch_transformers": (
         "switch_transformers",
         {"vocab_size": 24, "d_model": 32, "d_kv": 8, "d_ff": 32, "num_heads": 2, "num_experts": 2}
