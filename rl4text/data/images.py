@@ -142,7 +142,8 @@ def in_cell(cell: Any, folder: str) -> list[Any]:
         elif path := source.strip():
             local = Path(path.replace("\\", "/"))
             local = local.expanduser() if local.parts[:1] == ("~",) else Path(folder, local).absolute()
-            images.append(path if "://" in path else str(local))
+            path = path if "://" in path else str(local)
+            images.append({"path": path} if isinstance(given, Mapping) else path)  # A TRL reward gets these opened.
     return images
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from rl4text.data.images import Pictured
 from rl4text.data.overlong import fit
 from rl4text.data.prompts import PromptEncoder
+from rl4text.envs.raw_turns import decoded_alone, raw_turns, trl_parses_thinking
 from rl4text.envs.spaces import spaces_for
 from rl4text.envs.tokenizer import is_for_encoder_decoder, open_tokenizer
 from rl4text.envs.tools import Toolbox
@@ -154,6 +155,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self._answers: dict[int, Any] = {}
         self._tokens: list[int] = []  # Of the turn under way.
         self._end = len(self._prompt)
+        self._edges = [self._end]  # Where each turn so far starts and ends.
         self._limit = self._end + self.max_episode_length
         self._ids = np.full(self.max_prompt_length + self.max_episode_length, self.vocabulary.pad_id, np.int64)
         self._ids[: self._end] = self._prompt
@@ -238,6 +240,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         if not self._over:
             self._ids[self._end : end] = bridge
             self._mask[self._end : end] = 1
+            self._edges += [self._end, end]
             self._end = end
 
     def _turn_text(self) -> tuple[str, str]:
@@ -262,8 +265,6 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             texts, plain_texts = [*texts, text], [*plain_texts, plain]
             messages = [*messages, {"role": "assistant", "content": text}]
         sampled = (*past.token_ids, *self._tokens)
-        was_answered = self._end - len(self._prompt) > len(sampled)
-        whole = self._ids[len(self._prompt) : self._end].tolist() if was_answered and self._over else None
         return Completion(
             self.sample,
             "\n".join(texts),
@@ -274,9 +275,21 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             state=dict(self.state),
             plain_text="\n".join(plain_texts),
             done=self._over,
-            episode_ids=None if whole is None else tuple(whole),
-            episode_text=None if whole is None else self.vocabulary.decode(whole, skip_special=True),
+            **(self._for_other_frameworks(sampled, plain_texts[0]) if self._over else {}),
         )
+
+    def _for_other_frameworks(self, sampled: Sequence[int], first_text: str) -> dict[str, Any]:
+        """The fields of a finished `Completion` from which TRL's and verl's rewards get their arguments."""
+        vocabulary, template = self.vocabulary, self.vocabulary.response_template
+        if len(self._edges) == 1:
+            fields: dict[str, Any] = {"episode_text": decoded_alone(sampled, first_text, vocabulary)}
+        else:
+            whole = self._ids[len(self._prompt) : self._end].tolist()
+            fields = {"episode_ids": tuple(whole), "episode_text": vocabulary.decode(whole, skip_special=True)}
+        if self._transcript.is_chat and (template or (self._toolbox.tools and trl_parses_thinking(self.tokenizer))):
+            turns = raw_turns(self._ids[: self._end].tolist(), [*self._edges, self._end], vocabulary)
+            fields |= {"raw_turns": turns, "response_template": template}
+        return fields
 
     def _per_token(self, completion: Completion) -> float:
         """Once it has failed it pays nothing more, and that failure is the completion's score."""

@@ -36,6 +36,8 @@ class Vocabulary:
     """Texts that end a turn, and stay in it."""
     image_ids: tuple[int, ...] = ()
     """Tokens that stand for pixels, and so are never sampled."""
+    response_template: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+    """The tokenizer's own, by which a TRL reward's completions are parsed."""
 
     @classmethod
     def of(cls, tokenizer: Any) -> Self:
@@ -46,7 +48,9 @@ class Vocabulary:
         added = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         pad_id = min(eos_ids, default=0) if tokenizer.pad_token_id is None else tokenizer.pad_token_id
         backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
-        return cls(backend, len(tokenizer), pad_id, frozenset(eos_ids), frozenset({*added, *tokenizer.all_special_ids}))
+        special_ids = frozenset({*added, *tokenizer.all_special_ids})
+        template = getattr(tokenizer, "response_template", None)
+        return cls(backend, len(tokenizer), pad_id, frozenset(eos_ids), special_ids, response_template=template)
 
     def ending_on(self, eos_ids: Iterable[int] = (), stop: Iterable[str] = ()) -> Self:
         """A copy in which these end a turn too."""

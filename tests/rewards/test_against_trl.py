@@ -7,7 +7,9 @@ import datasets
 import pytest
 import trl
 import trl.rewards
-from transformers import TrainerState
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast, TrainerState
+from trl.chat_template_utils import add_response_schema
 
 from rl4text import Completion, Sample
 from rl4text.data.load import load_data
@@ -102,6 +104,41 @@ def test_tool_calls_with_their_results(tmp_path):
     texts = [first, call(a=3, b=7) + END, f"Ten.{END}"]
     messages = compare(tmp_path, qwen("qwen2_5"), CHAT, texts, tools=[add])
     assert [message["content"] for message in messages] == ["Let me see.", "3", "7", "", "10", "Ten."]
+
+
+@pytest.mark.parametrize("own_template", [False, True])
+@pytest.mark.parametrize(
+    ("name", "texts", "spare"),
+    [
+        ("qwen3", [f"<think>\nAdd.\n</think>\n\n{call(a=1, b=2)}{END}", f"<think>\n\n</think>\n\nThree.{END}"], 9),
+        ("qwen3", [f"<think>\nEasy.\n</think>\n\nThree.{END}"], 9),
+        ("qwen3", ["<think>\nIt is cut"], 0),
+        ("qwen3_6", [f"The prompt opened it.\n</think>\n\nThree.{END}"], 9),
+        ("qwen3_6", ["It is cut"], 0),
+    ],
+)
+def test_with_tools_reasoning_is_apart_from_the_content(tmp_path, name, texts, spare, own_template):
+    tokenizer = add_response_schema(qwen(name)) if own_template else qwen(name)
+    assert compare(tmp_path, tokenizer, CHAT, texts, spare=spare, tools=[add])[0]["reasoning_content"]
+
+
+@pytest.mark.parametrize("text", [f"<think>Hm.</think>Three.\n{END}", f"<tool_call>{{</tool_call>{END}"])
+def test_without_tools_a_tokenizers_response_template_still_parses(tmp_path, text):
+    compare(tmp_path, add_response_schema(qwen()), CHAT, [text])
+
+
+def test_sentencepiece_text_is_decoded_apart_from_its_prompt(tmp_path):
+    backend = Tokenizer(models.WordLevel({"</s>": 0, "▁a": 1, "▁b": 2}, "</s>"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", pad_token="</s>")
+    assert compare(tmp_path, tokenizer, "a", ["b a</s>"]) == "b a"
+
+
+def test_a_data_sets_image_file_is_opened_and_a_bare_path_is_not(tmp_path):
+    tiny_vision.noise(0).save(file := str(tmp_path / "noise.png"))
+    paths = datasets.Dataset.from_list([{"prompt": CHAT, "image": file}])
+    for dataset in paths, paths.cast_column("image", datasets.Image()):
+        assert given_here(Completion(sample_of(dataset), ""))["image"] == [dataset[0]["image"]]
 
 
 def test_a_tools_result_that_does_not_fit_is_left_out(tmp_path):
