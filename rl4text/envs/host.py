@@ -130,7 +130,7 @@ class Host:
         """Tools, replies and rewards get random numbers that follow from the episode's seed, and the run's progress."""
         seed, now = self._context[index]
         self._context[index] = None if seed is None else derive_seed(seed, "next call", 0), now
-        with seeded(seed), at_step(now.step, now.max_steps):
+        with seeded(seed), at_step(now.step, now.max_steps, now.steps_per_epoch):
             yield
 
     @contextlib.contextmanager

@@ -44,7 +44,7 @@ def describe(plan: Plan, *, resume: bool) -> Iterator[str]:
     # Two of a group show whether one seed gives them one prompt.
     env_fns = plan.env_fns()[: min(2, config.algorithm.rows_per_prompt)]
     envs = PooledEnvironments(env_fns, 0 if settings.n_workers == 0 else 1, settings.timeout)
-    with contextlib.closing(envs), at_step(0, plan.iterations):
+    with contextlib.closing(envs), at_step(0, plan.iterations, plan.iterations_per_epoch):
         for scorer in filter(None, envs.scorers()):
             scorer.load()
         yield from _episode(plan, envs) if config.algorithm.is_sampled else _demonstration(plan)

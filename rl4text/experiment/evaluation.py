@@ -60,7 +60,7 @@ class Evaluation:
 
     def __call__(self, collector: Collector, passes: Passes, step: int) -> tuple[Metrics, Rollouts]:
         params, figures = collector.params(self.config.eval_sampling), Metrics()
-        with at_step(step, self.plan.iterations):
+        with at_step(step, self.plan.iterations, self.plan.iterations_per_epoch):
             rollouts, _ = distributed.collect(collector, self.tasks, self.config.eval.n, params, Clock())
             for prefix, rows in self._subsets(rollouts).items():
                 subset = rollouts.select(rows)

@@ -236,4 +236,5 @@ def _rows(rollouts: "Rollouts", step: int) -> Iterator[dict[str, Any]]:
             "finished": completion.finished,
             **{name: value for name, value in optional.items() if value},
             **({} if completion.plain_text in (None, completion.text) else {"plain_output": completion.plain_text}),
+            **({} if completion.episode_text is None else {"episode_text": completion.episode_text}),
         }

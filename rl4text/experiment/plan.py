@@ -117,6 +117,10 @@ class Plan:
         return run.iterations or DEFAULT_ITERATIONS
 
     @property
+    def iterations_per_epoch(self) -> float:
+        return len(self.train) / (self.config.env.n_envs // self.config.algorithm.rows_per_prompt)
+
+    @property
     def wants_reference_perplexity(self) -> bool:
         return any(entry.id == REFERENCE_PERPLEXITY for entry in self.config.metrics)
 

@@ -35,7 +35,7 @@ def _read(path: str) -> Iterator[Completion]:
 def _with_types(row: Row) -> Row:
     """A table's row, with the values that JSON Lines would have in the columns that we read."""
     values = row.values
-    for name in values.keys() & {"input", "gts", "messages", "plain_output", "id"}:
+    for name in values.keys() & {"input", "gts", "messages", "plain_output", "episode_text", "id"}:
         values[name] = from_table(values[name], row) or None
     for name in values.keys() & {"meta", "state"}:
         values[name] = found if isinstance(found := spelt_out(values[name]), dict) else values[name]
@@ -62,7 +62,15 @@ def _completion(row: Row) -> Completion:
     sample = Sample(prompt if is_chat(prompt) else str(prompt), values.get("gts"), meta=meta, id=own_id)
     state = values["state"] if isinstance(values.get("state"), dict) else {}
     finished, plain = values.get("finished") is not False, values.get("plain_output")
-    return Completion(sample, text, finished=finished, messages=messages, state=state, plain_text=plain)
+    return Completion(
+        sample,
+        text,
+        finished=finished,
+        messages=messages,
+        state=state,
+        plain_text=plain,
+        episode_text=values.get("episode_text"),
+    )
 
 
 def _chunks(completions: Iterable[Completion], scope: str) -> Iterator[list[Completion]]:

@@ -7,11 +7,11 @@ from rl4text.rewards.base import progress
 
 
 @contextlib.contextmanager
-def at_step(step: int, max_steps: int) -> Iterator[None]:
+def at_step(step: int, max_steps: int, steps_per_epoch: float = 0) -> Iterator[None]:
     """Inside the block, rewards see these figures. No later run in this process inherits them."""
-    before = progress.step, progress.max_steps
-    progress.step, progress.max_steps = step, max_steps
+    before = vars(progress).copy()
+    progress.step, progress.max_steps, progress.steps_per_epoch = step, max_steps, steps_per_epoch
     try:
         yield
     finally:
-        progress.step, progress.max_steps = before
+        vars(progress).update(before)

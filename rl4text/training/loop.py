@@ -88,7 +88,7 @@ class Loop:
         groups = range(self.n_episodes // size)
         for _ in range(algorithm.group_filter[1]):
             tasks = [self.tasks.next() for _ in groups]
-            with at_step(step, step - position.done + position.total):
+            with at_step(step, step - position.done + position.total, len(self.tasks.samples) / len(groups)):
                 rollouts, new_infos = distributed.collect(collector, tasks, size, params, clock)
             rollouts = replace(rollouts, group_B=rollouts.group_B + groups.start)
             kept_B = self.tasks.observe(rollouts)
