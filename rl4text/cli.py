@@ -31,14 +31,13 @@ def demo(arguments: argparse.Namespace) -> Iterator[str]:
 def train(arguments: argparse.Namespace) -> Iterator[str]:
     """Run the experiment in a YAML file, and print its folder."""
     from rl4text.experiment.dry_run import describe
-    from rl4text.experiment.plan import Plan
     from rl4text.experiment.runner import run
     from rl4text.experiment.source import ConfigSource
 
     source = ConfigSource(arguments.config, arguments.overrides)
     if arguments.dry_run:
         with source.locating_errors():
-            yield from describe(Plan(source.config), resume=arguments.resume)
+            yield from describe(source, resume=arguments.resume)
     else:
         yield str(run(source, resume=arguments.resume)[1].path)
 

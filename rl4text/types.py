@@ -10,6 +10,14 @@ Message = Mapping[str, Any]
 Prompt = str | Sequence[Message]
 
 
+def content_text(content: Any, kind: str = "text") -> str:
+    """A message's content itself or, of a list of parts, the parts of that kind."""
+    if not isinstance(content, list | tuple):
+        return str(content or "")
+    parts = (part if isinstance(part, Mapping) else {"text": part} for part in content)
+    return "".join(str(part.get(kind) or "") for part in parts if str(part.get("type", kind)).endswith(kind))
+
+
 @dataclass
 class Sample:
     """A task for the model."""
@@ -31,16 +39,18 @@ class Sample:
 
     @property
     def references(self) -> list[str]:
-        """The ground truth as a list of strings: empty where there is none."""
-        several = isinstance(self.ground_truth, list | tuple)
-        return [str(truth) for truth in (self.ground_truth if several else [self.ground_truth]) if truth is not None]
+        """The ground truth as a list of strings: empty where there is none. Of messages, the last one's text."""
+        truths = self.ground_truth if isinstance(self.ground_truth, list | tuple) else [self.ground_truth]
+        if truths and isinstance(truths[-1], Mapping) and truths[-1].get("role") == "assistant":
+            return [content_text(truths[-1].get("content"))]
+        return [str(truth) for truth in truths if truth is not None]
 
     @property
     def prompt_text(self) -> str:
         """The prompt, or the contents of its messages, a line each."""
         if isinstance(self.prompt, str):
             return self.prompt
-        return "\n".join(str(message.get("content") or "") for message in self.prompt)
+        return "\n".join(content_text(message.get("content")) for message in self.prompt)
 
 
 class RawTurn(NamedTuple):

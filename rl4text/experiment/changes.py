@@ -1,12 +1,16 @@
 """What may differ between a run's config and the one that resumes it."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rl4text.experiment.config import Config, plain
+from rl4text.experiment.folder import RunFolder
+from rl4text.experiment.plan import Plan
 from rl4text.models.settings import EvalSampling
 from rl4text.rewards.builtin import BUILT_IN
 from rl4text.support.settings import Key, Section, SettingError
+from rl4text.training import ranks
 
 _HARMLESS = {
     "run": "iterations epochs output eval_every save_every dump_rollouts max_failure_rate tensorboard callbacks",
@@ -48,6 +52,17 @@ def remedies(saved: Mapping[str, Any], resolved: Mapping[str, Any], config: Conf
             raise SettingError(change.key, f"{{key}} {problem} To start anew, choose another run.output.")
         found.append(change)
     return found
+
+
+def with_its_split(plan: Plan, config: Config, folder: RunFolder) -> Plan:
+    """Version 0.1.0 held out rows, and not prompts. A run that it began keeps its split."""
+    if config.data.eval_size is None or not ranks.from_first(folder.origin)["split_by_row"]:
+        return plan
+    first = Plan(config, split_by_row=True)
+    if first.fingerprint != plan.fingerprint:
+        message = "This run began under rl4text 0.1.0, and keeps its split, in which held-out prompts are trained on."
+        logging.getLogger("rl4text").warning(message)
+    return first
 
 
 def differences(before: Any, now: Any, key: Key = ()) -> Iterator[Change]:

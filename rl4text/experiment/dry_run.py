@@ -11,12 +11,11 @@ from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.turns import Task
 from rl4text.errors import RewardError, printable
 from rl4text.experiment import changes
-from rl4text.experiment.folder import RunFolder, _default_paths
+from rl4text.experiment.folder import RunFolder
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.source import ConfigSource
 from rl4text.rewards.progress import at_step
 from rl4text.support.imports import keep_tensorflow_out, require
-from rl4text.support.settings import SettingError
 from rl4text.support.storage import json_line
 from rl4text.training import ranks
 
@@ -24,10 +23,11 @@ if TYPE_CHECKING:
     from rl4text.models.rollouts import Rollouts
 
 
-def describe(plan: Plan, *, resume: bool) -> Iterator[str]:
+def describe(source: ConfigSource, *, resume: bool) -> Iterator[str]:
     """Lines for the user. The environments, rewards and metrics run in a real worker, as they would in training."""
     if not ranks.is_first():
         return
+    plan = Plan(source.config)
     config, settings = plan.config, plan.config.env
     ranks.refuse_ray(settings.backend)
     plan.require_training_data()
@@ -36,6 +36,8 @@ def describe(plan: Plan, *, resume: bool) -> Iterator[str]:
     if config.run.tensorboard:
         require("tensorboard", "tensorboard")
     keep_tensorflow_out()
+    if resume:
+        yield from _resume(source, plan)
 
     from rl4text.experiment.build import make_callbacks  # SB3 loads only once the checks have passed.
 
@@ -52,36 +54,20 @@ def describe(plan: Plan, *, resume: bool) -> Iterator[str]:
     yield from _sizes(plan)
 
 
-def check_resume(source: ConfigSource, plan: Plan) -> Iterator[str]:
+def _resume(source: ConfigSource, plan: Plan) -> Iterator[str]:
     """What `--resume` would say of the run's folder, but for the weights. It changes nothing there."""
-    output = source.config.run.output
-    folder = RunFolder(Path(output) if output else next(_default_paths(source.name, resume=True)))
-    if not ranks.is_first() or (saved := folder.saved_config()) is None:
+    folder = RunFolder.to_resume(source.config.run.output, source.name)
+    if (saved := folder.saved_config()) is None:
         return
     for key, before, now in changes.remedies(saved, source.resolved(), source.config, folder.path):
         yield printable(f"On resume {'.'.join(map(str, key))} would be {now!r}. It was {before!r}.")
-    if source.config.data.eval_size is not None and folder.origin()["split_by_row"]:
-        plan = Plan(source.config, split_by_row=True)
-    keep_tensorflow_out()
 
-    from rl4text.experiment.resume import _check_notes
-    from rl4text.training import archive, checkpoint
+    from rl4text.experiment.resume import open_last_whole
 
-    for step in reversed(folder.saved_steps):
-        if step > plan.iterations:
-            raise SettingError(
-                ["run", "iterations"], f"{{key}} is {plan.iterations}, and the run is already at {step}."
-            )
-        try:
-            with checkpoint.opened(folder.checkpoint(step)) as found:
-                _check_notes(found.record, found.record["notes"] | {"samples": plan.fingerprint})
-        except archive.Damaged as error:
-            if step == folder.saved_steps[0]:
-                raise
-            yield str(error)
-        else:
-            yield f"It would resume from step {step}."
-            return
+    step, damaged = open_last_whole(folder, changes.with_its_split(plan, source.config, folder), lambda _: None)
+    yield from map(str, damaged.values())
+    if step is not None:
+        yield f"It would resume from step {step}."
 
 
 def _data(plan: Plan) -> Iterator[str]:
@@ -130,7 +116,7 @@ def _evaluation(plan: Plan, envs: PooledEnvironments) -> Iterator[str]:
         _refuse_failures(rollouts)
         yield from _reward(plan, rollouts)
     if evaluation.metrics:
-        yield printable(f"The metrics give a held-out reference: {json_line(evaluation._metrics(rollouts))}")
+        yield printable(f"The metrics give a held-out reference: {json_line(evaluation.metric_figures(rollouts))}")
 
 
 def _refuse_failures(rollouts: "Rollouts") -> None:

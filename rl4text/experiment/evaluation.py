@@ -7,6 +7,7 @@ from dataclasses import replace
 from statistics import fmean
 
 from rl4text.algorithms.references import reference_rollouts
+from rl4text.data.references import answers_of
 from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.spaces import limits_of
 from rl4text.envs.turns import Task
@@ -64,7 +65,7 @@ class Evaluation:
             rollouts, _ = distributed.collect(collector, self.tasks, self.config.eval.n, params, Clock())
             for prefix, rows in self._subsets(rollouts).items():
                 subset = rollouts.select(rows)
-                found = self._rewards(subset) | ranks.from_first(functools.partial(self._metrics, subset))
+                found = self._rewards(subset) | ranks.from_first(functools.partial(self.metric_figures, subset))
                 if self.plan.wants_reference_perplexity:
                     found[REFERENCE_PERPLEXITY] = self._reference_perplexity(passes, subset)
                 figures |= {f"{prefix}/{name}": value for name, value in found.items()}
@@ -99,7 +100,7 @@ class Evaluation:
             figures[f"pass@{settings.n}"] = len(passed) / len(rollouts.group_B.unique()) if is_trusted else None
         return figures
 
-    def _metrics(self, rollouts: Rollouts) -> Metrics:
+    def metric_figures(self, rollouts: Rollouts) -> Metrics:
         """A metric's figure for the corpus, or else the mean of its scores. One that fails is null, with a warning."""
         figures: Metrics = {}
         for part, scorer in self.metrics:
@@ -119,7 +120,7 @@ class Evaluation:
         tasks = [
             Task(0, replace(rollouts.completions[row].sample, ground_truth=reference), rollouts.prompt_ids[row])
             for row in range(0, len(rollouts), self.config.eval.n)
-            for reference in rollouts.completions[row].sample.references
+            for reference in answers_of(rollouts.completions[row].sample)
             if rollouts.prompt_ids[row]
         ]
         if not tasks:

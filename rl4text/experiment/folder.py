@@ -43,6 +43,11 @@ class RunFolder:
             yield cls(ranks.from_first(lambda: held.enter_context(cls._lock(output, name, resume))))
 
     @classmethod
+    def to_resume(cls, output: str | None, name: str) -> "RunFolder":
+        """The one that `claim` would resume, without its lock."""
+        return cls(Path(output) if output else next(_default_paths(name, resume=True)))
+
+    @classmethod
     @contextlib.contextmanager
     def _lock(cls, output: str | None, name: str, resume: bool) -> Iterator[Path]:
         for path in [Path(output)] if output else _default_paths(name, resume):

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rl4text.errors import UsageError, printable
@@ -24,7 +24,24 @@ _CHANGES = "changes.jsonl"
 
 def restore_last(folder: RunFolder, plan: Plan, trainer: Trainer, changes: Sequence[Change]) -> int | None:
     """Returns the step that the trainer is then at, or None where there is no checkpoint."""
-    trainer.loop.notes = _notes(plan, trainer.loop.policy)
+    notes = trainer.loop.notes = _notes(plan, trainer.loop.policy)
+
+    def use(saved: checkpoint.Checkpoint) -> None:
+        if saved.record["notes"].get("weights") != notes.get("weights"):
+            raise SettingError(["model", "name"], "{key} gives other weights than the run began with.")
+        restore(trainer, saved)
+
+    step, damaged = open_last_whole(folder, plan, use)
+    if step is not None:
+        ranks.gather(None)  # All have read what the first is about to move.
+        _announce(folder, step, damaged, changes)
+    return step
+
+
+def open_last_whole(
+    folder: RunFolder, plan: Plan, use: Callable[[checkpoint.Checkpoint], object]
+) -> tuple[int | None, dict[int, Damaged]]:
+    """Checks it against the plan, and calls `use` on it. Returns its step, and the damaged ones after it."""
     damaged: dict[int, Damaged] = {}
     for step in reversed(ranks.from_first(lambda: folder.saved_steps)):
         if step > plan.iterations:
@@ -32,19 +49,15 @@ def restore_last(folder: RunFolder, plan: Plan, trainer: Trainer, changes: Seque
             raise SettingError(["run", "iterations"], f"{{key}} {problem}")
         try:
             with checkpoint.opened(folder.checkpoint(step)) as saved:
-                _check_notes(saved.record, trainer.loop.notes)
-                restore(trainer, saved)
+                _check_samples(saved.record, plan)
+                use(saved)
+            return step, damaged
         except Damaged as error:
             damaged[step] = error
-            continue
-        ranks.gather(None)  # All have read what the first is about to move.
-        _announce(folder, step, damaged, changes)
-        return step
     if damaged:
-        raise UsageError(
-            f"{damaged[max(damaged)]} There is no whole one before it. To start anew, choose another run.output."
-        )
-    return None
+        advice = "There is no whole one before it. To start anew, choose another run.output."
+        raise UsageError(f"{damaged[max(damaged)]} {advice}")
+    return None, damaged
 
 
 @ranks.first_only
@@ -77,17 +90,15 @@ def _notes(plan: Plan, policy: Policy) -> dict[str, Any]:
     return notes
 
 
-def _check_notes(record: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    saved = record["notes"]
-    if saved.get("samples") != now["samples"]:
-        if record["format"] > 1:
-            raise SettingError(["data", "train"], "{key} gives other samples than the run began with.")
-        logger.warning(
-            "data.train gives other samples than it did under rl4text 0.1.0, which read some rows otherwise. "
-            "The run goes on with the new ones."
-        )
-    if saved.get("weights") != now.get("weights"):
-        raise SettingError(["model", "name"], "{key} gives other weights than the run began with.")
+def _check_samples(record: Mapping[str, Any], plan: Plan) -> None:
+    if record["notes"].get("samples") == plan.fingerprint:
+        return
+    if record["format"] > 1:
+        raise SettingError(["data", "train"], "{key} gives other samples than the run began with.")
+    logger.warning(
+        "data.train gives other samples than it did under rl4text 0.1.0, which read some rows otherwise. "
+        "The run goes on with the new ones."
+    )
 
 
 def _weights_digest(policy: Policy) -> str:

@@ -1,6 +1,5 @@
 """An experiment from start to end."""
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -44,7 +43,7 @@ def run(source: ConfigSource, *, resume: bool) -> tuple["Trainer", RunFolder]:
             _check_ranks_agree(resolved, plan)
             saved = ranks.from_first(folder.saved_config)
             changed = [] if saved is None else changes.remedies(saved, resolved, source.config, folder.path)
-            plan = _with_its_split(plan, folder)
+            plan = changes.with_its_split(plan, source.config, folder)
 
             from rl4text.experiment.session import train_in  # SB3 loads only once the checks have passed.
 
@@ -63,7 +62,7 @@ def evaluate(path: Path, overrides: Sequence[str]) -> dict[str, float | None]:
         source = ConfigSource(path, overrides)
     with ranks.joined(), source.locating_errors():
         ranks.refuse_ray(source.config.env.backend)
-        plan = _with_its_split(Plan(source.config), folder)
+        plan = changes.with_its_split(Plan(source.config), source.config, folder)
         model = source.config.model
         say(printable(f"Evaluating {model.name}{f' with the adapter {model.adapter}' if model.adapter else ''}."))
         if not path.is_dir() and folder.saved_steps and not any(key.startswith("model") for key in overrides):
@@ -72,17 +71,6 @@ def evaluate(path: Path, overrides: Sequence[str]) -> dict[str, float | None]:
         from rl4text.experiment.evaluation import evaluate_model
 
         return evaluate_model(plan)
-
-
-def _with_its_split(plan: Plan, folder: RunFolder) -> Plan:
-    """Version 0.1.0 held out rows, and not prompts. A run that it began keeps its split."""
-    if plan.config.data.eval_size is None or not ranks.from_first(folder.origin)["split_by_row"]:
-        return plan
-    first = Plan(plan.config, split_by_row=True)
-    if first.fingerprint != plan.fingerprint:
-        message = "This run began under rl4text 0.1.0, and keeps its split, in which held-out prompts are trained on."
-        logging.getLogger("rl4text").warning(message)
-    return first
 
 
 def _check_ranks_agree(config: Mapping[str, Any], plan: Plan) -> None:

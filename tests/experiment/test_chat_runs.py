@@ -7,13 +7,10 @@ import pytest
 from transformers.utils import get_json_schema
 
 import rl4text
-from rl4text import Sample, UsageError
+from rl4text import Sample
 from rl4text.algorithms.references import reference_rollouts
 from rl4text.data.images import Pictured
 from rl4text.data.prompts import PromptEncoder
-from rl4text.experiment.dry_run import check_resume
-from rl4text.experiment.plan import Plan
-from rl4text.experiment.source import ConfigSource
 from tests import templates, tiny, tiny_vision
 from tests.envs.talk import CHAT, add
 
@@ -161,20 +158,14 @@ def test_a_dry_run_calls_a_tool_in_the_templates_form(project, name):
 
 def test_a_dry_run_makes_the_checks_of_resume(project):
     def said(*keys):
-        source = ConfigSource(project.config, keys)
-        return list(check_resume(source, Plan(source.config)))
+        return dry_run(project, "--resume", *keys)[1]
 
-    assert said() == []
+    assert "resume" not in said()
     project.train()
-    assert said("algorithm.learning_rate=1") == [
-        "On resume algorithm.learning_rate would be 1.0. It was 0.002.",
-        "It would resume from step 4.",
-    ]
-    for key, message in ("run.seed=5", "cannot become 5"), ("run.iterations=2", "already at 4"):
-        with pytest.raises(UsageError, match=message):
-            said(key)
+    expected = "On resume algorithm.learning_rate would be 1.0. It was 0.002.\nIt would resume from step 4."
+    assert expected in said("algorithm.learning_rate=1")
+    assert "cannot become 5" in said("run.seed=5") and "already at 4" in said("run.iterations=2")
     (project.out / "checkpoints/4/weights.safetensors").write_bytes(b"")
-    assert said()[-1] == "It would resume from step 2."
+    assert "It would resume from step 2." in said()
     project.write_rows([{"prompt": "h", "answer": "a"}])
-    with pytest.raises(UsageError, match="other samples"):
-        said()
+    assert "other samples" in said()

@@ -9,7 +9,7 @@ from typing import Any
 from rl4text.data.chats import calls
 from rl4text.data.chats.text import PROBE, TextEncoder
 from rl4text.errors import UsageError
-from rl4text.types import Message
+from rl4text.types import Message, content_text
 
 QUESTION: Message = {"role": "user", "content": "?"}
 NEW_TURN = {"add_generation_prompt": True, "continue_final_message": False}
@@ -130,5 +130,4 @@ def _in_parts(message: Message) -> Message:
 
 
 def text_of(message: Message) -> str:
-    content = message.get("content") or ""
-    return "".join(part.get("text") or "" for part in content) if isinstance(content, list | tuple) else str(content)
+    return content_text(message.get("content"))

@@ -5,8 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from rl4text.rewards.builtin._content import content_text
-from rl4text.types import Message, Prompt
+from rl4text.types import Message, Prompt, content_text
 
 PIECE = re.compile(r"\s*\S{1,16}|\s+")
 """Where a text may be cut: between words, or inside a long run, as some scripts have no spaces."""

@@ -10,9 +10,8 @@ import numpy as np
 
 from rl4text.errors import UsageError
 from rl4text.rewards.base import Reward, SingleReward
-from rl4text.rewards.builtin._content import content_text
 from rl4text.rewards.builtin._thinking import without_reasoning
-from rl4text.types import Completion, Sample
+from rl4text.types import Completion, Sample, content_text
 
 logger = logging.getLogger(__name__)
 

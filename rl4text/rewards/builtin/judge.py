@@ -14,13 +14,12 @@ from rl4text.rewards.asynchronous import AsyncReward, pause
 from rl4text.rewards.base import Reward
 from rl4text.rewards.builtin._backoff import Backoff, Outage
 from rl4text.rewards.builtin._checked import checked
-from rl4text.rewards.builtin._content import content_text
 from rl4text.rewards.builtin._grades import read_grade
 from rl4text.rewards.builtin._references import spread
 from rl4text.support.environ import expand
 from rl4text.support.imports import require
 from rl4text.support.settings import NonNegative, Number, Whole
-from rl4text.types import Completion, Sample, Score
+from rl4text.types import Completion, Sample, Score, content_text
 
 if TYPE_CHECKING:
     from openai.resources.chat import AsyncCompletions
