@@ -113,7 +113,8 @@ def test_a_prompt_that_places_an_image_it_lacks_is_refused(content, vision_folde
     ],
 )
 def test_paths_are_read_as_they_are_saved(cell, names, tmp_path):
-    assert in_cell(cell, str(tmp_path)) == [str(tmp_path / name) for name in names]
+    paths = [str(tmp_path / name) for name in names]
+    assert in_cell(cell, str(tmp_path)) == ([{"path": path} for path in paths] if isinstance(cell, dict) else paths)
 
 
 def test_a_16_bit_image_keeps_its_greys():
