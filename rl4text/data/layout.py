@@ -62,7 +62,8 @@ def _find_header(head: list[str], delimiters: str, expected: Sequence[str]) -> L
     filled = [(number, text) for number, text in enumerate(head, 1) if not NO_CELLS.fullmatch(text)]
     lines = [max((_as_header(text, number, d) for d in delimiters), key=rank) for number, text in filled]
     header = max(lines, key=lambda line: rank(line)[0], default=Layout(delimiters[0], skip=len(head)))
-    if shape(header)[-1] > 1:  # A line that looks just like the header is no title.
+    is_sure = len({*map(fold, header.names)} & {*map(fold, expected)}) > 1
+    if shape(header)[-1] > 1 and not is_sure:  # A line that looks just like the header is no title.
         header = next(line for line in lines if shape(line) == shape(header))
     names = respell(header.names, expected)
     if expected and expected[0].islower() and expected[0] in names and expected[0] not in header.names:

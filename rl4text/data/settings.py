@@ -1,5 +1,6 @@
 """The `data` section of a config."""
 
+import difflib
 import os
 import re
 import reprlib
@@ -56,8 +57,10 @@ def lists_sources(items: Sequence[Any]) -> bool:
     """
     if any(map(_names_source, items[:_SHORT_LIST])) and all(map(_may_name_source, items)):
         return True
-    # A source with a key that we do not know holds settings, where a row holds a prompt.
-    return len(items) <= _SHORT_LIST and all(map(_has_file, items)) and not any(map(_holds_prose, items))
+    if len(items) > _SHORT_LIST or not all(map(_has_file, items)):
+        return False
+    # Sources with a key that we do not know hold settings, where rows hold prompts and may come from one file.
+    return len({item["source"] for item in items}) == len(items) and all(map(_holds_settings, items))
 
 
 def _names_source(item: Any) -> bool:
@@ -86,6 +89,13 @@ def _is_mistaken_source(item: Any, prompt_columns: set[str]) -> bool:
         return False
     others = {key: value for key, value in item.items() if not (isinstance(value, str) and is_source(value))}
     return _has_file(item) or (len(others) < len(item) and not _holds_prose(others))
+
+
+def _holds_settings(item: Mapping[str, Any]) -> bool:
+    """Whether it has no prose, and keys that belong in `data`, however they are spelt."""
+    known = [*Source.model_fields, *DataSettings.model_fields]
+    has_our_keys = "prompt" in item or all(difflib.get_close_matches(str(key), known, cutoff=0.8) for key in item)
+    return has_our_keys and not _holds_prose(item)
 
 
 def _holds_prose(item: Mapping[str, Any]) -> bool:

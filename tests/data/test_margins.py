@@ -63,3 +63,9 @@ def test_no_row_is_lost_for_what_it_says(tmp_path_factory, pairs, delimiter):
     path = tmp_path_factory.mktemp("words") / "a.csv"
     path.write_text(table(rows, delimiter=delimiter))
     assert values(path, expected=["prompt", "id", "labels"]) == rows
+
+
+def test_a_title_as_wide_as_a_header_that_names_two_columns_is_skipped(load, write, caplog):
+    [sample] = load(train=write("a.csv", "Exported,2024\nprompt,answer\nUp,1\n"), ground_truth="answer").train
+    assert (sample.prompt, sample.ground_truth) == ("Up", "1")
+    assert "a.csv:2: this line is read as the header" in caplog.text

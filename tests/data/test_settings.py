@@ -28,6 +28,9 @@ class Config(Section):
         ([{"source": "notes.txt", "prompt": "Sum up"}], []),
         ([{"source": "notes.txt", "prompt": "总结"}], []),
         ([{"source": "words.csv", "prompt": "cat"}] * 100, []),
+        ([{"source": "words.csv", "prompt": "cat"}, {"source": "words.csv", "prompt": "dog"}], []),
+        ([{"source": "words.csv", "question": "cat", "ground_truth": "Katze"}], []),
+        ([{"source": "sums.jsonl", "a": 1, "b": 2}], []),
     ],
 )
 def test_sources_are_told_from_texts_and_rows_and_survive_a_dump(train, sources):
@@ -58,6 +61,7 @@ def test_rows_in_memory_are_never_copied(rows):
         ),
         ({"train": [{"source": "a.csv", "prompt": "question"}]}, "unknown key data.train.0.prompt"),
         ({"train": [{"source": "a.csv", "prompt": "Solve {question}"}]}, "unknown key data.train.0.prompt"),
+        ({"train": [{"source": "a.csv", "weight": 2}]}, "unknown key data.train.0.weight"),
         ({"eval": [{"source": "a.csv", "note": "the hard ones"}]}, "unknown key data.eval.0.note"),
         ({"train": ["a.csv", {"source": "b.csv", "prompt": "Say it"}]}, "unknown key data.train.1.prompt"),
         ({"train": ["a.csv", {"sorce": "b.csv"}]}, "unknown key data.train.1.sorce. Did you mean source"),
