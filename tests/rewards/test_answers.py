@@ -339,3 +339,29 @@ def test_repetition_is_seen_without_spaces():
 )
 def test_steps_are_counted_in_markdown_and_in_other_scripts(text):
     assert value("reasoning_steps", text) == 2 / 3
+
+
+@pytest.mark.parametrize(
+    "text", ["7 + 5 is 12.", "The answer is 5 plus 7, so 12.", "There are **3** bags, so 12 apples."]
+)
+def test_a_short_sentence_of_working_answers_with_its_last_number(text):
+    assert [value("math", text, truth, strict=False) for truth in (12, 3, 5)] == [1, 0, 0]
+
+
+def test_a_sentence_that_ends_in_its_number_is_a_ground_truth():
+    sample = Sample("Q", "The value that we are looking for here is clearly equal to 18.")
+    load_reward("math").prepare([sample])
+    assert value("math", r"\boxed{18}", sample.ground_truth) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [("B) False", 1), ("(B) least squares", 1), ("B) 不变", 1), ("(B) is false", 0), ("B错误", 0), ("B不对", 0)],
+)
+def test_an_options_own_text_is_no_verdict_on_it(text, expected):
+    assert value("multiple_choice", text, "B") == expected
+
+
+@pytest.mark.parametrize("text", [r"I need no <think> tags. \boxed{7}", r"No `<think>` here. \boxed{7}"])
+def test_speaking_of_the_tag_opens_no_reasoning(text):
+    assert value("math", text, 7) == 1

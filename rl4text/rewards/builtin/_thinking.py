@@ -10,6 +10,8 @@ _TAGS = {
     "<|channel|>analysis": "<|channel|>final<|message|>",  # GPT-OSS
 }
 _OPENING = re.compile("|".join(map(re.escape, _TAGS)))
+_UNCLOSED = re.compile(rf"(?:{_OPENING.pattern})(?!`| tags?\b| and <)")
+"""Not where the text only speaks of the tag."""
 _CLOSING = re.compile("|".join(map(re.escape, _TAGS.values())))
 
 
@@ -20,7 +22,7 @@ def without_reasoning(text: str) -> str:
     """
     *closed, last = _CLOSING.split(text)
     kept = [piece[: opening.start()] for piece in closed if (opening := _OPENING.search(piece))]
-    if opening := _OPENING.search(last):
+    if opening := _UNCLOSED.search(last):
         last = last[: opening.start()] + "".join(last[opening.end() :].partition("<answer>")[1:])
     elif not closed:
         return text

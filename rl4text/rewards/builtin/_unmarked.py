@@ -30,14 +30,15 @@ _CANDIDATE = regex.compile(
 )
 _NOT_PROSE = regex.compile(rf"\\text\{{[^{{}}]*\}}|{_ENVIRONMENT}|{AND}(?<!and)|{OR}(?<!or)", regex.DOTALL)
 _OPENING_WORD = r"^\W*+(?:[A-Z][a-z]++[\s,:*]++[^-+=]|[a-z]{2,}+[\s:]++(?:\$|\\[(\[]|\\begin))"
-_PROSE = regex.compile(rf"\n|(?<![\\\w])\p{{L}}{{2,}}+ +\p{{L}}{{2}}|{FOREIGN}|{_OPENING_WORD}")
+_PROSE = regex.compile(rf"\n|\d (?:is|equals|makes) |(?<![\\\w])\p{{L}}{{2,}}+ +\p{{L}}{{2}}|{FOREIGN}|{_OPENING_WORD}")
 _STATEMENT = regex.compile(rf"{ANSWER}[\s*]*{IS}", regex.VERBOSE | regex.IGNORECASE | regex.REVERSE)
 _SENTENCE = regex.compile(r"[\s*:]*+(?:\$\$.*?\$\$|\\\[.*?\\\]|\\begin.*?\\end|[^\n])*?(?=\.\s|\n|$)", regex.DOTALL)
 _CORRECTION = regex.compile(rf"[.!?\n]\ ?(?:but\ )?{CORRECTION}", regex.VERBOSE | regex.IGNORECASE)
 _REMARK = regex.compile(r"(?:\s+\(|,?\s+(?:because|since|as|which)\b|!).*", regex.DOTALL)
-_WORKING = regex.compile(r"[\d)]\s*=")
+_WORKING = regex.compile(r"[\d)]\s*=|, so ")
 _ALIGNED = regex.compile(r"\\begin\{(align|equation|gather|split)(ed)?\*?\}(.{1,1000}?)\\end\{\w+\*?\}", regex.DOTALL)
 _BOLD = regex.compile(r"\*\*([^*\n]{1,80})\*\*")
+_LATER_NUMBER = regex.compile(r"(?:=|[.!?] |, so )\D{0,200}\d")
 
 
 def find_unmarked(text: str) -> Answer | None:
@@ -77,4 +78,4 @@ def _bold(text: str) -> str:
     """The one number that the last line has in bold type, if no later sentence or working has another."""
     line = text.rpartition("\n")[2]
     bold = [found for found in _BOLD.finditer(line) if read_number(undecorated(found[1]))]
-    return bold[0][1] if len(bold) == 1 and not regex.search(r"(?:=|[.!?] )\D{0,200}\d", line[bold[0].end() :]) else ""
+    return bold[0][1] if len(bold) == 1 and not _LATER_NUMBER.search(line, bold[0].end()) else ""

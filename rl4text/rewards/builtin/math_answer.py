@@ -69,7 +69,7 @@ class Math(ReferenceReward, SingleReward):
         truths = [self._truth(reference).parts[-1] for reference in some_references(samples)]
         refuse_if_most(
             truths,
-            _SENTENCE.search,
+            lambda truth: _SENTENCE.search(truth) and not read_number(undecorated(truth)),
             f"The reward {self.name} cannot judge by a ground truth that is prose, with no number or formula.",
             "Name the column of final answers in data.ground_truth, or use judge.",
         )

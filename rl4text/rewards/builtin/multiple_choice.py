@@ -115,7 +115,7 @@ class _Reader:
               (?:[\s,.]*(?i:{OR}|/)|[\s,]*{AND}) \s*(?i:maybe\ |{CHOICE}\s*)?\(?(?!I\ \p{{Ll}}){alone}(?!\ is\ (?!also))
             | [\s,]*\(?{letter}(?:[.),]|\s*$|\ {letter}\b|\ {OR}) | (?:\.\s*{letter}){{2}}\.
             | [^.\n]{{0,80}}{OR}\s*\(?{letter}[.)]
-            | \s*(?i:is\ not\b|isn't|不|(?:is\ |是)?{WRONG})
+            | \s*(?i:is\ not\b|isn't|不[是对符]|(?:is\ |是|(?={UNSPACED})){WRONG})    # But "B) False" picks B.
             """,
             regex.VERBOSE,
         )
