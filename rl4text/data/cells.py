@@ -39,7 +39,7 @@ def looks_like_chat(value: Any) -> bool:
 
 def from_table(cell: Any, row: Row) -> Any:
     """The messages that a table's cell spells out, or else the cell."""
-    if not looks_like_chat(cell) or not cell.rstrip().endswith("]"):
+    if not isinstance(cell, str) or "]" not in cell or not looks_like_chat(cell) or not cell.rstrip().endswith("]"):
         return cell
     if (value := spelt_out(cell)) is None:
         raise UsageError(

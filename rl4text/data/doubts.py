@@ -14,14 +14,14 @@ _LIST_OF_TEXTS = re.compile(r"""\s*\[\s*(["']).*\1\s*\]\s*""", re.DOTALL)
 
 
 def warn_of_doubts(samples: Sequence[Sample], label: str, *, table: bool) -> None:
-    texts = [sample.prompt for sample in samples if isinstance(sample.prompt, str)]
-    if n_empty := texts.count(""):
+    # One pass sets the ordinary texts aside.
+    prompts = [prompt for sample in samples if not isinstance(prompt := sample.prompt, str) or prompt[:1] in "["]
+    if n_empty := prompts.count(""):
         logger.warning("%s: %d of %d prompts are empty.", label, n_empty, len(samples))
-    if n_chats := sum(looks_like_chat(text) for text in texts if text[:1] == "["):
+    if n_chats := sum(looks_like_chat(prompt) for prompt in prompts if isinstance(prompt, str)):
         message = "%s: %d of %d prompts look like messages, but are read as text. If they are, parse them in data.map."
         logger.warning(message, label, n_chats, len(samples))
-    chats = (sample.prompt for sample in samples if not isinstance(sample.prompt, str))
-    if len(texts) < len(samples) and (roles := {m["role"] for chat in chats for m in chat} - USUAL_ROLES):
+    if roles := {m["role"] for chat in prompts if not isinstance(chat, str) for m in chat} - USUAL_ROLES:
         message = "%s: a message has the role %r, which a chat template may leave out. Rename it in data.map."
         logger.warning(message, label, min(roles))
     if table and _all_spell_lists(samples):

@@ -64,7 +64,8 @@ def load_data(settings: DataSettings, seed: int, *, split_by_row: bool = False) 
         held_out = {name: _merge_references(samples, settings) for name, samples in held_out.items()}
     if settings.eval_size is not None:
         train, held_out["held_out"] = hold_out(train, settings.eval_size, seed, by_row=split_by_row)
-    warn_of_overlap(train, held_out)
+    else:
+        warn_of_overlap(train, held_out)
     return Data(train, held_out)
 
 

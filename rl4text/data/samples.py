@@ -107,10 +107,11 @@ class SampleMaker:
             return self._ground_truth(cell, inner, row) if isinstance(cell, Mapping) else None
         self.found_ground_truth = True
         truth = values[column]
-        if self.table and isinstance(truth, str):
-            truth = from_table(truth, row) or None
         if isinstance(truth, str):
-            return truth
+            if not self.table:
+                return truth
+            if isinstance(truth := from_table(truth, row), str):
+                return truth or None
         return without_padding(truth, row) if is_chat(truth := plain(truth)) else truth
 
     def _study(self, row: Row) -> tuple[tuple[str, ...], str | None]:
@@ -146,6 +147,8 @@ def _own_id(value: Any, default: str | int) -> str | int:
 def _checked(prompt: Any, row: Row) -> Prompt:
     if isinstance(prompt, str):
         return prompt if prompt.isascii() and len(prompt) <= MAX_ROW_LENGTH else _checked_text(prompt, row)
+    if type(prompt) is list and prompt and all(map(_is_ordinary, prompt)):
+        return prompt
     if is_chat(prompt := plain(prompt)):
         chat = without_padding(prompt, row)
         for message in chat:
@@ -155,6 +158,14 @@ def _checked(prompt: Any, row: Row) -> Prompt:
         return str(prompt)
     given = "null" if prompt is None else reprlib.repr(prompt)
     raise UsageError(f"{row.where}: the prompt should be text, or messages with role and content, not {given}.")
+
+
+def _is_ordinary(message: Any) -> bool:
+    """Most messages are only a role and a short ASCII text, which need no more checks."""
+    if type(message) is not dict or len(message) != 2 or type(message.get("role")) is not str:
+        return False
+    content = message.get("content")
+    return type(content) is str and content.isascii() and len(content) <= MAX_ROW_LENGTH
 
 
 def _check_message(message: Message, row: Row) -> None:

@@ -25,18 +25,23 @@ def hold_out(samples: list[Sample], size: float, seed: int, *, by_row: bool) -> 
     if count >= len(samples):
         raise UsageError(f"data.eval_size holds out {count} of {len(samples)} samples, which leaves none to train on.")
     drawn = random.Random(seed).sample(range(len(samples)), count)
-    chosen = set(drawn) if by_row else _whole_prompts(samples, drawn)
-    return [s for index, s in enumerate(samples) if index not in chosen], [samples[index] for index in sorted(chosen)]
+    whole = None if by_row else _whole_prompts(samples, drawn)
+    chosen = whole or set(drawn)
+    train = [sample for index, sample in enumerate(samples) if index not in chosen]
+    held_out = [samples[index] for index in sorted(chosen)]
+    if not whole:
+        warn_of_overlap(train, {"held_out": held_out})
+    return train, held_out
 
 
-def _whole_prompts(samples: list[Sample], drawn: list[int]) -> set[int]:
+def _whole_prompts(samples: list[Sample], drawn: list[int]) -> set[int] | None:
     """The samples that share a prompt with one that was drawn, a prompt at a time, until there are as many."""
     groups: dict[Hashable, list[int]] = {}
     for index, key in _sharing_prompts(samples, [samples[index] for index in drawn]):
         groups.setdefault(key, []).append(index)
     group_of = {index: group for group in groups.values() for index in group}
     if len(group_of[drawn[0]]) == len(samples):
-        return set(drawn)  # One prompt for all, as in a game: the other columns make the task.
+        return None  # One prompt for all, as in a game: the other columns make the task.
     chosen: set[int] = set()
     n_prompts = 0
     for index in drawn:

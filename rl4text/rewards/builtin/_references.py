@@ -27,7 +27,7 @@ class ReferenceReward(Reward):
     def prepare(self, samples: Sequence[Sample]) -> None:
         super().prepare(samples)
         for sample in samples:
-            if not _is_plain(sample.ground_truth):
+            if type(sample.ground_truth) is not str and not _is_plain(sample.ground_truth):
                 references(sample)
         if samples and not any(text.strip() for sample in samples for text in references(sample)):
             raise UsageError(
@@ -76,7 +76,7 @@ def refuse_if_most(texts: Sequence[str], is_unfit: Callable[[str], object], prob
 
 def _is_plain(truth: Any) -> bool:
     kind = type(truth)
-    return kind is str or kind is int or (kind is list and all(type(item) is str for item in truth))
+    return kind is int or (kind is list and all(type(item) is str for item in truth))
 
 
 def _answers(truth: Any) -> list[Any]:
