@@ -16,7 +16,7 @@ from rl4text.data.doubts import warn_of_doubts
 from rl4text.data.files import is_table, read_rows
 from rl4text.data.hub import dataset_rows, open_dataset
 from rl4text.data.last_turn import settle_last_turns
-from rl4text.data.rows import Row, as_row
+from rl4text.data.rows import Row, as_row, is_chat
 from rl4text.data.samples import SampleMaker, expected_columns, ground_truth_columns
 from rl4text.data.settings import HUB, DataSettings, Source, sources_in
 from rl4text.data.splits import hold_out, prompt_key, warn_of_overlap
@@ -170,8 +170,15 @@ def _merge_references(samples: list[Sample], settings: DataSettings) -> list[Sam
 
 
 def _merge(group: list[Sample], columns: Sequence[str]) -> Sample:
-    lists = (s.ground_truth if isinstance(s.ground_truth, list | tuple) else [s.ground_truth] for s in group)
-    merged = [truth for truths in lists for truth in truths if truth is not None] or None
+    merged = [truth for sample in group for truth in _truths(sample.ground_truth) if truth is not None] or None
     first = group[0]
     column = next((name for name in columns if name in first.meta), None)
     return replace(first, ground_truth=merged, meta={**first.meta, column: merged} if column else first.meta)
+
+
+def _truths(truth: Any) -> Sequence[Any]:
+    """A list of messages is one answer, and a text if it is only the assistant's text."""
+    match truth:
+        case [{"role": "assistant", "content": str(text), **others}] if not others:
+            return [text]
+    return truth if isinstance(truth, list | tuple) and not is_chat(truth) else [truth]

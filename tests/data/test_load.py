@@ -169,6 +169,14 @@ def test_eval_size_must_leave_something_to_train_on(load):
         load(train=["a", "b"], eval_size=2)
 
 
+def test_merge_references_keeps_each_chat_an_answer_of_its_own(load):
+    blue, so = ({"role": "assistant", "content": text} for text in ("Blue.", "So."))
+    why = {"role": "user", "content": "Why?"}
+    rows = [{"prompt": "a", "ref": ref} for ref in ([blue], [so], [blue, why, so])]
+    [sample] = load(train=rows, ground_truth="ref", merge_references=True).train
+    assert sample.ground_truth == ["Blue.", "So.", [blue, why, so]]
+
+
 def test_merge_references_gathers_the_rows_of_a_prompt(load):
     rows = [{"prompt": "a", "ref": "1"}, {"prompt": "b", "ref": None}, {"prompt": "a", "ref": ["2", "3"]}]
     assert load(train=rows, ground_truth="ref", merge_references=True).train == [
