@@ -1,5 +1,6 @@
 """What `data.overlong` does with a data set's long prompts."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -29,20 +30,21 @@ def fit(samples: list[Sample], encoder: "PromptEncoder", overlong: str) -> Fitte
         case "truncate":
             pictured = any(sample.images for sample in samples)
             checked = _even_sample(_spread(samples, MAX_CHECKED_WITH_IMAGES) if pictured else samples)
-            long = [index for index, _ in _too_long(checked, encoder)]
+            long = list(_too_long(checked, encoder))
             for index in long if pictured else long[:1]:
                 encoder(checked[index])  # What cannot fit fails now, and not in the middle of a run.
             return Fitted(samples, len(long), len(checked))
         case "drop":
-            dropped = {index for index, _ in _too_long(samples, encoder)}
+            dropped = set(_too_long(samples, encoder))
             if samples and len(dropped) == len(samples):
                 raise UsageError(
                     f"data.overlong drops every prompt: all are over max_prompt_length, {encoder.max_length}."
                 )
             return Fitted([s for index, s in enumerate(samples) if index not in dropped], len(dropped), len(samples))
         case "error":
-            for index, length in _too_long(samples, encoder):
+            for index in _too_long(samples, encoder):
                 sample = samples[index]
+                length = encoder.uncut_length(sample)
                 raise UsageError(
                     f"The prompt of sample {index + 1 if sample.id is None else sample.id} "
                     f"({sample.prompt_text[:40]!r}...) has {length} tokens, but max_prompt_length is "
@@ -62,15 +64,11 @@ def _spread(samples: list[Sample], count: int) -> list[Sample]:
     return samples if len(samples) <= count else [samples[index * len(samples) // count] for index in range(count)]
 
 
-def _too_long(samples: Sequence[Sample], encoder: "PromptEncoder") -> Iterator[tuple[int, int]]:
-    """The index and length of each prompt that is over the limit."""
+def _too_long(samples: Sequence[Sample], encoder: "PromptEncoder") -> Iterator[int]:
+    """The index of each prompt that is over the limit."""
     limit = encoder.max_length or math.inf
-    for index, sample in enumerate(samples):
-        if sample.images and (length := encoder.length_with_images(sample)) > limit:
-            yield index, length
+    yield from (n for n, sample in enumerate(samples) if sample.images and encoder.uncut_length(sample) > limit)
     doubtful = [n for n, sample in enumerate(samples) if not (sample.images or encoder.surely_fits(sample.prompt))]
     for start in range(0, len(doubtful), BATCH_SIZE):
         batch = doubtful[start : start + BATCH_SIZE]
-        for index, ids in zip(batch, encoder.encode_whole([samples[index].prompt for index in batch]), strict=True):
-            if len(ids) > limit:
-                yield index, len(ids)
+        yield from itertools.compress(batch, encoder.are_over([samples[index].prompt for index in batch]))

@@ -1,6 +1,7 @@
 """Prompts as token ids, within a limit."""
 
 import bisect
+import math
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -66,8 +67,7 @@ class PromptEncoder:
         prompt = chat_with_images(sample) if sample.images else sample.prompt
         if isinstance(prompt, str) or not prompt or apart:
             return self.chats.text_demonstration(followed_by(prompt_ids, ()), answer, apart=apart)
-        if sample.images:
-            _ = self._processor  # It may bring the chat template.
+        self.find_template(sample)
         [alone], shown = self.chats([prompt]), self.chats.demonstration(prompt, answer)
         # In the whole conversation, the prompt's last tokens may be others.
         n_same = shared_length(alone, shown.prompt_ids)
@@ -76,6 +76,11 @@ class PromptEncoder:
             return shown._replace(prompt_ids=followed_by(prompt_ids, ()))
         return shown._replace(prompt_ids=with_new_end(prompt_ids, start, shown.prompt_ids[n_same:]))
 
+    def find_template(self, sample: Sample) -> None:
+        """Where the tokenizer has no chat template, that of the images' processor serves."""
+        if sample.images and not self.chats.template.source:
+            _ = self._processor
+
     def encode_whole(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         """The ids of each prompt, uncut. Many at once are faster."""
         texts = [self._described(prompt) for prompt in prompts if isinstance(prompt, str)]
@@ -83,9 +88,15 @@ class PromptEncoder:
         chats = iter(self.chats([prompt for prompt in prompts if not isinstance(prompt, str)]))
         return [next(plain if isinstance(prompt, str) else chats) or [self._start_id()] for prompt in prompts]
 
-    def length_with_images(self, sample: Sample) -> int:
-        """Uncut."""
+    def uncut_length(self, sample: Sample) -> int:
+        if not sample.images:
+            return len(self.encode_whole([sample.prompt])[0])
         return Prepared.of(sample, self._processor).added_length + len(self.chats([chat_with_images(sample)])[0])
+
+    def are_over(self, prompts: Sequence[Prompt]) -> list[bool]:
+        """Whether each is over the limit. Of a very long one, only enough is tokenised to tell."""
+        limit = self.max_length or math.inf
+        return [len(ids) > limit for ids in self.encode_whole([self._clipped(prompt) for prompt in prompts])]
 
     def surely_fits(self, prompt: Prompt) -> bool:
         """Whether the prompt is so short that it need not be tokenised to tell."""
@@ -110,9 +121,7 @@ class PromptEncoder:
 
     def _fitted(self, sample: Sample, images: Prepared | None) -> EncodedPrompt:
         """With one placeholder for each image."""
-        prompt = chat_with_images(sample) if images else sample.prompt
-        if self.max_length is not None and any(len(field) > _WINDOW for field in fields_of(prompt)):
-            prompt = self._kept_ends(prompt, self.max_length)
+        prompt = self._clipped(chat_with_images(sample) if images else sample.prompt)
         [ids], added = self.encode_whole([prompt]), images.added_length if images else 0
         if self.max_length is None or len(ids) + added <= self.max_length:
             return EncodedPrompt(ids, cut=False)
@@ -128,6 +137,11 @@ class PromptEncoder:
         prompt = self._cut_fields(prompt, self.max_length - added)
         return EncodedPrompt(self.encode_whole([prompt])[0], cut=True)
 
+    def _clipped(self, prompt: Prompt) -> Prompt:
+        if self.max_length is None or all(len(field) <= _WINDOW for field in fields_of(prompt)):
+            return prompt
+        return self._kept_ends(prompt, self.max_length)
+
     def _kept_ends(self, prompt: Any, limit: int) -> Any:
         """The assistant's messages stay whole, as they may fit after all where a template drops their reasoning."""
         if isinstance(prompt, list | tuple):
@@ -139,7 +153,7 @@ class PromptEncoder:
     def _kept_end(self, text: str, limit: int) -> str:
         """Well over `limit` tokens from the end of `text` that a cut keeps, so that the rest is never tokenised."""
         size = max(_WINDOW, 16 * limit)
-        while size < len(text):
+        while 4 * size < len(text):  # Nearer than that, it would save nothing.
             end = self._bos_of(text) + text[-size:] if self.side == "left" else text[:size]
             if len(tokenize(self.tokenizer, [end])[0]) > 2 * limit + _SEAM_TOKENS:
                 return end

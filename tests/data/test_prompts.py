@@ -97,6 +97,11 @@ def test_only_the_end_that_is_kept_of_a_huge_prompt_is_tokenised(smol, monkeypat
     monkeypatch.setattr(type(smol), "__call__", counting)
     assert PromptEncoder(smol, 48, side=side)(Sample(form(f"{COUNT} " * 20_000))) == expected
     assert sum(sizes) < 50_000
+    sizes.clear()
+    samples = [Sample(form(f"{COUNT} " * 20_000)), Sample(form("one"))]
+    assert fit(samples, PromptEncoder(smol, 48, side=side), "truncate") == (samples, 1, 2)
+    assert fit(samples, PromptEncoder(smol, 48, side=side), "drop") == (samples[1:], 1, 2)
+    assert sum(sizes) < 60_000
 
 
 def test_long_reasoning_that_the_template_drops_is_no_reason_to_cut():
