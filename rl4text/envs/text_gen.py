@@ -110,6 +110,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             load_processor=functools.partial(processor_from, tokenizer, **processor_args or {}),
         )
         self.samples = [sample if isinstance(sample, Sample) else Sample(sample) for sample in samples]
+        self._turns_checked = False
         if self._converses:
             self._adopt_template()
         self._encoded: dict[str, list[int]] = {}
@@ -151,7 +152,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         # Whoever encoded the prompt may not know a subclass's tools. But only they can encode images.
         given = None if self._toolbox.tools and not self.sample.images else options.get("prompt_ids")
         self._prompt: Sequence[int] = given or self._encode(self.sample)
-        self._transcript = Transcript(self.sample.prompt)
+        self._transcript = self._new_transcript()
         self._answers: dict[int, Any] = {}
         self._tokens: list[int] = []  # Of the turn under way.
         self._end = len(self._prompt)
@@ -319,13 +320,29 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         return ids
 
     def _adopt_template(self) -> None:
-        """Refuses a chat template that cannot work, and ends a turn where one that writes tool calls does."""
+        """Ends a turn where a chat template that writes tool calls does."""
         chats = self._encoder.chats
         only_texts = self.samples and all(isinstance(s.prompt, str) and not s.images for s in self.samples)
         if chats.template.source and not only_texts:
-            chats.check_turns()
+            if self.samples:
+                self._check_turns()
             if chats.template.tools and chats.template.writes_calls:
                 self.vocabulary = self.vocabulary.ending_on(chats.end_ids())
+
+    def _new_transcript(self) -> Transcript:
+        prompt = self.sample.prompt
+        if self._converses and self.sample.images:  # Then even a text is shown as a chat, and so must go on as one.
+            prompt = Transcript(prompt).messages
+            self._encoder.find_template(self.sample)
+        if self._converses and not isinstance(prompt, str):
+            self._check_turns()
+        return Transcript(prompt)
+
+    def _check_turns(self) -> None:
+        """Refuses a chat template that cannot work. It waits for a chat, as text prompts never use the template."""
+        if not self._turns_checked:
+            self._encoder.chats.check_turns()
+            self._turns_checked = True
 
     def _warn_of_cuts(self) -> None:
         _, n_cut, n_checked = fit(self.samples, self._encoder, "truncate")

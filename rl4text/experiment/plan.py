@@ -4,23 +4,21 @@ import contextlib
 import copy
 import functools
 import hashlib
-import inspect
 import json
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from rl4text.data.images import chat_with_images, open_images
 from rl4text.data.images import digest as image_digest
 from rl4text.data.load import load_data
 from rl4text.data.overlong import fit
 from rl4text.data.prompts import PromptEncoder
 from rl4text.data.references import count_cuts
 from rl4text.envs.pooled import PooledEnvironments
-from rl4text.envs.text_gen import ONE_TURN_ONLY, TextGenEnv, has_replies
-from rl4text.envs.tools import Tool, Toolbox
-from rl4text.errors import UsageError
+from rl4text.envs.text_gen import TextGenEnv
+from rl4text.envs.tools import Toolbox
+from rl4text.experiment.checks import at_key, check_code, check_images, check_one_turn, checked_env_class
 from rl4text.experiment.config import Config
 from rl4text.models.tokenizer import (
     Vocabulary,
@@ -37,7 +35,6 @@ from rl4text.rewards.load import load_reward
 from rl4text.rewards.mixture import Mixture, RewardSettings
 from rl4text.support.environ import expand
 from rl4text.support.settings import SettingError, listed
-from rl4text.support.user_code import load_object
 from rl4text.types import Sample
 
 logger = logging.getLogger("rl4text")
@@ -56,35 +53,23 @@ class Plan:
         data = load_data(config.data, config.run.seed, split_by_row=split_by_row)
         self.reward = _mixture(config.rewards, "rewards")
         self.metrics = _mixture(config.metrics, "metrics")
-        self.env_class = self._env_class()
-        code = {("algorithm", key): getattr(config.algorithm, key, None) for key in ("advantage", "loss")}
-        for key, spec in [
-            *code.items(),
-            *((("run", "callbacks", i), c.id) for i, c in enumerate(config.run.callbacks)),
-        ]:
-            if isinstance(spec, str):
-                with _at(*key):
-                    load_object(spec)
-        for index, tool in enumerate(config.env.tools):
-            with _at("env", "tools", index):
-                Tool(tool)
+        self.env_class = checked_env_class(config)
+        check_code(config)
 
         from rl4text.models.load import check_lora, choose_device
 
         choose_device(config.model.device)
         check_lora(config.model)
-        with _at("model"):
+        with at_key("model"):
             model_config, self.tokenizer = load_config(config.model), load_tokenizer(config.model)
         if self.tokenizer is None:
             raise SettingError(["model", "tokenizer"], "{key} is required for a model that was not loaded by name.")
         check_context(model_config, config.env.max_prompt_length, config.env.max_episode_length)
-        if model_config.is_encoder_decoder and (config.env.tools or has_replies(self.env_class)):
-            name = model_config.name_or_path or model_config.model_type
-            raise SettingError(["env", "tools" if config.env.tools else "id"], ONE_TURN_ONLY.format(name=name))
-        with _at("env", "tools"):
+        check_one_turn(config, self.env_class, model_config)
+        with at_key("env", "tools"):
             toolbox = Toolbox(config.env.tools, config.env.tool_timeout)
         self.sees_images, self.is_encoder_decoder = sees_images(model_config), model_config.is_encoder_decoder
-        self._check_images([data.train, *data.eval.values()], model_config)
+        check_images([data.train, *data.eval.values()], model_config)
         self.chat_template_kwargs = self._subclass_kwargs(data.train) or toolbox.described_in(
             config.data.chat_template_kwargs
         )
@@ -174,11 +159,14 @@ class Plan:
 
     def _check_template(self, samples: list[Sample], model_config: Any) -> None:
         """Sampling should stop where the chat template ends a turn. After SFT, which teaches that, it does."""
-        config, chats = self.config, self.encoder.chats
+        config = self.config
         if model_config.is_encoder_decoder or all(isinstance(s.prompt, str) and not s.images for s in samples):
             return
         for sample in samples:
             self.encoder(sample)
+        chats = self.encoder.chats  # Only now, as a processor may have brought the template.
+        if config.algorithm.is_sampled and config.env.tools and not self.env_makes_samples:
+            chats.check_turns()  # The environment would wait for its first chat, after the weights have loaded.
         end = chats.turns.last_end
         own_ids = listed(getattr(model_config.get_text_config(), "eos_token_id", None))
         eos_ids = [*Vocabulary.of(self.tokenizer).eos_ids, *own_ids, *config.env.args.get("eos_token_ids", ())]
@@ -211,40 +199,6 @@ class Plan:
         args = processor_args(self.config.model)
         return {"tokenizer": self.tokenizer} | ({"processor_args": args} if args and self.sees_images else {})
 
-    def _check_images(self, sets: list[list[Sample]], model_config: Any) -> None:
-        takes_images = self.sees_images and not model_config.is_encoder_decoder
-        for sample in (sample for samples in sets for sample in samples if sample.images or takes_images):
-            if takes_images:
-                chat_with_images(sample)  # Refuses a prompt that places more or fewer than there are.
-                if sample.images:  # Text alone needs no pillow.
-                    open_images(sample, header_only=True)
-                continue
-            name = model_config.name_or_path or model_config.model_type
-            problem = (
-                "is an encoder-decoder model, which cannot have them"
-                if model_config.is_encoder_decoder
-                else "takes none"
-            )
-            advice = "Use a causal vision-language model, or leave them out by setting {key} to false."
-            raise SettingError(["data", "images"], f"Sample {sample.id} has images, and {name} {problem}. {advice}")
-
-    def _env_class(self) -> type[TextGenEnv]:
-        settings = self.config.env
-        with _at("env", "id"):
-            found = load_object(settings.id) if isinstance(settings.id, str) else settings.id or TextGenEnv
-        if not (isinstance(found, type) and issubclass(found, TextGenEnv)):
-            raise SettingError(["env", "id"], f"{{key}} should be a subclass of rl4text.TextGenEnv, not {found!r}.")
-        constructors = [vars(base)["__init__"] for base in found.__mro__[:-1] if "__init__" in vars(base)]
-        known = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
-        if "tools" in settings.args and found is TextGenEnv:
-            raise SettingError(["env", "args", "tools"], "{key} belongs in env.tools.")
-        if settings.tools and settings.n_workers != 0 and 2 * settings.tool_timeout >= settings.timeout:
-            problem = "should be below env.timeout, a whole turn's deadline, by more than half."
-            raise SettingError(["env", "tool_timeout"], f"{{key}} {problem}")
-        for name in settings.args.keys() - known:
-            raise SettingError(["env", "args", name], f"unknown key {{key}}: {found.__name__} takes no such argument.")
-        return found
-
     def _fit(self, samples: list[Sample], name: str) -> list[Sample]:
         data = self.config.data
         kept, n_cut, n_checked = fit(samples, self.encoder, data.overlong)
@@ -260,7 +214,7 @@ def _mixture(entries: list[RewardSettings], section: str) -> Mixture:
     parts = []
     for index, entry in enumerate(entries):
         if section == "rewards" or entry.id != REFERENCE_PERPLEXITY:
-            with _at(section, index):
+            with at_key(section, index):
                 reward: Reward = entry.load()
             parts.append({"id": reward, "name": entry.name, "weight": entry.weight, "when": entry.when})
     return Mixture(parts)
@@ -269,14 +223,3 @@ def _mixture(entries: list[RewardSettings], section: str) -> Mixture:
 def _nothing_more(completion: str) -> float:
     """The score where a config has no rewards, as its environment pays its own."""
     return 0.0
-
-
-@contextlib.contextmanager
-def _at(*key: Any) -> Iterator[None]:
-    """Says at which key a mistake stands."""
-    try:
-        yield
-    except SettingError:
-        raise
-    except UsageError as error:
-        raise SettingError(key, str(error)) from None

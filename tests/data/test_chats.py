@@ -14,7 +14,7 @@ from rl4text.data.prompts import PromptEncoder
 from rl4text.models.settings import ModelSettings
 from rl4text.models.tokenizer import load_tokenizer
 from tests import templates, tiny
-from tests.envs.talk import add, make, play
+from tests.envs.talk import add, call, make, play
 
 FAMILIES = [
     *("qwen3", "qwen3_5_think", "qwen3_coder_v2", "glm4moe", "nemotron_3_nano", "llama3_1", "mistral_medium_3_5"),
@@ -24,11 +24,14 @@ ARGUMENTS = {"text": ' it\'s "7",\nor {é}', "digits": "007", "count": 3, "flag"
 
 
 def every_template(test):
-    """Each family is quick, on one kind of tokenizer."""
+    """Each family is quick, on one kind of tokenizer.
+
+    The scope has pytest run a template's tests together: compiling it is slow, and transformers keeps only a few.
+    """
     quick = {(name, templates.KINDS[index % 3]) for index, name in enumerate(FAMILIES)}
     cases = [(name, kind) for name in templates.NAMES for kind in templates.KINDS]
     marked = [pytest.param(*case, marks=[] if case in quick else pytest.mark.slow) for case in cases]
-    return pytest.mark.parametrize(("name", "kind"), marked)(test)
+    return pytest.mark.parametrize(("name", "kind"), marked, scope="module")(test)
 
 
 def note(text: str, digits: str, count: int, flag: bool, rows: list) -> str:
@@ -140,6 +143,27 @@ def test_a_call_as_the_template_writes_it_runs_and_is_answered_as_the_template_w
     assert episode.ids == expected[-len(episode.ids) :]
     ids = shown.prompt_ids + shown.ids[:-1]
     assert ids == whole(tokenizer, [*chat, assistant("Done.")], tools=[note])[: len(ids)]
+
+
+@every_template
+def test_a_call_as_openai_writes_it_gives_the_same_ids(name, kind):
+    def ids(message):
+        return encoder([[user("Hi"), message, {"role": "tool", "name": "add", "content": "3"}]])
+
+    encoder = ChatEncoder(templates.tokenizer(name, kind), {"tools": [get_json_schema(add)]})
+    function = {"name": "add", "arguments": r'{"a":"\u003c/s>","b":2}'}
+    message = {"role": "assistant", "tool_calls": [{"type": "function", "function": function}]}
+    assert ids(message) == ids(message | {"content": None}) == ids(calling("add", a="</s>", b=2))
+
+
+def test_a_template_that_wants_calls_as_openai_writes_them_gets_them_so():
+    tokenizer = templates.tokenizer(
+        "{% for m in messages %}{% if m.content is none %}{{ '@' + m.tool_calls[0].function.arguments }}"
+        "{% else %}{{ m.content }}{% endif %}</s>{% endfor %}"
+    )
+    message = assistant(None, tool_calls=[{"function": {"name": "add", "arguments": '{"a": 1}'}}])
+    chats = [[user("Hi"), message], [user("Hi"), calling("add", a=1)]]
+    assert ChatEncoder(tokenizer, {})(chats) == [whole(tokenizer, chats[0])] * 2
 
 
 MISTRAL_7B = (
@@ -302,7 +326,7 @@ ODD_RESPONSE = {
 
 def with_odd_form(response_template):
     settings = {"tokenizer": tiny.byte_tokenizer("{{ tools }}" + ODD_FORM), "response_template": response_template}
-    return make(tokenizer=load_tokenizer(ModelSettings(name="any", **settings)), tools=[add])
+    return make(tokenizer=load_tokenizer(ModelSettings(name="any", **settings)), tools=[add], samples=[[user("Hi")]])
 
 
 def test_an_unknown_form_is_refused_until_a_response_template_reads_it():
@@ -316,9 +340,16 @@ def test_an_unknown_form_is_refused_until_a_response_template_reads_it():
     assert [message["content"] for message in episode.completion.messages] == ["Hi", "So.", "3", "Three."]
 
 
+def test_an_unknown_form_does_not_matter_until_a_prompt_is_a_chat():
+    env = make(tokenizer=tiny.byte_tokenizer("{{ tools }}" + ODD_FORM), tools=[add])
+    assert play(env, call(a=1, b=2), "Three.", prompt="Hi").results == ["3"]
+    with pytest.raises(UsageError, match="a form that rl4text does not know"):
+        play(env)
+
+
 def test_a_template_that_hides_the_models_turns_is_refused_at_the_start():
     with pytest.raises(UsageError, match="leaves out the model's turns"):
-        make(Asks, tokenizer=tiny.byte_tokenizer("{{ messages[-1].content }}"))
+        make(Asks, tokenizer=tiny.byte_tokenizer("{{ messages[-1].content }}"), samples=[[user("Hi")]])
 
 
 def test_settings_that_were_pickled_without_a_response_template_open():

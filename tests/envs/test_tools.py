@@ -256,7 +256,7 @@ def test_a_response_template_decides_how_calls_are_parsed():
 
 def test_a_template_that_shows_tools_but_no_calls_is_warned_of():
     with pytest.warns(UserWarning, match="model.response_template"):
-        make(tokenizer=tiny.byte_tokenizer("{{ tools }}" + tiny.CHATML), tools=[add])
+        play(make(tokenizer=tiny.byte_tokenizer("{{ tools }}" + tiny.CHATML), tools=[add]), "")
 
 
 def test_an_environment_with_tools_pickles_after_use():

@@ -12,7 +12,7 @@ from rl4text.algorithms.references import reference_rollouts
 from rl4text.data.images import Pictured
 from rl4text.data.prompts import PromptEncoder
 from tests import templates, tiny, tiny_vision
-from tests.envs.talk import CHAT, add
+from tests.envs.talk import CHAT, add, make
 
 BLUE = [{"role": "assistant", "content": "Blue."}]
 
@@ -72,6 +72,20 @@ def test_a_demonstration_keeps_its_prompts_images():
     shown = encoder.demonstration(sample, prompt, [{"role": "assistant", "content": "good"}])
     assert isinstance(shown.prompt_ids, Pictured) and (shown.prompt_ids, shown.ids) == (prompt, tiny.ids("good <end>"))
     assert all((shown.prompt_ids.arrays[name] == array).all() for name, array in prompt.arrays.items())
+
+
+class Asks(rl4text.TextGenEnv):
+    def reply(self, messages):
+        return rl4text.Reply("b")
+
+
+def test_a_text_with_images_goes_on_as_the_chat_that_it_is_shown_as():
+    def after_a_turn(prompt):
+        env = make(Asks, tokenizer=tiny_vision.qwen()[1], stop="good")
+        env.reset(options={"sample": Sample(prompt, images=[tiny_vision.picture("red")])})
+        return env.step(*tiny.ids("good"))[0]["input_ids"].tolist()
+
+    assert after_a_turn("a") == after_a_turn([{"role": "user", "content": "a"}])
 
 
 def dry_run(project, *keys):
@@ -154,6 +168,16 @@ def test_a_dry_run_calls_a_tool_in_the_templates_form(project, name):
     tool = f"env.tools={project.folder}/mine.py:triple"
     status, said = dry_run(project, f"model.name={folder}", "data.chat=true", tool, *lengths)
     assert status == 0 and "It is 3" in said and "the reference answer 'good a' 0.2" in said
+
+
+def test_an_unknown_form_of_call_is_refused_only_for_chats(project):
+    template = "{{ tools }}{% for m in messages %}{{ m.content }}{{ m.tool_calls }} <end>{% endfor %}"
+    (project.folder / "odd.jinja").write_text(template)
+    project.add_code("def one(): return 1")
+    keys = f"model.chat_template={project.folder}/odd.jinja", f"env.tools={project.folder}/mine.py:one"
+    assert dry_run(project, *keys, "env.max_prompt_length=59")[0] == 0
+    status, said = dry_run(project, *keys, "env.max_prompt_length=59", "data.chat=true")
+    assert status == 2 and "a form that rl4text does not know" in said
 
 
 def test_a_dry_run_makes_the_checks_of_resume(project):

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rl4text.types import Message
@@ -91,6 +91,31 @@ def _call_at(text: str, start: int) -> tuple[ToolCall | None, int]:
 def description(schemas: Iterable[Mapping[str, Any]]) -> str:
     lines = [json.dumps(schema.get("function", schema), ensure_ascii=False) for schema in schemas]
     return "\n".join(["Tools:", *lines, f"To call one, write {CALL_FORM}"])
+
+
+def in_standard_form(message: Message) -> Message:
+    """As transformers has a message, where OpenAI's API has nulls, and arguments in a JSON string."""
+    standard = {key: value for key, value in message.items() if value is not None}
+    if calls := standard.pop("tool_calls", None):
+        return with_arguments({**standard, "tool_calls": calls}, _parsed)
+    return standard
+
+
+def with_arguments(message: Message, edit: Callable[[Any], Any]) -> Message:
+    """With each call's arguments edited."""
+
+    def edited(call: Any) -> Any:
+        if not isinstance(call, Mapping):
+            return call
+        edits = {"function": edited, "arguments": edit}
+        return {key: edits[key](value) if key in edits else value for key, value in call.items()}
+
+    return {**message, "tool_calls": [edited(call) for call in message["tool_calls"]]}
+
+
+def _parsed(arguments: Any) -> Any:
+    call = ToolCall.read({"name": "", "arguments": arguments or None}) if isinstance(arguments, str) else None
+    return call.arguments if call else arguments
 
 
 def with_calls_in_content(message: Message) -> Message:

@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from rl4text.data.chats.calls import as_tool_responses, with_calls_in_content
+from rl4text.data.chats.calls import as_tool_responses, in_standard_form, with_calls_in_content
 from rl4text.data.chats.responses import ResponseParser
 from rl4text.data.chats.template import CALLING, QUESTION, RESULT, Template, text_of
 from rl4text.data.chats.text import shared_length
@@ -108,7 +108,7 @@ class ChatEncoder:
         ids: list[int] = []
         trained: list[bool] = []
         for message, answers in _by_turn(answer):
-            text = text_of(with_calls_in_content(message))
+            text = text_of(with_calls_in_content(in_standard_form(message)))
             turn = encode([text])[0] if apart else encode.following(text)
             turn += [eos] * (eos is not None and turn[-1:] != [eos])
             between = self.after_text_turn(answers) if answers else []
@@ -117,7 +117,7 @@ class ChatEncoder:
         return Demonstration(prompt_ids, ids, trained)
 
     def _escaped(self, chat: Sequence[Message]) -> list[Message]:
-        return [self.template.text.escape(message) for message in chat]
+        return [self.template.text.escape(in_standard_form(message)) for message in chat]
 
     def _already_written(self, turn: Sequence[int], ids: Sequence[int]) -> int:
         """How many of `ids` the turn ends with: none, if it ended on another EOS or stop text than the template's."""

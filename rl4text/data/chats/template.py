@@ -1,6 +1,7 @@
 """Messages as text, by a chat template, with tools also where the template knows none."""
 
 import contextlib
+import json
 import textwrap
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -94,8 +95,31 @@ class Template:
         message = {"role": "user", "content": PROBE}
         return PROBE not in self._shows([message]) and PROBE in self._shows([_in_parts(message)])
 
+    @cached_property
+    def _wants_json(self) -> bool:
+        """As DeepSeek's first templates do, which fail on arguments that are no text."""
+        message = {**CALLING, "content": None}
+        return not self._shows_call(CALLING) and not self._shows_call(message) and self._shows_call(_in_json(message))
+
+    @cached_property
+    def _wants_null(self) -> bool:
+        """As those do too, which show calls only where the content is None."""
+        message = _in_json(CALLING) if self._wants_json else CALLING
+        return not self._shows_call(message) and self._shows_call({**message, "content": None})
+
+    def _shows_call(self, message: Message) -> bool:
+        return PROBE in self._shows([QUESTION, message], **NO_TURN)
+
     def _in_own_form(self, chat: Sequence[Message]) -> Sequence[Message]:
-        return [_in_parts(message) for message in chat] if self._wants_parts else chat
+        return [self._message_in_own_form(message) for message in chat]
+
+    def _message_in_own_form(self, message: Message) -> Message:
+        if "content" not in message:
+            message = {**message, "content": ""}
+        if message.get("tool_calls"):
+            message = _in_json(message) if self._wants_json else message
+            message = {**message, "content": message["content"] or None} if self._wants_null else message
+        return _in_parts(message) if self._wants_parts else message
 
     def _shows(self, chat: Sequence[Message], **options: Any) -> str:
         with contextlib.suppress(UsageError):
@@ -127,6 +151,12 @@ class Template:
 def _in_parts(message: Message) -> Message:
     content = message.get("content")
     return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def _in_json(message: Message) -> Message:
+    return calls.with_arguments(
+        message, lambda value: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    )
 
 
 def text_of(message: Message) -> str:

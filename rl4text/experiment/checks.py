@@ -1,0 +1,82 @@
+"""Refusals of a config that cannot work, each at the key to correct."""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from rl4text.data.images import chat_with_images, open_images
+from rl4text.envs.text_gen import ONE_TURN_ONLY, TextGenEnv, has_replies
+from rl4text.envs.tools import Tool
+from rl4text.errors import UsageError
+from rl4text.experiment.config import Config
+from rl4text.models.tokenizer import sees_images
+from rl4text.support.settings import SettingError
+from rl4text.support.user_code import load_object
+from rl4text.types import Sample
+
+
+@contextlib.contextmanager
+def at_key(*key: Any) -> Iterator[None]:
+    """Says at which key a mistake stands."""
+    try:
+        yield
+    except SettingError:
+        raise
+    except UsageError as error:
+        raise SettingError(key, str(error)) from None
+
+
+def checked_env_class(config: Config) -> type[TextGenEnv]:
+    settings = config.env
+    with at_key("env", "id"):
+        found = load_object(settings.id) if isinstance(settings.id, str) else settings.id or TextGenEnv
+    if not (isinstance(found, type) and issubclass(found, TextGenEnv)):
+        raise SettingError(["env", "id"], f"{{key}} should be a subclass of rl4text.TextGenEnv, not {found!r}.")
+    constructors = [vars(base)["__init__"] for base in found.__mro__[:-1] if "__init__" in vars(base)]
+    known = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
+    if "tools" in settings.args and found is TextGenEnv:
+        raise SettingError(["env", "args", "tools"], "{key} belongs in env.tools.")
+    if settings.tools and settings.n_workers != 0 and 2 * settings.tool_timeout >= settings.timeout:
+        problem = "should be below env.timeout, a whole turn's deadline, by more than half."
+        raise SettingError(["env", "tool_timeout"], f"{{key}} {problem}")
+    for name in settings.args.keys() - known:
+        raise SettingError(["env", "args", name], f"unknown key {{key}}: {found.__name__} takes no such argument.")
+    return found
+
+
+def check_code(config: Config) -> None:
+    """That the functions and classes which it names can be loaded."""
+    code = {("algorithm", key): getattr(config.algorithm, key, None) for key in ("advantage", "loss")}
+    for key, spec in [
+        *code.items(),
+        *((("run", "callbacks", i), c.id) for i, c in enumerate(config.run.callbacks)),
+    ]:
+        if isinstance(spec, str):
+            with at_key(*key):
+                load_object(spec)
+    for index, tool in enumerate(config.env.tools):
+        with at_key("env", "tools", index):
+            Tool(tool)
+
+
+def check_one_turn(config: Config, env_class: type[TextGenEnv], model_config: Any) -> None:
+    if model_config.is_encoder_decoder and (config.env.tools or has_replies(env_class)):
+        name = model_config.name_or_path or model_config.model_type
+        raise SettingError(["env", "tools" if config.env.tools else "id"], ONE_TURN_ONLY.format(name=name))
+
+
+def check_images(sets: list[list[Sample]], model_config: Any) -> None:
+    takes_images = sees_images(model_config) and not model_config.is_encoder_decoder
+    for sample in (sample for samples in sets for sample in samples if sample.images or takes_images):
+        if takes_images:
+            chat_with_images(sample)  # Refuses a prompt that places more or fewer than there are.
+            if sample.images:  # Text alone needs no pillow.
+                open_images(sample, header_only=True)
+            continue
+        name = model_config.name_or_path or model_config.model_type
+        problem = (
+            "is an encoder-decoder model, which cannot have them" if model_config.is_encoder_decoder else "takes none"
+        )
+        advice = "Use a causal vision-language model, or leave them out by setting {key} to false."
+        raise SettingError(["data", "images"], f"Sample {sample.id} has images, and {name} {problem}. {advice}")
