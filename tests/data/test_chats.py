@@ -156,6 +156,19 @@ def test_a_call_as_openai_writes_it_gives_the_same_ids(name, kind):
     assert ids(message) == ids(message | {"content": None}) == ids(calling("add", a="</s>", b=2))
 
 
+@pytest.mark.parametrize("name", ["smollm2", "qwen3", "llama3_1", "phi3", "smolvlm", "gemma3"])
+def test_a_content_in_text_parts_is_shown_as_its_text(name):
+    encoder = ChatEncoder(templates.tokenizer(name), {})
+    assert encoder([[user([{"type": "text", "text": "Hi"}])]]) == encoder([[user("Hi")]])
+
+
+@pytest.mark.parametrize("end", ["<end_of_turn>", "</s>", "<end_of_turn>\n</s>"])
+def test_a_reference_that_spells_its_end_learns_that_token_once(end):
+    encoder = ChatEncoder(templates.tokenizer("gemma3"), {})
+    spelt, plain = (encoder.demonstration([user("Hi")], [assistant(text)]) for text in (f"Blue.{end}", "Blue."))
+    assert spelt == plain
+
+
 def test_a_template_that_wants_calls_as_openai_writes_them_gets_them_so():
     tokenizer = templates.tokenizer(
         "{% for m in messages %}{% if m.content is none %}{{ '@' + m.tool_calls[0].function.arguments }}"

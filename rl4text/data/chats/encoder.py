@@ -81,7 +81,8 @@ class ChatEncoder:
 
     def demonstration(self, prompt: Sequence[Message], answer: Sequence[Message]) -> Demonstration:
         """`answer` starts with the assistant, and may go on for several turns. Each has the token that ends it."""
-        before, answer, encode = self._escaped(prompt), self._escaped(answer), self.template.text
+        before, encode = self._escaped(prompt), self.template.text
+        answer = self._escaped([self._without_end(message) for message in answer])
         context, anchor = self.template.prompt(before), ""
         ids: list[int] = []
         trained: list[bool] = []
@@ -115,6 +116,14 @@ class ChatEncoder:
             ids += turn + between
             trained += [True] * len(turn) + [False] * len(between)
         return Demonstration(prompt_ids, ids, trained)
+
+    def _without_end(self, message: Message) -> Message:
+        """An answer that spells the end of its turn means that token, which the template adds."""
+        if message["role"] == "assistant" and isinstance(content := message.get("content"), str):
+            for end in filter(None, [self.tokenizer.eos_token, self.turns.last_end]):
+                if content.rstrip().endswith(end):
+                    return self._without_end({**message, "content": content.rstrip().removesuffix(end)})
+        return message
 
     def _escaped(self, chat: Sequence[Message]) -> list[Message]:
         return [self.template.text.escape(in_standard_form(message)) for message in chat]

@@ -96,6 +96,12 @@ class Template:
         return PROBE not in self._shows([message]) and PROBE in self._shows([_in_parts(message)])
 
     @cached_property
+    def _takes_parts(self) -> bool:
+        """Other templates fail on a list of parts, leave it out, or print it as Python does."""
+        message = _in_parts({"role": "user", "content": PROBE})
+        return PROBE in (shown := self._shows([message])) and str(message["content"]) not in shown
+
+    @cached_property
     def _wants_json(self) -> bool:
         """As DeepSeek's first templates do, which fail on arguments that are no text."""
         message = {**CALLING, "content": None}
@@ -116,6 +122,8 @@ class Template:
     def _message_in_own_form(self, message: Message) -> Message:
         if "content" not in message:
             message = {**message, "content": ""}
+        if _has_only_text_parts(message) and not self._takes_parts:
+            message = {**message, "content": text_of(message)}
         if message.get("tool_calls"):
             message = _in_json(message) if self._wants_json else message
             message = {**message, "content": message["content"] or None} if self._wants_null else message
@@ -151,6 +159,11 @@ class Template:
 def _in_parts(message: Message) -> Message:
     content = message.get("content")
     return {**message, "content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def _has_only_text_parts(message: Message) -> bool:
+    parts = message["content"]
+    return isinstance(parts, list | tuple) and all(isinstance(p, Mapping) and p.get("type") == "text" for p in parts)
 
 
 def _in_json(message: Message) -> Message:
