@@ -13,8 +13,9 @@ _MARKUP = regex.compile(
 _NUMBER = r"(?>-?\d+(?:[.,]\d+)?|\.\d+)"
 _VALUE = rf"(?P<grade>{_NUMBER})(?:\ ?分)?(?:\ ?\(?(?:/|out\ of|of|из|من)\ ?(?P<top>{_NUMBER}))?+"
 _OPENING = r"(?:^[\ \t\#\p{So}-]*+|(?<=[.!?]\ |\",\ ))"
+_VERDICT = r"\b(?:final|overall|revised|corrected|updated|my|so|therefore|hence),?\ "
 _LABELS = [
-    rf"(?:{_OPENING}|\b(?:final|overall|revised|my)\ )grade(?:\ ?\([^()\n]{{1,40}}\))?\ ?(?:[:=]|$)",
+    rf"(?:{_OPENING}|{_VERDICT})grade(?:\ ?\([^()\n]{{1,40}}\))?\ ?(?:[:=]|$(?=\s*{_NUMBER}))",
     rf"\bgrade(?::|\ is:?|\ of)(?=\s*{_VALUE}(?:\ \([^()\n]*\))?[.\ \r]*$)",
     rf"^[\ \#]*(?:(?:final|overall|итоговая)\ |最终)?{GRADE}\ ?:(?=\s*.*\Z)",
     rf"\A(?={_VALUE}\.?\Z)",
