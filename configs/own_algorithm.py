@@ -16,4 +16,4 @@ class Median(GRPOAlgorithm):
         medians_B = torch.stack([rewards_B[rollouts.group_B == group].quantile(0.5) for group in rollouts.group_B])
         counts_B = (rewards_B - medians_B).abs() > self.margin
         self.log("median/counted", counts_B)
-        return ((rewards_B - medians_B) * counts_B)[:, None]
+        return (rewards_B - medians_B) * counts_B

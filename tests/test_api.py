@@ -50,6 +50,8 @@ def algorithm_classes():
     for name in rl4text.algorithms.__all__:
         for method in "compute_advantages", "compute_loss", "log":
             yield f"rl4text.algorithms.{name}.{method}{signature(getattr(getattr(rl4text.algorithms, name), method))}"
+        assert isinstance(getattr(rl4text.algorithms, name).state, property)
+        yield f"rl4text.algorithms.{name}.state"
 
 
 def built_in_rewards():

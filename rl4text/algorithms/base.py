@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from types import FunctionType
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field, PrivateAttr
@@ -23,6 +26,19 @@ if TYPE_CHECKING:
     from rl4text.sampling.sampler import TopMask
 
 Aggregate = Literal["token", "sequence", "constant"]
+
+_BUILT_IN_METRICS = (
+    "step",
+    "kl",
+    "kl_coef",
+    "approx_kl",
+    "entropy",
+    "loss",
+    "value_loss",
+    "grad_norm",
+    "learning_rate",
+)
+_BUILT_IN_GROUPS = ("reward", "rewards", "counts", "length", "time", "eval", "filter")
 
 
 def _function(value: Any) -> Any:
@@ -64,6 +80,28 @@ class Algorithm(Section):
     """False where it learns from stored text, which `stored_rollouts` gives."""
 
     _logged: list[tuple[str, Any, int]] = PrivateAttr(default_factory=list)
+    _state: dict[str, Any] | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        for key in vars(cls).get("__annotations__", ()):
+            if isinstance(inspect.getattr_static(cls.__mro__[1], key, None), property | FunctionType):
+                raise UsageError(f"{cls.__name__} cannot have the key {key}, as its base class has such a method.")
+        super().__init_subclass__(**kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") or self._state is not None:
+            raise UsageError(
+                f"{type(self).__name__} cannot set self.{name}, which a checkpoint would lose. "
+                f"During an update, use self.state[{name.lstrip('_')!r}]."
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """What it keeps from one iteration to the next, and in checkpoints: numbers, texts, lists and dicts."""
+        if self._state is None:
+            raise UsageError("self.state exists only during an update. Use self.state.get or setdefault there.")
+        return self._state
 
     # Before training.
 
@@ -109,6 +147,12 @@ class Algorithm(Section):
     def sampling_mask(self, models: Models) -> TopMask | None:
         return None
 
+    def for_iteration(self, adapted: Mapping[str, float], state: Mapping[str, Any]) -> Self:
+        """A copy for one update, so that an update that is given up changes nothing."""
+        current = self.model_copy(update=adapted)
+        current._state, current._logged[:] = copy.deepcopy(dict(state)), []
+        return current
+
     def annotate(self, rollouts: Rollouts, models: Models) -> Rollouts:
         """The iteration's scored rows, with the columns that the loss needs."""
         return rollouts
@@ -130,7 +174,7 @@ class Algorithm(Section):
         """Whether to end the iteration's updates before this one, given what it logged."""
         return False
 
-    def after_iteration(self, metrics: Mapping[str, Any], models: Models) -> dict[str, float]:
+    def adapt(self, metrics: Mapping[str, Any], models: Models) -> dict[str, float]:
         """Brings the frozen models up to date, and returns new values for the keys that adapt."""
         return {}
 
@@ -138,6 +182,11 @@ class Algorithm(Section):
 
     def log(self, name: str, value: Tensor | float) -> None:
         """Makes `name` a metric of this iteration: the mean of all the numbers that were logged under it."""
+        if not isinstance(name, str) or name in _BUILT_IN_METRICS or name.partition("/")[0] in _BUILT_IN_GROUPS:
+            raise UsageError(f"{name!r} is taken by a built-in metric, or is no text. Log it as 'own/{name}'.")
+        self._log(name, value)
+
+    def _log(self, name: str, value: Tensor | float) -> None:
         numbers: Any = value.detach().float() if hasattr(value, "detach") else np.asarray(value, float)
         self._logged.append((name, numbers.sum(), math.prod(numbers.shape)))
 
@@ -153,10 +202,11 @@ def own_function(given: Any) -> Callable[..., Any]:
 
 
 def per_token(result: Any, rollouts: Rollouts, source: str) -> Tensor:
-    """BT, from what an advantage or a loss returned. One column stands for every token of its row."""
-    shape = rollouts.trained_BT.shape
+    """BT, from what an advantage or a loss returned. A row's one value stands for all of its tokens."""
+    n_rows, width = rollouts.trained_BT.shape
     is_tensor = hasattr(result, "requires_grad")
-    if not is_tensor or result.shape not in (shape, (shape[0], 1)):
+    if not is_tensor or result.shape not in ((n_rows, width), (n_rows, 1), (n_rows,)):
         got = f"the shape {tuple(result.shape)}" if is_tensor else type(result).__name__
-        raise UsageError(f"{source} should return a tensor with a value a token, of shape {tuple(shape)}, not {got}.")
-    return result.float().where(rollouts.trained_BT, 0)
+        wanted = f"a value a token, of shape {n_rows, width}, or one a row"
+        raise UsageError(f"{source} should return a tensor with {wanted}, not {got}.")
+    return result.float().reshape(n_rows, -1).where(rollouts.trained_BT, 0)

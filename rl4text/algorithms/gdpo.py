@@ -24,7 +24,7 @@ class GDPOAlgorithm(GRPOAlgorithm):
         for weight, rewards_B in _parts(rollouts):
             known_B = ~rewards_B.isnan()
             total_B[known_B] += weight * self._normalised(rewards_B[known_B], rollouts.group_B[known_B])
-        return self._normalised(total_B, 0 * rollouts.group_B)[:, None]
+        return self._normalised(total_B, 0 * rollouts.group_B)
 
     def _normalised(self, rewards_B: Tensor, group_B: Tensor) -> Tensor:
         centred_B = advantages.minus_group_mean(rewards_B, group_B)

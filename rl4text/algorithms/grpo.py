@@ -52,7 +52,7 @@ class GRPOAlgorithm(PolicyGradient):
 
     def compute_advantages(self, rollouts: Rollouts) -> Tensor:
         rewards_B = rollouts.rewards_BT.sum(1)
-        return self.scaled(advantages.minus_group_mean(rewards_B, rollouts.group_B), rollouts)[:, None]
+        return self.scaled(advantages.minus_group_mean(rewards_B, rollouts.group_B), rollouts)
 
     def scaled(self, advantages_B: Tensor, rollouts: Rollouts) -> Tensor:
         if self.scale_rewards == "none":

@@ -34,7 +34,7 @@ class NLPOAlgorithm(PPOAlgorithm):
     def sampling_mask(self, models: Models) -> TopMask:
         return TopMask(models.frozen["mask"], self.top_mask, self.min_tokens_to_keep)
 
-    def after_iteration(self, metrics: Mapping[str, Any], models: Models) -> dict[str, float]:
+    def adapt(self, metrics: Mapping[str, Any], models: Models) -> dict[str, float]:
         if metrics["step"] % self.target_update_iterations == 0:
             models.frozen["mask"].lm.load_state_dict(models.policy.lm.state_dict())
-        return super().after_iteration(metrics, models)
+        return super().adapt(metrics, models)

@@ -10,6 +10,7 @@ from pydantic import Field, model_validator
 
 from rl4text.algorithms import losses
 from rl4text.algorithms.base import Algorithm, OwnFunction, own_function, per_token
+from rl4text.errors import UsageError
 from rl4text.support.settings import NonNegative, Positive, SettingError
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class PolicyGradient(Algorithm):
     # What an algorithm defines.
 
     def compute_advantages(self, rollouts: Rollouts) -> Tensor:
-        """BT, or B1 for one value a row. It gets the iteration's scored rows, with any penalties in `rewards_BT`."""
+        """BT, or B for a value a row. It gets the iteration's scored rows, with any penalties in `rewards_BT`."""
         raise NotImplementedError
 
     def compute_loss(self, rollouts: Rollouts, logp_BT: Tensor) -> Tensor:
@@ -67,8 +68,8 @@ class PolicyGradient(Algorithm):
     def annotate(self, rollouts: Rollouts, models: Models) -> Rollouts:
         if reference := models.frozen.get("reference"):
             rollouts = replace(rollouts, ref_logp_BT=models.logprobs(reference, rollouts))
-            self.log("kl", (rollouts.logp_BT - rollouts.ref_logp_BT)[rollouts.trained_BT])  # type: ignore[operator]
-            self.log("kl_coef", self.kl_coef)
+            self._log("kl", (rollouts.logp_BT - rollouts.ref_logp_BT)[rollouts.trained_BT])  # type: ignore[operator]
+            self._log("kl_coef", self.kl_coef)
         penalised = self.with_returns(replace(rollouts, rewards_BT=self.penalised_rewards(rollouts, models)), models)
         advantages_BT = per_token(self.compute_advantages(penalised), rollouts, "compute_advantages")
         rollouts = replace(penalised, rewards_BT=rollouts.rewards_BT, advantages_BT=advantages_BT.detach())
@@ -92,8 +93,10 @@ class PolicyGradient(Algorithm):
         logp_BT = outputs.logp_BT
         if rollouts.old_logp_BT is None:  # The iteration's only update, so the policy has not moved yet.
             rollouts = rollouts.with_old_logp(logp_BT.detach())
-        self.log("approx_kl", losses.kl_estimate(rollouts.logp_BT, logp_BT.detach())[rollouts.trained_BT])
+        self._log("approx_kl", losses.kl_estimate(rollouts.logp_BT, logp_BT.detach())[rollouts.trained_BT])
         loss_BT = per_token(self.compute_loss(rollouts, logp_BT), rollouts, "compute_loss")
+        if not loss_BT.requires_grad:
+            raise UsageError("compute_loss has no gradient. Use its argument logp_BT: rollouts.logp_BT is the old one.")
         if self.loss is not None:
             loss_BT = per_token(own_function(self.loss)(rollouts, logp_BT), rollouts, "algorithm.loss")
         return loss_BT + self.other_terms(rollouts, outputs)
@@ -107,7 +110,7 @@ class PolicyGradient(Algorithm):
     def has_moved_too_far(self, statistics: Mapping[str, float]) -> bool:
         return self.target_kl is not None and statistics.get("approx_kl", 0) > 1.5 * self.target_kl
 
-    def after_iteration(self, metrics: Mapping[str, Any], models: Models) -> dict[str, float]:
+    def adapt(self, metrics: Mapping[str, Any], models: Models) -> dict[str, float]:
         if self.kl_target is None or metrics["kl"] is None:
             return {}
         return {"kl_coef": adapt_kl_coef(self.kl_coef, metrics["kl"], self.kl_target)}

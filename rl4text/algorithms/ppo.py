@@ -44,5 +44,5 @@ class PPOAlgorithm(PolicyGradient):
     def other_terms(self, rollouts: Rollouts, outputs: Outputs) -> Tensor:
         assert rollouts.returns_BT is not None and rollouts.values_BT is not None
         error_BT = losses.value_error(outputs.values_BT, rollouts.values_BT, rollouts.returns_BT, self.clip_range_vf)
-        self.log("value_loss", error_BT[rollouts.trained_BT])
+        self._log("value_loss", error_BT[rollouts.trained_BT])
         return super().other_terms(rollouts, outputs) + self.vf_coef * error_BT

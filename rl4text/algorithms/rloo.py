@@ -20,7 +20,7 @@ class RLOOAlgorithm(GRPOAlgorithm):
     kl_in_loss: ClassVar[bool] = False
 
     def compute_advantages(self, rollouts: Rollouts) -> Tensor:
-        return self.scaled(advantages.leave_one_out(rollouts.rewards_BT.sum(1), rollouts.group_B), rollouts)[:, None]
+        return self.scaled(advantages.leave_one_out(rollouts.rewards_BT.sum(1), rollouts.group_B), rollouts)
 
     def ratio(self, log_ratio_BT: Tensor, trained_BT: Tensor) -> Tensor:
         return (log_ratio_BT * trained_BT).sum(1).exp()[:, None].expand_as(trained_BT)

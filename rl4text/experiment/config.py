@@ -1,6 +1,7 @@
 """A config's schema. docs/configuration.md explains each key."""
 
 from collections.abc import Mapping
+from enum import Enum
 from pathlib import PurePath
 from typing import Annotated, Any
 
@@ -161,8 +162,10 @@ def plain(value: Any) -> Any:
         return plain(keys | ({"args": without_literal_secrets(keys["args"])} if "args" in keys else {}))
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+    if isinstance(value, list | tuple | set | frozenset):
+        return [plain(item) for item in (value if isinstance(value, list | tuple) else sorted(value, key=repr))]
+    if isinstance(value, Enum):
+        return plain(value.value)
     if value is None or type(value) in (str, int, float, bool):
         return value
     if isinstance(value, PurePath | str):

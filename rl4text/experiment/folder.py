@@ -4,6 +4,7 @@ import contextlib
 import glob
 import itertools
 import json
+import logging
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -21,7 +22,8 @@ from rl4text.training import ranks
 if TYPE_CHECKING:
     from rl4text.models.rollouts import Rollouts
 
-_METRICS, _PENDING, _ORIGIN = "metrics.jsonl", ".pending.jsonl", "origin.json"
+CHANGES, _METRICS, _PENDING = "changes.jsonl", "metrics.jsonl", ".pending.jsonl"
+_ORIGIN, _USED_CONFIG = "origin.json", ".used.yaml"
 _OURS = ("config.yaml", "metrics.jsonl", "rollouts", "evaluations", "checkpoints", "model", "adapter")
 _BY_STEP = {"rollouts": ".jsonl", "evaluations": ".jsonl", "checkpoints": ""}
 _LEFTOVER = re.compile(r"\.(\d+(\.jsonl)?|model|adapter|config\.yaml|metrics\.jsonl)\.(partial|removed)")
@@ -71,10 +73,12 @@ class RunFolder:
             raise UsageError(f"{self.path} has a trained model, but its checkpoints are gone, so it cannot be resumed.")
 
     def saved_config(self) -> dict[str, Any] | None:
-        if not (self.path / "config.yaml").exists():
-            return None
-        saved, _ = yaml_file.read(self.path / "config.yaml")
-        return saved if isinstance(saved, dict) else {}
+        """As the run last used it, whatever has been done to `config.yaml` since."""
+        for file in self.path / _USED_CONFIG, self.path / "config.yaml":
+            if file.exists():
+                saved, _ = yaml_file.read(file)
+                return saved if isinstance(saved, dict) else {}
+        return None
 
     def origin(self) -> dict[str, Any]:
         """How the run began. One that has checkpoints and no such record was begun by version 0.1.0."""
@@ -90,7 +94,8 @@ class RunFolder:
             fill(scratch)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        self.write("config.yaml", lambda file: file.write_text(yaml_file.dump(config), encoding="utf-8"))
+        for name in "config.yaml", _USED_CONFIG:
+            self.write(name, lambda file: file.write_text(yaml_file.dump(config), encoding="utf-8"))
 
     def dump(self, kind: str, step: int, rollouts: "Rollouts") -> None:
         self._write_lines(f"{kind}/{step}.jsonl", _rows(rollouts, step))
@@ -150,12 +155,12 @@ class RunFolder:
         for step in set(earlier) - {spare, self.best_step}:
             storage.remove(self.checkpoint(step))
 
-    def set_aside(self, step: int) -> Path:
-        """Moves a checkpoint that cannot be resumed out of the way, and returns its new place."""
-        place = self.path / "unusable" / str(step)
+    def set_aside(self, path: Path) -> Path:
+        """Moves a checkpoint or a model that is of no use out of the way, and returns its new place."""
+        place = self.path / "unusable" / path.name
         storage.remove(place)
         place.parent.mkdir(exist_ok=True)
-        return self.checkpoint(step).rename(place)
+        return path.rename(place)
 
     @ranks.first_only
     def cut_back(self, step: int | None) -> None:
@@ -171,6 +176,8 @@ class RunFolder:
             if _LEFTOVER.fullmatch(leftover.name):
                 storage.remove(leftover)
         self._rewrite([metrics for metrics in self.history() if metrics["step"] <= last])
+        if changes := self._read_lines(CHANGES):  # They now hold from here.
+            self._write_lines(CHANGES, (line | {"step": min(line["step"], step or 0)} for line in changes))
 
     def _rewrite(self, history: list[dict[str, Any]]) -> None:
         self._write_lines(_METRICS, history)
@@ -191,10 +198,13 @@ class RunFolder:
         """A kill may have left half a line after the last newline."""
         file = self.path / name
         lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
-        try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
-            raise UsageError(f"{file} is damaged: {error}") from None
+        whole = []
+        for line in filter(bytes.strip, lines):
+            try:
+                whole.append(json.loads(line.decode()))
+            except ValueError:
+                logging.getLogger("rl4text").warning("A line of %s is damaged, and is left out.", file)
+        return whole
 
     def _steps(self, kind: str) -> dict[int, Path]:
         paths = (path for path in self.path.glob(f"{kind}/*") if path.suffix == _BY_STEP[kind])

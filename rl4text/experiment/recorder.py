@@ -1,6 +1,7 @@
 """What a run keeps of the loop's work: dumps, metrics, checkpoints, evaluations and the model."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from rl4text.errors import Diverged
@@ -30,6 +31,7 @@ class Recorder(Hook):
     ) -> None:
         self.run, self.total, self.loop = plan.config.run, plan.iterations, sb3.trainer.loop
         self.folder, self.evaluation, self.sb3, self.signals, self.show = folder, evaluation, sb3, signals, show
+        self._began_at = self.step
         self._recorded = folder.last_saved  # A checkpoint must never be ahead of the metrics.
 
     @property
@@ -44,10 +46,9 @@ class Recorder(Hook):
             self._evaluate_if_missing()
         self._recorded = self.step
 
-    def after_sampling(self, batch: Batch) -> bool:
+    def after_sampling(self, batch: Batch) -> None:
         if self.run.dump_rollouts and self.loop.algorithm.is_sampled:
             self.folder.dump("rollouts", self.step + 1, batch.sampled)
-        return True
 
     def after_update(self, metrics: Metrics) -> None:
         """It saves before any evaluation, which may take longer than a stopped run is given."""
@@ -80,7 +81,8 @@ class Recorder(Hook):
 
     def _evaluate_if_missing(self) -> None:
         def is_missing() -> bool:
-            return any(line["step"] == self.step and "eval/reward" not in line for line in self.folder.history())
+            lines = [line for line in self.folder.history() if line["step"] == self.step]
+            return any(line.get("eval/reward") is None and line.get("eval/failed", True) for line in lines)
 
         if bool(self.evaluation.tasks) and ranks.from_first(is_missing):
             self.show({"step": self.step, **self._evaluate()})
@@ -116,7 +118,11 @@ class Recorder(Hook):
     def _give_up_step(self) -> None:
         """A lower learning rate is no remedy for weights that have diverged, so resume must begin before them."""
         if self.folder.last_saved == self.step:
-            say(f"The weights of step {self.step} have diverged, and are moved to {self.folder.set_aside(self.step)}.")
+            place = self.folder.set_aside(self.folder.checkpoint(self.step))
+            say(f"The weights of step {self.step} have diverged, and are moved to {place}.")
+        if self.step == self._began_at > 0:  # So the run that ended there wrote them out.
+            for path in filter(Path.exists, (self.folder.path / "model", self.folder.path / "adapter")):
+                self.folder.set_aside(path)
 
     @ranks.first_only
     def _say_how_it_ended(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from rl4text.errors import UsageError, printable
 from rl4text.experiment.changes import Change
 from rl4text.experiment.display import say
-from rl4text.experiment.folder import RunFolder
+from rl4text.experiment.folder import CHANGES, RunFolder
 from rl4text.experiment.plan import Plan
 from rl4text.models.model import Policy
 from rl4text.sb3.trainer import Trainer, restore
@@ -18,8 +18,6 @@ from rl4text.training import checkpoint, ranks
 from rl4text.training.archive import Damaged
 
 logger = logging.getLogger("rl4text")
-
-_CHANGES = "changes.jsonl"
 
 
 def restore_last(folder: RunFolder, plan: Plan, trainer: Trainer, changes: Sequence[Change]) -> int | None:
@@ -32,9 +30,8 @@ def restore_last(folder: RunFolder, plan: Plan, trainer: Trainer, changes: Seque
         restore(trainer, saved)
 
     step, damaged = open_last_whole(folder, plan, use)
-    if step is not None:
-        ranks.gather(None)  # All have read what the first is about to move.
-        _announce(folder, step, damaged, changes)
+    ranks.gather(None)  # All have read what the first is about to move.
+    _announce(folder, step, damaged, changes)
     return step
 
 
@@ -49,25 +46,29 @@ def open_last_whole(
             raise SettingError(["run", "iterations"], f"{{key}} {problem}")
         try:
             with checkpoint.opened(folder.checkpoint(step)) as saved:
+                if saved.record["state"]["iterations"] != step:
+                    raise Damaged(f"The checkpoint {saved.path} is damaged: its record is of another step.")
                 _check_samples(saved.record, plan)
                 use(saved)
             return step, damaged
         except Damaged as error:
             damaged[step] = error
-    if damaged:
+    if any(damaged):  # Step 0 can be made again.
         advice = "There is no whole one before it. To start anew, choose another run.output."
         raise UsageError(f"{damaged[max(damaged)]} {advice}")
     return None, damaged
 
 
 @ranks.first_only
-def _announce(folder: RunFolder, step: int, damaged: Mapping[int, Damaged], changes: Sequence[Change]) -> None:
+def _announce(folder: RunFolder, step: int | None, damaged: Mapping[int, Damaged], changes: Sequence[Change]) -> None:
     for later, error in damaged.items():
-        logger.warning("%s It is moved to %s.", error, folder.set_aside(later))
+        logger.warning("%s It is moved to %s.", error, folder.set_aside(folder.checkpoint(later)))
+    if step is None:
+        return
     say(f"Resuming from step {step}.")
     for key, before, now in changes:
         name = ".".join(map(str, key))
-        folder.append(_CHANGES, {"step": step, "key": name, "before": before, "now": now})
+        folder.append(CHANGES, {"step": step, "key": name, "before": before, "now": now})
         say(printable(f"From here on {name} is {now!r}. It was {before!r}."))
 
 
@@ -77,8 +78,9 @@ def check_code(folder: RunFolder, step: int | None) -> None:
     origin, code = folder.origin(), user_files.digests()
     for file, before in origin["code"].items() if step is not None else ():
         if code.get(file, before) != before:
-            logger.warning("%s has changed since this run last used it. From here on the new code runs.", file)
-            folder.append(_CHANGES, {"step": step, "file": file, "before": before, "now": code[file]})
+            message = "%s has changed since this run last used it. The new code runs, unless this process ran the old."
+            logger.warning(message, file)
+            folder.append(CHANGES, {"step": step, "file": file, "before": before, "now": code[file]})
     folder.write_origin(origin | {"code": code})
 
 

@@ -56,7 +56,10 @@ def evaluate(path: Path, overrides: Sequence[str]) -> dict[str, float | None]:
     if path.is_dir():
         if not (path / "config.yaml").exists():
             raise UsageError(f"{path} is no run's folder, as it has no config.yaml. Give one that is, or a config.")
-        trained = [f"model.name={path.absolute() / 'model'}", "model.lora=null", "model.adapter=null"]
+        last = path / "model" if folder.last_saved is None else folder.checkpoint(folder.last_saved)
+        if not last.exists():
+            raise UsageError(f"The run in {path} has saved no model yet.")
+        trained = [f"model.name={last.absolute()}", "model.lora=null", "model.adapter=null"]
         source = ConfigSource(path / "config.yaml", [*trained, *overrides])
     else:
         source = ConfigSource(path, overrides)

@@ -30,7 +30,8 @@ def train_in(folder: RunFolder, plan: Plan, config: Mapping[str, Any], changes: 
         trainer.set_logger(open_log(folder.path / "tensorboard", plan.config.run.tensorboard, timesteps))
         trainer.tensorboard_log = trainer.logger.dir
         done, total, sizes = resumed_at or 0, plan.iterations, plan.config.env
-        sb3 = TrainerHook(trainer, (total - done) * sizes.n_envs * sizes.max_episode_length, callbacks)
+        most_tokens = (total - done) * sizes.n_envs * sizes.max_episode_length
+        sb3 = TrainerHook(trainer, most_tokens, callbacks, ends_on_error=True)
         positions = (Position(step, total, 1 - step / total) for step in range(done, total))
         with Signals() as signals, contextlib.closing(trainer.logger), display.progress(done, total) as show:
             recorder = Recorder(plan, folder, evaluation, sb3, signals, show)

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from rl4text.errors import UsageError
+from rl4text.errors import RunError, UsageError
 from rl4text.models.adapters import with_svd_seed
 from rl4text.models.folders import resolve
 from rl4text.models.lm import LanguageModel
 from rl4text.models.load import choose_device, copy_sharing_frozen, load_model
 from rl4text.models.logprobs import token_logprobs
+from rl4text.models.memory import is_out_of_memory
 from rl4text.models.rollouts import Rollouts, spread
 from rl4text.models.save import save_adapter, save_model
 from rl4text.models.settings import ModelSettings, Sampling
@@ -120,7 +121,12 @@ class Policy(Model):
         parameters = [parameter for parameter in self.parameters() if parameter.grad is not None]
         norm = float(torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm or math.inf, foreach=True))
         if math.isfinite(loss) and math.isfinite(norm):
-            self.optimizer.step()
+            try:
+                self.optimizer.step()
+            except (MemoryError, RuntimeError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise RunError("The optimiser ran out of memory. Train fewer weights, with model.lora.") from None
         else:
             logger.warning("An update was skipped: its loss was %s, and its gradient's norm %s.", loss, norm)
         self.zero_grad()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import GenerationConfig, StopStringCriteria
+from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
 from rl4text.models.adapters import first_factors, moves_base
@@ -26,7 +26,7 @@ def save_model(model: PlainModel, tokenizer: Any, folder: Path, vocabulary: Voca
         net.save_pretrained(folder)
     finally:
         net.generation_config = own
-    save_generation_config(own if vocabulary is None else _stopping(own, vocabulary, tokenizer), folder)
+    save_generation_config(own if vocabulary is None else _stopping(own, vocabulary), folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
 
@@ -64,15 +64,10 @@ def save_adapter(model: PlainModel, tokenizer: Any, folder: Path) -> None:
         tokenizer.save_pretrained(folder)
 
 
-def _stopping(config: GenerationConfig, vocabulary: Vocabulary, tokenizer: Any) -> GenerationConfig:
+def _stopping(config: GenerationConfig, vocabulary: Vocabulary) -> GenerationConfig:
+    """Without the stop texts, with which every `generate` that lacks a tokenizer would raise."""
     config = copy.deepcopy(config)
     config.eos_token_id, config.stop_strings = sorted(vocabulary.eos_ids) or None, None
-    if vocabulary.stop:
-        try:
-            StopStringCriteria(tokenizer, list(vocabulary.stop))
-            config.stop_strings = list(vocabulary.stop)
-        except ValueError:
-            logger.warning("The model is saved without its stop texts: transformers cannot match them to its tokens.")
     return config
 
 

@@ -74,9 +74,9 @@ class TextPolicy(BasePolicy):
         return getattr(self.core, name) if name in _OF_CORE else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _OF_CORE:
+        if name in _OF_CORE or name in ("lm", "critic", "value_head"):
             setattr(self.core, name, value)
-        else:
+        if name not in _OF_CORE:
             super().__setattr__(name, value)
 
     def generate(

@@ -238,7 +238,10 @@ def restore(trainer: Trainer, saved: checkpoint.Checkpoint) -> None:
 
 
 class TrainerHook(Hook):
-    """SB3's side of the loop: its timesteps, schedules, callbacks and logger. The arguments are those of `learn`."""
+    """SB3's side of the loop: its timesteps, schedules, callbacks and logger.
+
+    The arguments are those of `learn`. With `ends_on_error`, callbacks get `on_training_end` after an error too.
+    """
 
     def __init__(
         self,
@@ -249,8 +252,11 @@ class TrainerHook(Hook):
         tb_log_name: str = "",
         reset_num_timesteps: bool = False,
         progress_bar: bool = False,
+        *,
+        ends_on_error: bool = False,
     ) -> None:
-        self.trainer, self.log_interval = trainer, log_interval
+        self.trainer, self.log_interval, self.ends_on_error = trainer, log_interval, ends_on_error
+        self._unlogged: Metrics | None = None
         if trainer.loop.tasks.samples:  # SB3 would reset the environments, which then have no samples of their own.
             trainer._last_obs = {}
         _, self.callback = trainer._setup_learn(
@@ -273,13 +279,10 @@ class TrainerHook(Hook):
         self.callback.on_training_start(self._locals, globals())
 
     def before_sampling(self, position: Position) -> None:
-        trainer = self.trainer
-        trainer._current_progress_remaining = position.remaining
-        now = {key: schedule(position.remaining) for key, schedule in trainer._schedules.items()}
-        trainer.loop.algorithm = trainer.algorithm.model_copy(update=now)
+        self.trainer._current_progress_remaining = position.remaining
         self.callback.on_rollout_start()
 
-    def after_sampling(self, batch: Batch) -> bool:
+    def before_update(self, batch: Batch) -> bool:
         """Calls `on_step` once for every `n_envs` tokens, as SB3 would have."""
         trainer, rollouts, n_envs = self.trainer, batch.sampled, self.trainer.n_envs
         scored = [info for info, score in zip(batch.infos, rollouts.scores, strict=True) if score.value is not None]
@@ -295,17 +298,30 @@ class TrainerHook(Hook):
             if not self.callback.on_step():
                 return False
         self.callback.on_rollout_end()
+        now = {key: schedule(trainer._current_progress_remaining) for key, schedule in trainer._schedules.items()}
+        trainer.loop.algorithm = trainer.algorithm.model_copy(update=now)
         return True
 
     def after_update(self, metrics: Metrics) -> None:
         trainer = self.trainer
         self._whole = trainer.num_timesteps, trainer._unreported
         if self.log_interval and (trainer.loop.state.iterations - trainer._first_iteration) % self.log_interval == 0:
-            self.record(metrics)
-            trainer.dump_logs()
+            self._unlogged = metrics
+
+    def after_iteration(self, metrics: Metrics) -> None:
+        self._log()
 
     def on_end(self, error: BaseException | None) -> None:
-        self.callback.on_training_end()
+        self._log()
+        if error is None or self.ends_on_error:
+            self.callback.on_training_end()
+
+    def _log(self) -> None:
+        """Not before a run has saved, as a logger may fail."""
+        metrics, self._unlogged = self._unlogged, None
+        if metrics is not None:
+            self.record(metrics)
+            self.trainer.dump_logs()
 
     def record(self, metrics: Metrics) -> None:
         for key, value in metrics.items():

@@ -18,7 +18,9 @@ from transformers.utils import PROCESSOR_NAME
 
 from rl4text.algorithms.registry import BUILT_IN, class_of, nearest_built_in
 from rl4text.errors import UsageError
+from rl4text.models.folders import HARMLESS_ARGS
 from rl4text.models.load import auto_class_for
+from rl4text.models.save import save_generation_config
 from rl4text.models.settings import ModelSettings
 from rl4text.models.tokenizer import is_processor, processor_from, tokenizer_from
 from rl4text.support.environ import without_literal_secrets
@@ -29,8 +31,6 @@ FORMAT = 2
 WEIGHTS, OPTIMIZER = "weights.safetensors", "optimizer.safetensors"
 
 _OWN_FUNCTIONS = ("advantage", "loss")
-_HARMLESS_ARGS = ("dtype", "revision", "subfolder", "variant", "local_files_only", "token")
-"""Of `from_pretrained`'s. Others, such as `trust_remote_code`, can run code."""
 
 
 def write(place: archive.Place, loop: Loop, record: Mapping[str, Any]) -> None:
@@ -128,10 +128,10 @@ class Checkpoint:
 
     def _model(self) -> dict[str, Any]:
         settings = dict(self.record["model"])
-        if left_out := [key for key in settings["args"] if key not in _HARMLESS_ARGS]:
+        if left_out := [key for key in settings["args"] if key not in HARMLESS_ARGS]:
             message = f"{self.path} was trained with model.args {left_out}, which apply only if policy_kwargs has them."
             warnings.warn(message, stacklevel=5)
-        settings["args"] = {key: value for key, value in settings["args"].items() if key in _HARMLESS_ARGS}
+        settings["args"] = {key: value for key, value in settings["args"].items() if key in HARMLESS_ARGS}
         settings["args"]["trust_remote_code"] = False
         settings["processor_args"] = {**settings.get("processor_args", {})}
         settings["processor_args"].pop("trust_remote_code", None)
@@ -153,7 +153,7 @@ def _fill(folder: Path, loop: Loop, record: Mapping[str, Any]) -> dict[str, Any]
     named = isinstance(policy.settings.name, str)
     if not named:  # Nothing else can say what a model that came as an object is, or what its frozen weights were.
         policy.lm.net.config.save_pretrained(folder / "model")
-        policy.lm.net.generation_config.save_pretrained(folder / "model")
+        save_generation_config(policy.lm.net.generation_config, folder / "model")
     if policy.tokenizer is not None and not (named and isinstance(policy.settings.tokenizer, str | None)):
         if is_processor(policy.settings.tokenizer):
             policy.settings.tokenizer.save_pretrained(folder / "tokenizer")

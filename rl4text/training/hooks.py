@@ -28,15 +28,21 @@ class Hook:
     def before_sampling(self, position: Position) -> None:
         """An iteration begins."""
 
-    def after_sampling(self, batch: Batch) -> bool:
+    def after_sampling(self, batch: Batch) -> None:
+        """Also for a batch with so many failures that the run is about to end."""
+
+    def before_update(self, batch: Batch) -> bool:
         """False ends the run, and the batch is thrown away."""
         return True
 
-    def before_changes(self) -> None:
-        """Up to here the iteration can be given up. From here the weights change."""
+    def before_step(self) -> None:
+        """Before each step of the optimiser. Up to the first, the iteration can be given up."""
 
     def after_update(self, metrics: Metrics) -> None:
-        """The weights are whole again. This is also called if the update failed between two of its steps."""
+        """The weights are whole again. This is also called if the update ended between two of its steps.
+
+        Nothing here may fail or wait, but for a save.
+        """
 
     def after_iteration(self, metrics: Metrics) -> None:
         """For what is slow, and may be interrupted."""

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import json
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -17,7 +18,8 @@ from rl4text.models.rollouts import Rollouts
 from rl4text.rewards.progress import at_step
 from rl4text.sampling.builtin import BuiltinSampler
 from rl4text.sampling.sampler import Sampler
-from rl4text.support.seeds import derive_seed
+from rl4text.support.seeds import derive_seed, seeded
+from rl4text.support.storage import json_line
 from rl4text.training import distributed, ranks, summary
 from rl4text.training.collect import Collector
 from rl4text.training.diagnosis import why_nothing_was_learned
@@ -41,6 +43,8 @@ class State:
     iterations: int = 0
     adapted: dict[str, float] = field(default_factory=dict)
     """The present values of the algorithm's keys that adapt, such as `kl_coef`."""
+    algorithm: dict[str, Any] = field(default_factory=dict)
+    """The algorithm's own `state`."""
 
 
 class Loop:
@@ -68,9 +72,10 @@ class Loop:
                 for hook in hooks:
                     hook.before_sampling(position)
                 batch = self.sample(collector, position)
-                go_on = [hook.after_sampling(batch) for hook in hooks]
+                for hook in hooks:
+                    hook.after_sampling(batch)
                 self.failures.check(batch.sampled)
-                if not all(ranks.gather(all(go_on))):
+                if not all(ranks.gather(all(hook.before_update(batch) for hook in hooks))):
                     break
                 metrics = self.learn(batch, position, hooks)
                 for hook in hooks:
@@ -102,23 +107,23 @@ class Loop:
 
     def learn(self, batch: Batch, position: Position, hooks: Sequence[Hook] = ()) -> Metrics:
         """Computes advantages, updates the policy, and returns the iteration's metrics."""
-        algorithm = self.algorithm.model_copy(update=self.state.adapted)
+        algorithm, done = self.algorithm.for_iteration(self.state.adapted, self.state.algorithm), self.state.iterations
         rate = algorithm.learning_rate * learning_rate_factor(algorithm, position.done, position.total)
         for group in self.policy.optimizer.param_groups:
             group["lr"] = rate
-        with batch.clock("update"):
-            rollouts, metrics = self._annotate(algorithm, batch)
-        metrics["learning_rate"] = rate
-        update, begin_changes = Update(algorithm, self.passes), self._changes_begun(hooks)
-        seed = derive_seed(self.state.seed, "minibatches", self.state.iterations)
+        update, before_step = Update(algorithm, self.passes), functools.partial(self._before_step, hooks)
+        size, seed = algorithm.rows_in_minibatch(self.n_episodes), derive_seed(self.state.seed, "minibatches", done)
         try:
-            with batch.clock("update"):
-                update.run(rollouts, algorithm.rows_in_minibatch(self.n_episodes), seed, begin_changes)
-        except Exception:
+            with batch.clock("update"), seeded(derive_seed(self.state.seed, "algorithm", done)):
+                rollouts, metrics = self._annotate(algorithm, batch)
+                metrics["learning_rate"] = rate
+                update.run(rollouts, size, seed, before_step)
+        except BaseException:
             if update.steps and not update.in_step:  # Steps cannot be taken back, so they are a shorter iteration.
                 self._advance(update, batch, metrics, hooks)
             raise
-        begin_changes()
+        if not update.steps:
+            before_step()
         return self._advance(update, batch, metrics, hooks)
 
     def parameters(self) -> Iterator[torch.nn.Parameter]:
@@ -133,7 +138,6 @@ class Loop:
 
     def _annotate(self, algorithm: Algorithm, batch: Batch) -> tuple[Rollouts, Metrics]:
         """The rows to train on, with their advantages, and the metrics that are known before the update."""
-        algorithm.take_logged()  # An iteration that was given up has left its own.
         rollouts = algorithm.rows_to_train(algorithm.annotate(batch.kept, self.passes) if batch.kept else batch.kept)
         step = self.state.iterations + 1
         if why := why_nothing_was_learned(algorithm, batch, rollouts):
@@ -142,22 +146,19 @@ class Loop:
         metrics |= summary.describe(batch.sampled, grouped=algorithm.rows_per_prompt > 1)
         if self.tasks.filter_metric:
             metrics["filter/kept"] = len(batch.kept.group_B.unique()) / len(batch.sampled.group_B.unique())
-        return rollouts, metrics | summary.own_metrics(algorithm.take_logged())
+        return rollouts, metrics | summary.pooled_means(algorithm.take_logged())
 
-    def _changes_begun(self, hooks: Sequence[Hook]) -> Callable[[], None]:
-        @functools.cache
-        def begin() -> None:
-            for hook in hooks:
-                hook.before_changes()
-            ranks.gather(None)  # No rank goes on before all hold their signals, so all make the update or none does.
-            self.is_whole = False
-
-        return begin
+    def _before_step(self, hooks: Sequence[Hook]) -> None:
+        for hook in hooks:
+            hook.before_step()
+        ranks.gather(None)  # No rank goes on before all hold their signals, so all make the step or none does.
+        self.is_whole = False
 
     def _advance(self, update: Update, batch: Batch, metrics: Metrics, hooks: Sequence[Hook]) -> Metrics:
         metrics = {**metrics, **update.statistics(), **batch.clock.metrics()}
-        adapted = self.state.adapted | update.algorithm.after_iteration(metrics, self.passes)
-        self.state = State(self.state.seed, self.tasks.state(), self.state.iterations + 1, adapted)
+        adapted = self.state.adapted | update.algorithm.adapt(metrics, self.passes)
+        own = json.loads(json_line(update.algorithm.state))  # As a checkpoint gives it back.
+        self.state = State(self.state.seed, self.tasks.state(), self.state.iterations + 1, adapted, own)
         self.is_whole = True
         for hook in hooks:
             hook.after_update(metrics)

@@ -10,7 +10,6 @@ from typing import Any
 from torch import Tensor
 
 from rl4text.algorithms import advantages
-from rl4text.errors import UsageError
 from rl4text.models.rollouts import Rollouts
 from rl4text.rewards.base import fits_float32
 from rl4text.types import Score
@@ -20,7 +19,6 @@ CORE = (
     *("kl", "entropy", "loss", "value_loss", "clip_fraction", "grad_norm", "learning_rate"),
     *("length/mean", "length/unfinished", "time/iteration", "time/sample", "time/reward", "time/update"),
 )
-_OF_ALGORITHMS = ("kl", "value_loss", "clip_fraction")
 
 Metrics = dict[str, float | None]
 
@@ -72,15 +70,6 @@ def pooled_means(sums: Iterable[tuple[str, float, int]]) -> dict[str, float]:
         totals[name] += total
         counts[name] += count
     return {name: totals[name] / count for name, count in counts.items() if count}
-
-
-def own_metrics(logged: Iterable[tuple[str, float, int]]) -> dict[str, float]:
-    """The means of what an algorithm logged."""
-    means = pooled_means(logged)
-    for name in means:
-        if not isinstance(name, str) or name.startswith("eval/") or (name in CORE and name not in _OF_ALGORITHMS):
-            raise UsageError(f"An algorithm cannot log a metric named {name!r}. Choose a text that no other one has.")
-    return means
 
 
 def token_mean(values_BT: Tensor | None, rollouts: Rollouts) -> float | None:

@@ -62,7 +62,7 @@ class Update:
         loss = sum(share for _, share in self.passes.map(policy, own, add_gradient, undo))
         distributed.add_gradients(policy.parameters())
         losses, logs = zip(*ranks.gather((loss, algorithm.take_logged())), strict=True)
-        return summary.own_metrics(entry for log in logs for entry in log) | {"loss": float(sum(losses))}
+        return summary.pooled_means(entry for log in logs for entry in log) | {"loss": float(sum(losses))}
 
     def _minibatches(self, rollouts: Rollouts, size: int, generator: torch.Generator) -> list[Rollouts]:
         """Of all epochs, and of near-equal size. Whole groups are shuffled, so a prompt is seldom computed twice."""

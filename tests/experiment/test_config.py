@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rl4text import UsageError
+from rl4text.algorithms.registry import BUILT_IN
 from rl4text.experiment import yaml_file
 from rl4text.experiment.config import Config
 from rl4text.experiment.source import ConfigSource, key_and_value
@@ -160,7 +161,8 @@ def test_any_value_at_any_key_gives_a_config_that_resolves_or_a_message(key, val
 
 def test_every_key_is_documented():
     pages = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("configuration", "data", "algorithms"))
-    assert [key for key in dotted_keys(Config) if f"`{key.split('.')[-1]}`" not in pages] == []
+    keys = [*dotted_keys(Config), *(key for cls in BUILT_IN.values() for key in cls.key_names())]
+    assert [key for key in keys if f"`{key.split('.')[-1]}`" not in pages] == []
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/*.yaml")), ids=lambda path: path.name)

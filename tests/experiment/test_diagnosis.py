@@ -53,7 +53,7 @@ def test_eval_takes_a_runs_trained_model_and_says_which_it_has(project, tiny_fol
     assert first != pytest.approx(last, rel=1e-2)
     _, output, errors = project.run("eval", project.out)
     assert json.loads(output)["eval/reference_perplexity"] == pytest.approx(last, rel=1e-4)
-    assert f"Evaluating {project.out}" in errors
+    assert f"{project.out}/checkpoints/4" in errors
     _, output, errors = project.run("eval", project.out / "config.yaml")
     assert json.loads(output)["eval/reference_perplexity"] == pytest.approx(first, rel=1e-4)
     assert f"Evaluating {tiny_folder}." in errors and f"For the trained one: rl4text eval {project.out}" in errors

@@ -10,13 +10,14 @@ import pytest
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from stable_baselines3.common.callbacks import LogEveryNTimesteps
+from stable_baselines3.common.callbacks import BaseCallback, LogEveryNTimesteps
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 
 import rl4text
 from benchmarks.kill_and_resume import contents
+from rl4text.experiment import signals
 from rl4text.experiment.changes import remedies
 from rl4text.experiment.config import Config
 from rl4text.experiment.evaluation import Evaluation
@@ -339,6 +340,9 @@ DAMAGE = {
     "zeroed": lambda folder: zero_the_end(folder / "optimizer.safetensors"),
     "no JSON": lambda folder: (folder / "checkpoint.json").unlink(),
     "zeroed JSON": lambda folder: (folder / "checkpoint.json").write_bytes(bytes(900)),
+    "another step": lambda folder: (file := folder / "checkpoint.json").write_text(
+        file.read_text().replace('"iterations": 4', '"iterations": 0')
+    ),
     "no weights": lambda folder: (folder / "weights.safetensors").unlink(),
 }
 
@@ -348,8 +352,9 @@ def test_a_damaged_checkpoint_is_found_and_the_one_before_is_used(project, damag
     project.train()
     whole = contents(project.out)
     DAMAGE[damage](project.out / "checkpoints/4")
-    with pytest.raises(rl4text.UsageError, match="damaged"):
-        rl4text.PPO.load(project.out / "checkpoints/4")
+    if damage != "another step":  # Which only the run's folder can tell.
+        with pytest.raises(rl4text.UsageError, match="damaged"):
+            rl4text.PPO.load(project.out / "checkpoints/4")
     assert "Resuming from step 2." in project.run("train", project.config, "--resume")[2]
     assert "damaged" in caplog.text and (project.out / "unusable/4").exists()
     assert {name: value for name, value in contents(project.out).items() if "unusable" not in name} == whole
@@ -411,3 +416,72 @@ def test_a_run_that_fails_in_its_first_iteration_resumes_from_step_0(project):
     project.train(reward(project, "shy"), "--resume")
     project.train(reward(project, "shy"), "run.output=whole")
     assert contents(project.out) == contents(Path("whole"))
+
+
+def test_a_logger_that_fails_costs_no_step(project):
+    class Breaking(BaseCallback):
+        def _on_step(self):
+            if self.model.loop.state.iterations == 2:
+                self.logger.dump = lambda *_: 1 / 0
+            return True
+
+    with pytest.raises(ZeroDivisionError):
+        rl4text.train(project.config, run={"callbacks": [Breaking()]})
+    assert saved_steps(project) == [2, 3]
+
+
+@pytest.mark.parametrize(("numbers", "status"), [([signal.SIGTERM], 143), ([signal.SIGINT] * 2, 130)])
+def test_an_update_that_must_not_go_on_is_saved_as_far_as_it_came(project, monkeypatch, numbers, status):
+    steps = []
+
+    def stopped(model, *arguments, forward=Model.forward, **keys):
+        while len(steps) == 9 and numbers:
+            os.kill(os.getpid(), numbers.pop())
+        return forward(model, *arguments, **keys)
+
+    monkeypatch.setattr(signals, "PATIENCE", -1)
+    monkeypatch.setattr(Policy, "step", lambda *arguments, step=Policy.step: steps.append(1) or step(*arguments))
+    monkeypatch.setattr(Model, "forward", stopped)
+    assert project.run("train", project.config)[0] == status
+    assert len(steps) == 9 and saved_steps(project) == [2, 3]
+
+
+def test_edits_to_the_runs_own_config_are_changes_too(project):
+    project.train("run.iterations=2")
+    config = project.out / "config.yaml"
+    text = config.read_text().replace("iterations: 2", "iterations: 3")
+    config.write_text(text.replace("id: ppo", "id: a2c"))
+    assert "algorithm.id was 'ppo'" in project.run("train", config, "--resume")[2]
+    config.write_text(text.replace("learning_rate: 0.002", "learning_rate: 0.001"))
+    assert project.run("train", config, "--resume")[0] == 0
+    assert [line["key"] for line in project.read("changes.jsonl")] == ["algorithm.learning_rate"]
+
+
+def test_a_first_evaluation_that_failed_is_made_again_once_the_reward_is_mended(project):
+    project.add_code("import os\ndef broken(prompt): return 1 / os.path.exists('mended')")
+    assert project.run("train", project.config, reward(project, "broken"))[0] == 1
+    Path("mended").touch()
+    project.train(reward(project, "broken"), "--resume")
+    assert [(line["step"], line["eval/reward"]) for line in project.read("metrics.jsonl")[::2]] == [
+        (0, 1),
+        (2, 1),
+        (4, 1),
+    ]
+
+
+def test_a_run_that_ended_on_diverged_weights_starts_again_with_a_lower_rate(project, monkeypatch):
+    keys = "train", project.config, "data.eval=null", "--resume"
+    with monkeypatch.context() as patch:
+        patch.setattr(Policy, "step", lambda policy, *_: next(policy.parameters()).data.fill_(1e38).max().item())
+        assert project.run(*keys, "run.iterations=1")[0] == 0
+    assert "have diverged" in project.run(*keys)[2]
+    assert project.run(*keys, "algorithm.learning_rate=1e-4")[0] == 0
+    assert sorted(path.name for path in (project.out / "unusable").iterdir()) == ["1", "model"]
+
+
+def test_a_damaged_line_of_the_metrics_does_not_block_a_resume(project, caplog):
+    project.train()
+    lines = (project.out / "metrics.jsonl").read_bytes().splitlines(keepends=True)
+    (project.out / "metrics.jsonl").write_bytes(b"".join([lines[0], bytes(40) + b"\n", *lines[2:]]))
+    project.train("--resume", "run.iterations=5")
+    assert [line["step"] for line in project.read("metrics.jsonl")] == [0, 2, 3, 4, 5] and "is damaged" in caplog.text

@@ -80,14 +80,44 @@ def test_an_own_loss_gets_rows_without_an_advantage_and_logs_over_micro_batches(
     assert not torch.equal(weights(trainer.policy), before)
 
 
-def test_a_metric_cannot_take_the_name_of_one_of_ours():
-    class Clashing(PPOAlgorithm):
-        def compute_advantages(self, rollouts):
-            self.log("reward/mean", 3)
-            return super().compute_advantages(rollouts)
+def forgetful(self, rollouts):
+    self._count = 1
 
-    with pytest.raises(rl4text.UsageError, match="cannot log a metric named 'reward/mean'"):
-        iterate(tiny.trainer(Clashing))
+
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ({"compute_advantages": lambda self, _: self.log("reward/mean", 3)}, "'reward/mean' is taken by a built-in"),
+        ({"compute_loss": lambda self, *_: self.log("kl", 3)}, "'kl' is taken by a built-in"),
+        ({"compute_loss": lambda self, rollouts, _: rollouts.logp_BT}, "compute_loss has no gradient"),
+        ({"compute_advantages": lambda self, _: torch.zeros(3)}, r"of shape \(8, 5\), or one a row"),
+        ({"compute_advantages": forgetful}, r"cannot set self\._count.*self\.state\['count'\]"),
+        ({"__annotations__": {"ratio": float}, "ratio": 2.0}, "cannot have the key ratio"),
+    ],
+)
+def test_a_mistake_in_the_class_is_named(methods, message):
+    with pytest.raises(rl4text.UsageError, match=message):
+        iterate(tiny.trainer(type("Own", (PPOAlgorithm,), {"__module__": __name__, **methods})))
+
+
+def test_its_state_its_random_numbers_and_an_enum_key_go_on_through_a_resume(project):
+    project.add_code(
+        "import enum, torch\n"
+        "from rl4text.algorithms import GRPOAlgorithm\n"
+        "Kind = enum.Enum('Kind', {'A': 'a'})\n"
+        "class Noisy(GRPOAlgorithm):\n"
+        "    kind: Kind = Kind.A\n"
+        "    def compute_advantages(self, rollouts):\n"
+        "        self.state['seen'] = self.state.get('seen', 0) + len(rollouts)\n"
+        "        self.log('seen', self.state['seen'])\n"
+        "        return torch.randn(len(rollouts))\n"
+    )
+    own = f"algorithm.id={project.folder}/mine.py:Noisy"
+    project.train(own, "run.output=whole")
+    project.train(own, "run.iterations=2")
+    assert project.run("train", project.out / "config.yaml", "--resume", "run.iterations=4")[0] == 0
+    assert [line["seen"] for line in project.read("metrics.jsonl")[1:]] == [8, 16, 24, 32]
+    assert contents(project.out) == contents(Path("whole"))
 
 
 @pytest.mark.parametrize("n_epochs", [1, 2])

@@ -182,20 +182,12 @@ def always_writing(token, tokenizer, folder):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize(("token", "stop", "text"), [("<|im_end|>", (), "<|im_end|>"), ("ab", ("bab",), "abab")])
-def test_generate_stops_where_we_stop(token, stop, text, lora, tmp_path):
-    base = always_writing(token, tiny.byte_tokenizer(), tmp_path / "base")
+@pytest.mark.parametrize("stop", [(), ("bab",)])
+def test_generate_stops_on_our_eos_and_needs_no_tokenizer(stop, lora, tmp_path):
+    base = always_writing("<|im_end|>", tiny.byte_tokenizer(), tmp_path / "base")
     model, tokenizer = load(base, lora=lora), AutoTokenizer.from_pretrained(base)
     save_model(model, tokenizer, tmp_path / "model", replace(Vocabulary.of(tokenizer), stop=stop))
-    given = {"tokenizer": tokenizer} if stop else {}
-    written = opened(tmp_path / "model").generate(torch.tensor([[50]]), max_new_tokens=9, **given)
-    assert tokenizer.decode(written[0, 1:]) == text
+    written = opened(tmp_path / "model").generate(torch.tensor([[50]]), max_new_tokens=9)
+    assert tokenizer.decode(written[0, 1:]) == "<|im_end|>"
     assert GenerationConfig.from_pretrained(tmp_path / "model").temperature == 0.6
     assert model.net.generation_config.eos_token_id == 2
-
-
-def test_stop_texts_that_transformers_cannot_match_are_left_out(tmp_path, caplog):
-    words = tiny.tokenizer()
-    save_model(load(tiny.model("llama")), words, tmp_path, replace(Vocabulary.of(words), stop=("bad",)))
-    assert len(opened(tmp_path).generate(torch.tensor([[5]]), min_new_tokens=2, max_new_tokens=2)[0]) == 3
-    assert "saved without its stop texts" in caplog.text

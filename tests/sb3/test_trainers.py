@@ -278,3 +278,29 @@ def test_a_warmup_carries_over_calls_of_learn_and_a_dropped_schedule_is_pointed_
     trainer.save(tmp_path / "saved")
     with pytest.warns(UserWarning, match="learning_rate was a function"):
         rl4text.PPO.load(tmp_path / "saved")
+
+
+def test_after_too_many_failures_callbacks_see_neither_the_steps_nor_an_end():
+    class Counting(BaseCallback):
+        def _on_step(self):
+            return True
+
+        def _on_training_end(self):
+            pytest.fail("SB3 does not end its callbacks after an error")
+
+    trainer, counting = tiny.trainer(env=tiny.vec_env(reward_function=lambda completion: 1 / 0)), Counting()
+    with pytest.raises(rl4text.RewardError):
+        trainer.learn(1, counting)
+    assert (counting.n_calls, trainer.num_timesteps) == (0, 0)
+
+
+def test_a_subclass_of_the_policy_may_bring_its_own_value_head():
+    class Deeper(TextPolicy):
+        def __init__(self, *arguments, **keys):
+            super().__init__(*arguments, **keys)
+            self.value_head = torch.nn.Sequential(torch.nn.Linear(32, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
+            self.optimizer = torch.optim.SGD(self.parameters(), 0.1)
+
+    trainer = rl4text.PPO(Deeper, tiny.vec_env(), 0.1, policy_kwargs={"model": tiny.model()})
+    before = weights(trainer.policy.value_head)
+    assert not torch.equal(weights(trainer.learn(1).policy.value_head), before)
