@@ -52,6 +52,10 @@ def lines(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
+UNLIKE = ("adapter_config.json", "origin.json", ".used.yaml")
+"""peft lists a set in any order, a process has its own files loaded, and a stopped run had another config."""
+
+
 def files(run):
     return sorted(path.relative_to(run) for path in run.rglob("*") if path.is_file() and path.name != ".lock")
 
@@ -72,7 +76,7 @@ def assert_same_run(found, expected):
             ours, theirs = (json.loads((run / name).read_bytes()) for run in (found, expected))
             assert ours["state"].pop("adapted") == pytest.approx(theirs["state"].pop("adapted"))
             assert ours.pop("checksums").keys() == theirs.pop("checksums").keys() and ours == theirs
-        elif name.name not in ("adapter_config.json", "origin.json"):  # A set in any order; what a process has loaded.
+        elif name.name not in UNLIKE:
             assert (found / name).read_bytes() == (expected / name).read_bytes(), name
 
 
