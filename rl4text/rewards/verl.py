@@ -35,9 +35,6 @@ class _WithDefaults(dict[Any, Any]):
     def __contains__(self, key: Any) -> bool:
         return super().__contains__(key) or key in self._defaults
 
-    def __bool__(self) -> bool:
-        return True
-
     def get(self, key: Any, default: Any = None) -> Any:
         return super().get(key, self._defaults.get(key, default))
 

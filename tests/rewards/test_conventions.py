@@ -278,3 +278,10 @@ def test_a_batched_rl4lms_class_gets_its_lists_by_position():
 
     assert seen(Lists) == {"got": (["Q"], ["a"], [["a", "b"]], [True], [SAMPLE.meta])}
     assert not load_reward(Lists)._has_per_token()
+
+
+def test_without_the_column_extra_info_is_false_as_an_empty_dict_is():
+    def reward(solution_str, extra_info):
+        return show(index=extra_info["index"] if extra_info else "none")
+
+    assert seen(reward, Completion(Sample("Q"), "a")) == {"index": "none"}
