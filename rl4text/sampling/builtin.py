@@ -27,6 +27,16 @@ class BuiltinSampler(Sampler):
         advice = "Lower env.max_prompt_length or env.max_episode_length, or set model.precision to bfloat16."
         self._limit = RowLimit("Sampling", "sampling.max_batch", advice)
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting)
+
+    def rest(self) -> None:
+        for waiting in self._waiting.values():
+            for _, future in waiting:
+                future.cancel()
+        self._waiting.clear()
+
     def submit(self, request: Request) -> Future[Turn]:
         future: Future[Turn] = Future()
         self._waiting.setdefault(request.params, []).append((request, future))

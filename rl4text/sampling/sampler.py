@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -46,6 +46,8 @@ class Request:
     seed: int
     """The turn's random numbers follow from it alone, whatever is sampled beside it."""
     params: SamplingParams
+    episode: Hashable | None = None
+    """Given where another turn may follow, whose prompt begins with this one's and its tokens. See `release`."""
 
 
 @dataclass
@@ -58,13 +60,25 @@ class Turn:
 
 
 class Sampler:
-    """Takes one request at a time, and is free to batch them."""
+    """Takes one request at a time, and is free to batch them. All methods are called from one thread."""
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether any request is unanswered."""
+        raise NotImplementedError
 
     def submit(self, request: Request) -> Future[Turn]:
         raise NotImplementedError
 
     def step(self) -> None:
-        """Works, or waits, until at least one request is done."""
+        """Works for a moment, so that requests that have come meanwhile need not wait long."""
+        raise NotImplementedError
+
+    def release(self, episode: Hashable) -> None:
+        """The episode has had its last turn, so nothing need be kept for it."""
+
+    def rest(self) -> None:
+        """Cancels unanswered requests, and frees its memory. Only from here to the next request may weights change."""
         raise NotImplementedError
 
     def set_weights(self, version: int) -> None:
@@ -73,6 +87,9 @@ class Sampler:
 
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
         futures = [self.submit(request) for request in requests]
-        while not all(future.done() for future in futures):
-            self.step()
+        try:
+            while self.is_busy:
+                self.step()
+        finally:
+            self.rest()
         return [future.result() for future in futures]
