@@ -111,11 +111,9 @@ def trainer(id="ppo", net=None, env=None, model_keys=None, sampling=None, **keys
 def gather(trainer):
     """An iteration's batch, before any update."""
     from rl4text.sb3.vec_env import environments_of
-    from rl4text.training.collect import Collector
     from rl4text.training.schedule import Position
 
-    loop = trainer.loop
-    return loop.sample(Collector(environments_of(trainer.env), loop.policy, loop.sampler), Position(0, 1, 1))
+    return trainer.loop.batches(environments_of(trainer.env)).next(trainer.loop.state.iterations, Position(0, 1, 1))
 
 
 def learn(trainer, batch, done=0, total=1):

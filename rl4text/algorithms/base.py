@@ -38,7 +38,7 @@ _BUILT_IN_METRICS = (
     "grad_norm",
     "learning_rate",
 )
-_BUILT_IN_GROUPS = ("reward", "rewards", "counts", "length", "time", "eval", "filter")
+_BUILT_IN_GROUPS = ("reward", "rewards", "counts", "length", "time", "eval", "filter", "turns", "tools", "sampler")
 
 
 def _function(value: Any) -> Any:
@@ -125,6 +125,11 @@ class Algorithm(Section):
     def group_filter(self) -> tuple[str | None, int]:
         """What must vary in a group for it to be trained on, and the most rounds of sampling to find such groups."""
         return None, 1
+
+    @property
+    def iterations_ahead(self) -> int:
+        """By how many sampling runs ahead of training."""
+        return 0
 
     def rows_in_minibatch(self, n_episodes: int) -> int:
         return min(self.minibatch_size or math.ceil(n_episodes / self.default_minibatches), n_episodes)

@@ -28,6 +28,11 @@ def kl_estimate(logp_BT: Tensor, other_logp_BT: Tensor) -> Tensor:
     return difference_BT.exp() - difference_BT - 1
 
 
+def importance_weight(old_logp_BT: Tensor, sampler_logp_BT: Tensor, cap: float) -> Tensor:
+    """Truncated importance sampling, for tokens that other weights than the old ones have sampled."""
+    return (old_logp_BT - sampler_logp_BT).exp().clamp(max=cap)
+
+
 def value_error(values_BT: Tensor, old_values_BT: Tensor, returns_BT: Tensor, clip: float | None) -> Tensor:
     if clip is not None:
         values_BT = old_values_BT + (values_BT - old_values_BT).clamp(-clip, clip)

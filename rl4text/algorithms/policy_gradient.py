@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 from rl4text.algorithms import losses
 from rl4text.algorithms.base import Algorithm, OwnFunction, own_function, per_token
 from rl4text.errors import UsageError
-from rl4text.support.settings import NonNegative, Positive, SettingError
+from rl4text.support.settings import NonNegative, Positive, SettingError, Whole
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,6 +31,8 @@ class PolicyGradient(Algorithm):
     target_kl: Positive | None = None
     ent_coef: NonNegative = 0.0
     advantage: OwnFunction = None
+    max_staleness: Whole = 0
+    correction_cap: Annotated[Positive, Field(ge=1)] = 2.0
 
     kl_in_loss: ClassVar[bool] = False
     """Otherwise the KL penalty is taken off the rewards."""
@@ -61,6 +63,10 @@ class PolicyGradient(Algorithm):
         return log_ratio_BT.exp()
 
     # How the loop gets there.
+
+    @property
+    def iterations_ahead(self) -> int:
+        return self.max_staleness
 
     def frozen_models(self, policy: Policy) -> dict[str, Model]:
         return {"reference": policy.frozen_copy()} if self.kl_coef > 0 else {}
@@ -99,6 +105,9 @@ class PolicyGradient(Algorithm):
             raise UsageError("compute_loss has no gradient. Use its argument logp_BT: rollouts.logp_BT is the old one.")
         if self.loss is not None:
             loss_BT = per_token(own_function(self.loss)(rollouts, logp_BT), rollouts, "algorithm.loss")
+        if self.max_staleness and (sampler_logp_BT := rollouts.sampler_logp_BT) is not None:
+            self._log("sampler/kl", losses.kl_estimate(sampler_logp_BT, rollouts.logp_BT)[rollouts.trained_BT])
+            loss_BT = loss_BT * losses.importance_weight(rollouts.logp_BT, sampler_logp_BT, self.correction_cap)
         return loss_BT + self.other_terms(rollouts, outputs)
 
     def other_terms(self, rollouts: Rollouts, outputs: Outputs) -> Tensor:

@@ -1,7 +1,9 @@
 """One episode, from the trainer's side: it asks for a turn, takes the environment's answer, and ends with a score."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from rl4text.data.images import followed_by
 from rl4text.envs.turns import Task, TurnResult, add_score
@@ -15,6 +17,15 @@ from rl4text.workers.jobs import Failure
 ENVIRONMENT_FAILED = "The environment failed: "
 
 
+class PlayedTurn(NamedTuple):
+    start: int
+    """Its place among the episode's tokens."""
+    rewards: np.ndarray
+    """One for each token that was played. A wrapper may end the episode before the turn's last."""
+    columns: Mapping[str, Any]
+    version: int
+
+
 class Episode:
     """Call `begin`; `request` and `extend` until it `is_over`; and `finish`, with a score if it `needs_score`."""
 
@@ -23,13 +34,11 @@ class Episode:
         self.task, self.params, self.max_length = task, params, max_length
         self.seed = derive_seed(task.seed, "member", member)
         self.prompt: Sequence[int] = []
-        self.tokens: list[int] = []
-        """All after the prompt."""
-        self.trained: list[bool] = []
-        """Whether the model wrote each."""
-        self.rewards: list[float] = []
-        """One for each token that the model wrote."""
-        self.turns: list[Turn] = []
+        self.tokens = np.zeros(0, np.int32)
+        """All after the prompt, whoever wrote them."""
+        self.turns: list[PlayedTurn] = []
+        self.n_sampled = 0
+        """Its turns, with one that the environment has not yet answered."""
         self.info: dict[str, Any] = {}
         """The environment's last, with `completion`, and in the end `score`."""
 
@@ -47,39 +56,38 @@ class Episode:
         else:
             self.prompt = prompt
 
-    def request(self) -> Request:
-        seed = derive_seed(self.seed, "turn", len(self.turns))
-        return Request(followed_by(self.prompt, self.tokens), self.max_length - len(self.tokens), seed, self.params)
+    def request(self, *, continues: bool) -> Request:
+        seed, room = derive_seed(self.seed, "turn", len(self.turns)), self.max_length - len(self.tokens)
+        prompt = followed_by(self.prompt, self.tokens.tolist()) if len(self.tokens) else self.prompt
+        return Request(prompt, room, seed, self.params, self if continues else None)
 
     def extend(self, turn: Turn, result: TurnResult | Failure) -> None:
         """Whatever the environment appended after the model's tokens is not trained on."""
+        rewards = np.zeros(len(turn.tokens)) if isinstance(result, Failure) else result.rewards
+        self.turns.append(PlayedTurn(len(self.tokens), rewards, turn.columns, turn.version))
+        self.tokens = np.concatenate([self.tokens, turn.tokens[: len(rewards)]], dtype=np.int32)
         if isinstance(result, Failure):
-            self._append(turn, [0.0] * len(turn.tokens), [*self.tokens, *turn.tokens])
             self._fail(result)
             return
-        seen = [*self.prompt, *self.tokens, *turn.tokens[: len(result.rewards)]]
-        if result.ids[: len(seen)] != seen:
+        prompt, tokens = np.split(result.ids, [len(self.prompt)])
+        if not (np.array_equal(prompt, self.prompt) and np.array_equal(tokens[: len(self.tokens)], self.tokens)):
             raise RunError("The environment changed tokens that the model had seen. It may only append.")
-        self._append(turn, result.rewards, result.ids[len(self.prompt) :])
+        self.tokens = tokens.copy()
         if result.info:
+            result.info["completion"].seed = derive_seed(self.seed, "reward", 0)
             self.info = result.info
-            self.info["completion"].seed = derive_seed(self.seed, "reward", 0)
 
     def finish(self, score: Score | None = None) -> None:
+        paid = [turn.rewards for turn in self.turns]
         if score is not None:
             add_score(self.info, score)
-            self.rewards[-1] += score.value or 0.0
-        if not fits_float32(sum(map(abs, self.rewards))):
-            self.info["score"] = Score(None, error=f"The episode's rewards add up to {sum(self.rewards)}.")
-            self.rewards = [0.0] * len(self.rewards)
-        self.info.setdefault("episode", {"r": sum(self.rewards), "l": len(self.rewards)})
-
-    def _append(self, turn: Turn, rewards: list[float], tokens: list[int]) -> None:
-        """A wrapper may end the episode before the turn's last token, which then has no reward."""
-        played = len(rewards)
-        self.turns.append(Turn(turn.tokens[:played], {k: v[:played] for k, v in turn.columns.items()}, turn.version))
-        self.trained += [True] * played + [False] * (len(tokens) - len(self.tokens) - played)
-        self.tokens, self.rewards = tokens, self.rewards + rewards
+            paid[-1][-1] += score.value or 0.0
+        if not fits_float32(sum(float(abs(rewards).sum()) for rewards in paid)):
+            total = sum(sum(rewards.tolist()) for rewards in paid)
+            self.info["score"] = Score(None, error=f"The episode's rewards add up to {total}.")
+            for rewards in paid:
+                rewards.fill(0)
+        self.info.setdefault("episode", {"r": sum(float(one.sum()) for one in paid), "l": sum(map(len, paid))})
 
     def _fail(self, failure: Failure) -> None:
         """The environment has lost the episode, so its completion is made from the ids that are known here."""
@@ -88,7 +96,7 @@ class Episode:
         vocabulary = self.params.vocabulary
         decode = vocabulary.decode if vocabulary.backend is not None else str
         sample = self.task.sample or Sample(decode(list(self.prompt)))
-        text = "\n".join(decode(turn.tokens) for turn in self.turns)
-        token_ids = tuple(token for turn in self.turns for token in turn.tokens)
+        turns = [self.tokens[turn.start :][: len(turn.rewards)].tolist() for turn in self.turns]
+        text, token_ids = "\n".join(map(decode, turns)), tuple(token for turn in turns for token in turn)
         completion = Completion(sample, text, token_ids=token_ids, finished=False)
         self.info = {"completion": completion, "score": Score(None, error=ENVIRONMENT_FAILED + failure.message)}

@@ -2,17 +2,16 @@
 
 import contextlib
 import copy
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
 
 from rl4text.envs.text_gen import TextGenEnv
-from rl4text.envs.turns import Rules, Task, TurnResult, replay
+from rl4text.envs.turns import Rules, Task, TurnResult
+from rl4text.envs.whole_turns import ignores_rewards, play_turn, wrappers_of
 from rl4text.errors import UsageError
 from rl4text.rewards.base import Progress
 from rl4text.rewards.progress import at_step
@@ -37,12 +36,17 @@ class History:
 
 class Host:
     def __init__(
-        self, env_fns: Sequence[Callable[[], gymnasium.Env]], histories: Sequence[History], n_workers: int, slot: int
+        self,
+        env_fns: Sequence[Callable[[], gymnasium.Env]],
+        histories: Mapping[int, History],
+        n_workers: int,
+        slot: int,
     ) -> None:
+        self.n_envs = len(env_fns)
         self.envs = {index: env_fns[index]() for index in range(slot, len(env_fns), n_workers)}
         self.pickled_rewards: dict[int, bytes | None] = {}
         self._context: dict[int, tuple[int | None, Progress]] = {}
-        for index, env in self.envs.items():
+        for index, env in list(self.envs.items()):
             if not isinstance(env.unwrapped, TextGenEnv):
                 raise UsageError(f"TextVecEnv holds TextGenEnv and its subclasses, not {type(env.unwrapped).__name__}.")
             for method, item in [*histories[index].settings.values(), *histories[index].episode]:
@@ -50,13 +54,16 @@ class Host:
             reward = self._core(index).reward_function
             if reward._has_per_token() or self.pickled_reward(index) is None:
                 reward._load()  # Here no deadline runs.
+        for index, history in histories.items():
+            if index >= self.n_envs and index % self.n_envs in self.envs:
+                for method, item in history.episode:
+                    getattr(self, method)(item)
 
     def pickled_reward(self, index: int) -> bytes | None:
         """The environment's reward, pickled. None where `step` must score by itself."""
-        core = self._core(index)
-        if type(core).step is not TextGenEnv.step or not all(map(_ignores_rewards, _wrappers(self.envs[index]))):
+        if not ignores_rewards(self.envs[index]):
             return None
-        reward = core.reward_function
+        reward = self._core(index).reward_function
         if id(reward) not in self.pickled_rewards:
             self.pickled_rewards[id(reward)] = None
             with contextlib.suppress(pickling.PicklingError):  # It was built here, and here it stays.
@@ -64,10 +71,12 @@ class Host:
         return self.pickled_rewards[id(reward)]
 
     def rules(self, item: tuple[int, Sequence[int], Sequence[str]]) -> Rules:
-        return self._core(item[0])._rules(*item[1:])
+        return replace(self._core(item[0])._rules(*item[1:]), can_be_copied=type(self.envs[item[0]]) is TextGenEnv)
 
     def start(self, item: tuple[int, Task, int | None, Progress]) -> list[int]:
         index, task, seed, now = item
+        if index >= self.n_envs:
+            self.envs[index] = copy.copy(self.envs[index % self.n_envs])
         self._context[index] = seed, now
         with self._in_episode(index):
             return task.reset(self.envs[index])
@@ -75,7 +84,7 @@ class Host:
     def play(self, item: tuple[int, Sequence[int]]) -> TurnResult:
         index, tokens = item
         with self._in_episode(index), self._scoring_later(index, raises_failures=False):
-            played = replay(self.envs[index].step, self._core(index)._completion, tokens)
+            played = play_turn(self.envs[index], tokens)
         return played if played.info else replace(played, answers=dict(self._core(index)._answers))
 
     def recall(self, item: tuple[int, Mapping[int, Any]]) -> None:
@@ -120,7 +129,7 @@ class Host:
         self.envs[index].close()
 
     def is_wrapped(self, item: tuple[int, type]) -> bool:
-        return any(isinstance(wrapper, item[1]) for wrapper in _wrappers(self.envs[item[0]]))
+        return any(isinstance(wrapper, item[1]) for wrapper in wrappers_of(self.envs[item[0]]))
 
     def _core(self, index: int) -> Any:
         return self.envs[index].unwrapped
@@ -141,17 +150,3 @@ class Host:
             yield
         finally:
             core._scores_itself = core._raises_failures = True
-
-
-def _wrappers(env: gymnasium.Env) -> Iterator[gymnasium.Wrapper]:
-    while isinstance(env, gymnasium.Wrapper):
-        yield env
-        env = env.env
-
-
-def _ignores_rewards(wrapper: Any) -> bool:
-    """Or, as SB3's Monitor without a file, puts them only where the score can be added later."""
-    monitor = sys.modules.get("stable_baselines3.common.monitor")  # Importing it would load torch.
-    if monitor is not None and type(wrapper) is monitor.Monitor:
-        return wrapper.results_writer is None and "score" not in wrapper.info_keywords
-    return type(wrapper) in (OrderEnforcing, PassiveEnvChecker)

@@ -1,10 +1,10 @@
 """Environments shared out over supervised workers, which also do the scoring."""
 
 import contextlib
-import copy
 import functools
 import pickle
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import gymnasium
@@ -12,8 +12,10 @@ import gymnasium
 from rl4text.envs.host import History, Host, Reset
 from rl4text.envs.turns import Rules, Task, TurnResult
 from rl4text.errors import RunError, UsageError
-from rl4text.rewards.base import progress
+from rl4text.rewards.base import Progress
+from rl4text.rewards.progress import at_step
 from rl4text.rewards.scoring import Scorer
+from rl4text.support.event_loop import on_caller
 from rl4text.types import Completion, Score
 from rl4text.workers.jobs import Call, Failure, Service
 from rl4text.workers.pool import Pool
@@ -23,6 +25,8 @@ from rl4text.workers.threads import default_workers
 
 class PooledEnvironments:
     """Environment `i` lives in worker `i % n_workers`. A batch of completions is scored by whichever is free."""
+
+    plays_unattended = True
 
     def __init__(
         self,
@@ -36,7 +40,7 @@ class PooledEnvironments:
         self.n_envs, self.timeout = len(env_fns), timeout
         self.pool = Pool(min(self.n_envs, default_workers()) if n_workers is None else n_workers, settings)
         self._n_slots = max(1, self.pool.n_workers)
-        self._histories = [History() for _ in env_fns]
+        self._histories = defaultdict[int, History](History)
         self._hosts = Service(functools.partial(Host, list(env_fns), self._histories, self._n_slots), "The environment")
         self._scorers: dict[bytes, Scorer] = {}
         self._pickled_rewards: list[bytes | None] | None = None
@@ -51,16 +55,32 @@ class PooledEnvironments:
         return results
 
     def rules(self, eos_ids: Iterable[int], stop: Iterable[str]) -> Rules:
-        return self.ask("rules", [(env, tuple(eos_ids), tuple(stop)) for env in range(self.n_envs)])[0]
+        return Rules.of_all(self.ask("rules", [(env, tuple(eos_ids), tuple(stop)) for env in range(self.n_envs)]))
 
-    def start(self, tasks: Sequence[Task], seeds: Sequence[int] = ()) -> list[list[int] | Failure]:
-        now = copy.copy(progress)
-        return self._try("start", [(env, task, seeds[env] if seeds else None, now) for env, task in enumerate(tasks)])
+    async def start(self, env: int, task: Task, seed: int, now: Progress) -> list[int] | Failure:
+        return (await on_caller(self._try, "start", [(env, task, seed, now)]))[0]
 
-    def play(self, turns: Mapping[int, Sequence[int]]) -> list[TurnResult | Failure]:
-        return self._try("play", list(turns.items()))
+    async def play(self, env: int, tokens: Sequence[int]) -> TurnResult | Failure:
+        return (await on_caller(self._try, "play", [(env, tokens)]))[0]
 
-    def score(
+    async def score(
+        self,
+        envs: Sequence[int],
+        completions: Sequence[Awaitable[Completion | None]],
+        groups: Sequence[Hashable] | None,
+        now: Progress,
+    ) -> list[Score | None]:
+        ready = {row: one for row, coming in enumerate(completions) if (one := await coming) is not None}
+
+        def score() -> list[Score]:
+            with at_step(now.step, now.max_steps, now.steps_per_epoch):
+                own = [envs[row] for row in ready], list(ready.values()), groups and [groups[row] for row in ready]
+                return self.score_now(*own)
+
+        scores = dict(zip(ready, await on_caller(score), strict=True))
+        return [scores.get(row) for row in range(len(completions))]
+
+    def score_now(
         self, envs: Sequence[int], completions: Sequence[Completion], groups: Sequence[Hashable] | None
     ) -> list[Score]:
         scorers = self.scorers()
@@ -97,7 +117,7 @@ class PooledEnvironments:
 
         if method in ("assign", "call"):
             self._pickled_rewards = None
-        slots = [_env_of(item) % self._n_slots for item in items]
+        slots = [_env_of(item) % self.n_envs % self._n_slots for item in items]
         return self.pool.map(self._hosts, Call(method), items, timeout=self.timeout, slots=slots, on_result=remember)
 
     @staticmethod

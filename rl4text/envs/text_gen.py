@@ -197,6 +197,21 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             reward += number(completion, score) if self._raises_failures else score.value or 0.0
         return self._observe(), reward, True, False, info
 
+    def _write(self, tokens: Sequence[int]) -> bool:
+        """Does what a `step` for each would, if none would pay, end the turn or raise. Returns whether it did."""
+        vocabulary, end = self.vocabulary, self._end + len(tokens)
+        if self._over or self._shaped or end >= self._limit or not tokens:
+            return False
+        if (self.terminate_on_eos and not vocabulary.eos_ids.isdisjoint(tokens)) or max(tokens) >= vocabulary.size:
+            return False
+        text = vocabulary.decode([*self._tokens, *tokens]) if vocabulary.stop else ""
+        if any(stop in text for stop in vocabulary.stop):
+            return False
+        self._tokens += tokens
+        self._ids[self._end : end], self._mask[self._end : end] = tokens, 1
+        self._end = end
+        return True
+
     def _observe(self) -> Observation:
         return {
             "input_ids": self._ids.copy(),
@@ -356,7 +371,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         """Ends turns on these too, as a trainer's model and sampling ask, and says what the trainer must know."""
         self.vocabulary = self.vocabulary.ending_on(eos_ids, stop)
         ends = self.vocabulary.eos_ids if self.terminate_on_eos else frozenset()
-        return Rules(self.max_episode_length, ends, self.vocabulary.stop)
+        return Rules(self.max_episode_length, ends, self.vocabulary.stop, self._converses, can_be_copied=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_scorer": None}

@@ -1,12 +1,13 @@
 """An environment at the grain of a whole turn."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from rl4text.data.images import Pictured
+from rl4text.rewards.base import Progress
 from rl4text.types import Completion, Sample, Score
 from rl4text.workers.jobs import Failure
 
@@ -19,6 +20,15 @@ class Rules:
     max_episode_length: int
     eos_ids: frozenset[int]
     stop: tuple[str, ...]
+    converses: bool
+    """Whether a turn may be followed by another."""
+    can_be_copied: bool
+    """Whether an episode may be played in a copy of the environment, as it has no wrapper and is of no subclass."""
+
+    @classmethod
+    def of_all(cls, each: Sequence[Self]) -> Self:
+        converses, can_be_copied = any(one.converses for one in each), all(one.can_be_copied for one in each)
+        return replace(each[0], converses=converses, can_be_copied=can_be_copied)
 
 
 @dataclass(frozen=True)
@@ -33,14 +43,15 @@ class Task:
         """Resets `env`, and returns the prompt's ids, with any images that the environment prepared."""
         options = {"sample": self.sample, "prompt_ids": self.prompt_ids} if self.sample else None
         observation, info = env.reset(seed=self.seed, options=options)
-        return Pictured(_ids_in(observation), info[PIXELS]) if PIXELS in info else _ids_in(observation)
+        ids = _ids_in(observation).tolist()
+        return Pictured(ids, info[PIXELS]) if PIXELS in info else ids
 
 
 @dataclass(frozen=True)
 class TurnResult:
-    rewards: list[float]
+    rewards: np.ndarray
     """One for each token that was played: a wrapper may end the episode before the turn's last."""
-    ids: list[int]
+    ids: np.ndarray
     """The prompt and all since."""
     info: dict[str, Any] | None
     """The last `info`, if the episode is over. It lacks `score` where scoring was left to a batch."""
@@ -49,26 +60,32 @@ class TurnResult:
 
 
 class Environments(Protocol):
-    """Where a trainer's episodes are played and scored."""
+    """Where a trainer's episodes are played and scored. The coroutines run on the process's event loop."""
 
     n_envs: int
+    plays_unattended: bool
+    """Whether episodes may go on while the trainer, or a callback, does something else."""
 
     def rules(self, eos_ids: Iterable[int], stop: Iterable[str]) -> Rules:
         """Has the environments end turns on these too, and returns the rules that result."""
 
-    def start(self, tasks: Sequence[Task], seeds: Sequence[int] = ()) -> list[list[int] | Failure]:
-        """Resets the first so many environments, and returns their prompts' ids.
+    async def start(self, env: int, task: Task, seed: int, now: Progress) -> list[int] | Failure:
+        """Resets an environment, and returns its prompt's ids. From `n_envs` on, it is a copy of `env % n_envs`.
 
-        `seeds`, one for each environment, are for the global random generators of users' code in these episodes.
+        `seed` is for the global random generators of users' code in this episode.
         """
 
-    def play(self, turns: Mapping[int, Sequence[int]]) -> list[TurnResult | Failure]:
-        """Plays a turn in each of these environments. One that fails has lost its episode."""
+    async def play(self, env: int, tokens: Sequence[int]) -> TurnResult | Failure:
+        """Plays a turn. An environment that fails has lost its episode."""
 
-    def score(
-        self, envs: Sequence[int], completions: Sequence[Completion], groups: Sequence[Hashable] | None
-    ) -> list[Score]:
-        """Scores the completions that came without a score, each by the reward of its environment."""
+    async def score(
+        self,
+        envs: Sequence[int],
+        completions: Sequence[Awaitable[Completion | None]],
+        groups: Sequence[Hashable] | None,
+        now: Progress,
+    ) -> list[Score | None]:
+        """Each by the reward of its environment, once the reward's scope is complete. None needs no score."""
 
 
 def replay(step: Callable[[int], Any], completion: Callable[[], Completion], tokens: Sequence[int]) -> TurnResult:
@@ -80,8 +97,8 @@ def replay(step: Callable[[int], Any], completion: Callable[[], Completion], tok
         if terminated or truncated:
             if "completion" not in info:  # A wrapper ended the episode, and what it paid is all there is.
                 info = {**info, "completion": completion(), "score": Score(0.0)}
-            return TurnResult(rewards, _ids_in(observation), info)
-    return TurnResult(rewards, _ids_in(observation), None)
+            return TurnResult(np.array(rewards), _ids_in(observation), info)
+    return TurnResult(np.array(rewards), _ids_in(observation), None)
 
 
 def add_score(info: dict[str, Any], score: Score) -> None:
@@ -91,5 +108,5 @@ def add_score(info: dict[str, Any], score: Score) -> None:
         info["episode"]["r"] = round(info["episode"]["r"] + score.value, 6)
 
 
-def _ids_in(observation: Mapping[str, np.ndarray]) -> list[int]:
-    return observation["input_ids"][observation["attention_mask"] == 1].tolist()
+def _ids_in(observation: Mapping[str, np.ndarray]) -> np.ndarray:
+    return observation["input_ids"][observation["attention_mask"] == 1].astype(np.int32)

@@ -1,5 +1,6 @@
 """How well the policy does on held-out samples. Every evaluation of a run has the same prompts and seeds."""
 
+import contextlib
 import functools
 import logging
 from collections import defaultdict
@@ -43,8 +44,8 @@ def evaluate_model(plan: Plan) -> Metrics:
             raise SettingError(["data", "eval"], "{key} or data.eval_size is required for evaluation.")
         model, n_actions = config.model.model_copy(update={"critic": None}), int(env.action_space.n)  # type: ignore[attr-defined]
         policy = Policy(model, config.sampling, n_actions, limits_of(env.observation_space), with_critic=False)
-        collector = Collector(env.environments, policy, BuiltinSampler(policy))
-        return evaluation(collector, Passes(policy, {}, config.algorithm.micro_batch_size), 0)[0]
+        with contextlib.closing(Collector(env.environments, policy, BuiltinSampler(policy))) as collector:
+            return evaluation(collector, Passes(policy, {}, config.algorithm.micro_batch_size), 0)[0]
 
 
 class Evaluation:
@@ -62,7 +63,7 @@ class Evaluation:
     def __call__(self, collector: Collector, passes: Passes, step: int) -> tuple[Metrics, Rollouts]:
         params, figures = collector.params(self.config.eval_sampling), Metrics()
         with at_step(step, self.plan.iterations, self.plan.iterations_per_epoch):
-            rollouts, _ = distributed.collect(collector, self.tasks, self.config.eval.n, params, Clock())
+            rollouts, _ = distributed.begin(collector, self.tasks, self.config.eval.n, params)(Clock())
             for prefix, rows in self._subsets(rollouts).items():
                 subset = rollouts.select(rows)
                 found = self._rewards(subset) | ranks.from_first(functools.partial(self.metric_figures, subset))

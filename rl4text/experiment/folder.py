@@ -234,15 +234,15 @@ def _explaining(path: Path) -> Iterator[None]:
 
 
 def _rows(rollouts: "Rollouts", step: int) -> Iterator[dict[str, Any]]:
-    for completion, score, length in zip(
-        rollouts.completions, rollouts.scores, rollouts.length_B.tolist(), strict=True
-    ):
+    columns = rollouts.completions, rollouts.scores, rollouts.length_B.tolist(), rollouts.rewards_BT
+    for completion, score, length, rewards_T in zip(*columns, strict=True):
         optional = {"meta": completion.sample.meta, "messages": completion.messages, "state": completion.state}
         yield {
             "input": completion.sample.prompt_text,
             "output": completion.text,
             "gts": completion.sample.ground_truth,
             "score": score.value,
+            "return": None if score.value is None else float(f"{rewards_T.double().sum():.7g}"),  # float32's digits.
             "step": step,
             "id": completion.sample.id,
             "error": score.error,

@@ -12,8 +12,9 @@ from rl4text.experiment.plan import Plan
 from rl4text.experiment.signals import Signals
 from rl4text.sb3.trainer import TrainerHook
 from rl4text.training import ranks
+from rl4text.training.batches import Batch
 from rl4text.training.collect import Collector
-from rl4text.training.hooks import Batch, Hook
+from rl4text.training.hooks import Hook
 from rl4text.training.summary import CORE, Metrics
 
 

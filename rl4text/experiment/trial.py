@@ -1,5 +1,6 @@
 """A dry run's episodes, in which a script stands in for the model."""
 
+import contextlib
 import itertools
 from collections.abc import Mapping
 from concurrent.futures import Future
@@ -20,6 +21,7 @@ from rl4text.models.tokenizer import Vocabulary
 from rl4text.sampling.sampler import Request, Sampler, Turn
 from rl4text.support.settings import listed
 from rl4text.training.collect import Collector
+from rl4text.training.rows import as_rollouts
 from rl4text.training.summary import Clock
 from rl4text.types import Sample
 
@@ -39,8 +41,10 @@ class _WithoutWeights(NamedTuple):
 def play(plan: Plan, envs: PooledEnvironments, task: Task) -> Rollouts:
     """The task in each environment, played and scored by the code that training uses."""
     policy = _WithoutWeights(Vocabulary.of(plan.tokenizer), plan.config.sampling)
-    collector = Collector(envs, cast(Policy, policy), _Script(plan.tokenizer, envs))
-    return collector.collect([task], envs.n_envs, collector.params(policy.sampling), Clock())[0]
+    with contextlib.closing(Collector(envs, cast(Policy, policy), _Script(plan.tokenizer, envs))) as collector:
+        round = collector.start([task], envs.n_envs, collector.params(policy.sampling))
+        collector.wait(round, Clock())
+    return as_rollouts(round.episodes, round.group_size)[0]
 
 
 def reference_text(sample: Sample) -> str:
@@ -55,6 +59,13 @@ class _Script(Sampler):
     def __init__(self, tokenizer: Any, envs: PooledEnvironments) -> None:
         self.tokenizer, self.envs = tokenizer, envs
         self._turns: dict[int, int] = {}  # By the room that is left, which shrinks with each.
+
+    @property
+    def is_busy(self) -> bool:
+        return False
+
+    def rest(self) -> None:
+        """It answers at once, and holds nothing."""
 
     def submit(self, request: Request) -> Future[Turn]:
         number, vocabulary = self._turns.setdefault(request.max_tokens, len(self._turns)), request.params.vocabulary

@@ -21,8 +21,9 @@ from rl4text.sb3.policy import TextPolicy
 from rl4text.sb3.vec_env import environments_of
 from rl4text.training import checkpoint, ranks
 from rl4text.training.archive import Place
+from rl4text.training.batches import Batch
 from rl4text.training.collect import Collector
-from rl4text.training.hooks import Batch, Hook
+from rl4text.training.hooks import Hook
 from rl4text.training.loop import Loop
 from rl4text.training.schedule import Position
 from rl4text.training.summary import Metrics

@@ -1,23 +1,29 @@
 """SB3's vector environments: ours, and how a trainer plays turns on any of them."""
 
+import asyncio
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
-from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.turns import Environments, Rules, Task, TurnResult, add_score, replay
+from rl4text.envs.whole_turns import play_turn
 from rl4text.errors import UsageError
+from rl4text.rewards.base import Progress
 from rl4text.rewards.scoring import number
+from rl4text.support.event_loop import on_caller
 from rl4text.types import Completion, Score
 from rl4text.workers.jobs import Failure
 from rl4text.workers.settings import WorkerSettings
+
+T = TypeVar("T")
 
 
 class TextVecEnv(SubprocVecEnv):
@@ -81,7 +87,7 @@ class TextVecEnv(SubprocVecEnv):
         envs = [env for env, info in enumerate(infos) if "completion" in info and "score" not in info]
         completions = [infos[env]["completion"] for env in envs]
         for env, completion, score in zip(
-            envs, completions, self.environments.score(envs, completions, None), strict=True
+            envs, completions, self.environments.score_now(envs, completions, None), strict=True
         ):
             rewards[env] += number(completion, score)
             add_score(infos[env], score)
@@ -126,34 +132,50 @@ class TextVecEnv(SubprocVecEnv):
 class StockEnvironments:
     """Turns on one of SB3's own vector environments. There each `step` scores by itself."""
 
+    plays_unattended = False
+
     def __init__(self, env: VecEnv) -> None:
         self.env, self.n_envs = env, env.num_envs
+        self._threads = ThreadPoolExecutor(self.n_envs)  # Each waits on its own worker's pipe.
 
     def rules(self, eos_ids: Iterable[int], stop: Iterable[str]) -> Rules:
-        return self.env.env_method("_rules", tuple(eos_ids), tuple(stop))[0]
+        return Rules.of_all(self.env.env_method("_rules", tuple(eos_ids), tuple(stop)))
 
-    def start(self, tasks: Sequence[Task], seeds: Sequence[int] = ()) -> list[list[int] | Failure]:
-        return [task.reset(SimpleNamespace(reset=self._method(env, "reset"))) for env, task in enumerate(tasks)]
+    async def start(self, env: int, task: Task, seed: int, now: Progress) -> list[int] | Failure:
+        return await self._call(task.reset, SimpleNamespace(reset=self._method(env, "reset")))
 
-    def play(self, turns: Mapping[int, Sequence[int]]) -> list[TurnResult | Failure]:
-        def play(env: int) -> TurnResult:
-            return replay(self._method(env, "step"), self._method(env, "_completion"), turns[env])
+    async def play(self, env: int, tokens: Sequence[int]) -> TurnResult | Failure:
+        return await self._call(self._play, env, tokens)
 
-        self.env.env_method("set_wrapper_attr", "_raises_failures", False)
-        if isinstance(self.env, SubprocVecEnv):
-            with ThreadPoolExecutor(len(turns)) as threads:  # Each waits on its own worker's pipe.
-                results = list(threads.map(play, turns))
+    async def score(
+        self,
+        envs: Sequence[int],
+        completions: Sequence[Awaitable[Completion | None]],
+        groups: Sequence[Hashable] | None,
+        now: Progress,
+    ) -> list[Score | None]:
+        for completion in completions:
+            if await completion is not None:
+                raise UsageError("A wrapper took `score` out of the last info, where the trainer needs it.")
+        return [None] * len(completions)
+
+    def _play(self, env: int, tokens: Sequence[int]) -> TurnResult:
+        self._method(env, "set_wrapper_attr")("_raises_failures", False)
+        if isinstance(self.env, DummyVecEnv):
+            played = play_turn(self.env.envs[env], tokens)
         else:
-            results = [play(env) for env in turns]
-        self.env.env_method("set_wrapper_attr", "_raises_failures", True)
-        return [*results]
+            played = replay(self._method(env, "step"), self._method(env, "_completion"), tokens)
+        self._method(env, "set_wrapper_attr")("_raises_failures", True)
+        return played
 
-    def score(
-        self, envs: Sequence[int], completions: Sequence[Completion], groups: Sequence[Hashable] | None
-    ) -> list[Score]:
-        if completions:
-            raise UsageError("A wrapper took `score` out of the last info, where the trainer needs it.")
-        return []
+    async def _call(self, function: Callable[..., T], *args: Any) -> T:
+        if not isinstance(self.env, SubprocVecEnv):
+            return await on_caller(function, *args)
+        call = asyncio.wrap_future(self._threads.submit(function, *args))
+        try:
+            return await asyncio.shield(call)
+        finally:  # Once cancelled too, as an answer that is left in a pipe would be taken for the next call's.
+            await asyncio.gather(call, return_exceptions=True)
 
     def _method(self, env: int, name: str) -> Callable[..., Any]:
         """Through `env_method`, since the vector's `step` moves every environment, and resets those that end."""

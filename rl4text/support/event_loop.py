@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
 
@@ -24,15 +24,31 @@ class Caller:
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[list[_Job]] = queue.SimpleQueue()
         self._gathering: list[_Job] = []
+        self._tasks: set[asyncio.Task[Any]] = set()
 
     def spawn(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
         async def as_ours() -> T:
             _caller.set(self)
+            self._tasks.add(task := cast(asyncio.Task[T], asyncio.current_task()))
+            task.add_done_callback(self._tasks.discard)
             return await coroutine
 
         future = asyncio.run_coroutine_threadsafe(as_ours(), _loop(os.getpid()))
-        future.add_done_callback(lambda _: self._jobs.put([]))
+        future.add_done_callback(lambda _: self.wake())
         return future
+
+    def wake(self) -> None:
+        """Makes `serve` return, from any thread."""
+        self._jobs.put([])
+
+    def cancel(self) -> None:
+        """Cancels its coroutines, and waits until they have ended."""
+
+        async def cancel() -> None:
+            if tasks := [task for task in self._tasks if task.cancel()]:
+                await asyncio.wait(tasks)
+
+        asyncio.run_coroutine_threadsafe(cancel(), _loop(os.getpid())).result()
 
     def serve(self, *, wait: bool) -> None:
         """Does the jobs that have come. With `wait`, it first waits for one, or for a coroutine to end."""
@@ -71,6 +87,28 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
 async def on_caller(function: Callable[..., T], *args: Any) -> T:
     """Calls it on the thread that started this coroutine."""
     return await asyncio.wrap_future(_caller.get()._ask(functools.partial(function, *args)))
+
+
+def tell_caller(function: Callable[..., object], *args: Any) -> None:
+    """As `on_caller`, without waiting for it."""
+    _caller.get()._ask(functools.partial(function, *args))
+
+
+def ready(value: T) -> asyncio.Future[T]:
+    """For what takes futures, where the value is already known."""
+    future = asyncio.get_running_loop().create_future()
+    future.set_result(value)
+    return future
+
+
+async def together(*coroutines: Coroutine[Any, Any, T]) -> list[T]:
+    """Their results. The first to raise cancels the rest."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in coroutines]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
 
 
 @functools.cache

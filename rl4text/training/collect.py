@@ -1,100 +1,164 @@
-"""From tasks to rollouts: the sampler writes, and the environments answer and score."""
+"""From tasks to rollouts. Each episode is a coroutine, and the thread that waits for them runs the sampler."""
 
+import asyncio
+import copy
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-import torch
 
 from rl4text.data.images import Pictured
 from rl4text.envs.episode import Episode
 from rl4text.envs.turns import Environments, Task
 from rl4text.errors import UsageError
 from rl4text.models.model import Policy
-from rl4text.models.rollouts import Rollouts, padded, spread
 from rl4text.models.settings import Sampling
+from rl4text.rewards.base import Progress, progress
 from rl4text.sampling.sampler import Sampler, SamplingParams, TopMask
+from rl4text.support import event_loop
+from rl4text.support.event_loop import on_caller, together
 from rl4text.support.seeds import derive_seed
 from rl4text.training.summary import Clock
+from rl4text.types import Completion, Score
 from rl4text.workers.jobs import Failure
 
-Infos = list[dict[str, Any]]
-"""Each episode's last `info`."""
+_Coming = Sequence[asyncio.Future[Completion | None]]
+"""Each episode's completion, once it is over. It is None if it needs no score."""
+
+
+@dataclass(eq=False)
+class Round:
+    """Episodes that were begun together. A group's are neighbours."""
+
+    episodes: list[Episode]
+    group_size: int
+    n_envs: int
+    """Episode `i` is played in environment `i % n_envs`."""
+    now: Progress = field(default_factory=lambda: copy.copy(progress))
+    ended: Future[None] = field(default_factory=Future)
+    arrays: dict[int, Any] = field(default_factory=dict)
+    """By group, what the processor made of the prompt's images."""
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether every episode has had a turn, so that what is left may happen during an update."""
+        return self.ended.done() or all(episode.n_sampled or episode.is_over for episode in reversed(self.episodes))
+
+    def finish(self, scores: Sequence[Score | None]) -> None:
+        for episode, score in zip(self.episodes, scores, strict=True):
+            episode.finish(score)
 
 
 class Collector:
     def __init__(self, envs: Environments, policy: Policy, sampler: Sampler) -> None:
         self.envs, self.policy, self.sampler = envs, policy, sampler
         self.rules = envs.rules(policy.vocabulary.eos_ids, policy.sampling.stop)
+        self._caller = event_loop.Caller()
+        self._rounds: list[Round] = []
+        self._in_use = defaultdict[int, asyncio.Lock](asyncio.Lock)
 
     def params(self, settings: Sampling, mask: TopMask | None = None) -> SamplingParams:
         """With turns that end where the environments end them."""
         vocabulary = replace(self.policy.vocabulary, eos_ids=self.rules.eos_ids, stop=self.rules.stop)
         return SamplingParams(settings, vocabulary, mask)
 
-    def collect(
-        self, tasks: Sequence[Task], group_size: int, params: SamplingParams, clock: Clock
-    ) -> tuple[Rollouts, Infos]:
-        """`group_size` episodes of each task. A task's seed decides its tokens."""
+    def start(self, tasks: Sequence[Task], group_size: int, params: SamplingParams, *, score: bool = True) -> Round:
+        """Begins `group_size` episodes of each task. A task's seed decides its tokens."""
         limit, n_envs = self.rules.max_episode_length, self.envs.n_envs
         episodes = [Episode(task, member, params, limit) for task in tasks for member in range(group_size)]
-        for first in range(0, len(episodes), n_envs):
-            self._play(episodes[first : first + n_envs], clock)
-        for first in range(0, len(episodes), group_size):
-            if len({tuple(episode.prompt) for episode in episodes[first : first + group_size] if episode.prompt}) > 1:
-                raise UsageError("One seed gave a group different prompts. make_sample must draw only from its rng.")
-        with clock("reward"):
-            self._score(episodes, group_size)
-        return _as_rollouts(episodes, group_size), [episode.info for episode in episodes]
+        if self.rules.can_be_copied:  # Single turns come in waves, each of which ends with a batch that is not full.
+            n_envs = max(n_envs, params.settings.max_batch * (1 if self.rules.converses else 4))
+        round = Round(episodes, group_size, n_envs)
+        round.ended = self._caller.spawn(self._play_round(round, score))
+        self._rounds.append(round)
+        return round
 
-    def _play(self, episodes: Sequence[Episode], clock: Clock) -> None:
-        """Each in the environment with its number, and all a turn at a time."""
-        with clock("sample"):
-            self._begin(episodes)
-        while going := [env for env, episode in enumerate(episodes) if not episode.is_over]:
+    def wait(self, round: Round, clock: Clock) -> None:
+        """Samples until the round has ended, and any later one is under way. Then the weights are free to change."""
+
+        def is_waiting() -> bool:
+            if round.ended.done() and round.ended.exception():
+                return False
+            return self.sampler.is_busy or not (round.ended.done() and all(r.is_under_way for r in self._rounds))
+
+        try:
+            while is_waiting():
+                if has_sampled := self.sampler.is_busy:
+                    with clock("sample"):
+                        self.sampler.step()
+                with clock("reward" if all(episode.is_over for episode in round.episodes) else "env"):
+                    self._caller.serve(wait=not has_sampled)
+        finally:
             with clock("sample"):
-                turns = self.sampler.sample([episodes[env].request() for env in going])
-            with clock("reward"):
-                results = self.envs.play({env: turn.tokens for env, turn in zip(going, turns, strict=True)})
-            for env, turn, result in zip(going, turns, results, strict=True):
-                episodes[env].extend(turn, result)
+                self.sampler.rest()
+        self._rounds.remove(round)
+        round.ended.result()
 
-    def _begin(self, episodes: Sequence[Episode]) -> None:
+    def close(self) -> None:
+        """Gives up the episodes that are not over."""
+        self._caller.cancel()
+
+    async def score(self, round: Round, completions: _Coming) -> list[Score | None]:
+        rows, size = range(len(completions)), round.group_size
+        envs, groups = [row % self.envs.n_envs for row in rows], [row // size for row in rows] if size > 1 else None
+        return await self.envs.score(envs, completions, groups, round.now)
+
+    async def _play_round(self, round: Round, is_scored: bool) -> None:
+        async def score() -> None:
+            if is_scored:
+                round.finish(await self.score(round, completions))
+
+        completions = [asyncio.Future[Completion | None]() for _ in round.episodes]
+        play = self._converse if self.rules.converses else self._play_single_turns
+        await together(play(round, completions), score())
+
+    async def _converse(self, round: Round, completions: _Coming) -> None:
+        """Each episode at its own pace, from when its environment is free."""
+
+        async def play(row: int) -> None:
+            async with self._in_use[row % round.n_envs]:
+                await self._begin(round, row)
+                completions[row].set_result(await self._play(round, row))
+
+        await together(*map(play, range(len(completions))))
+
+    async def _play_single_turns(self, round: Round, completions: _Coming) -> None:
+        """The sampler gets a wave's requests at once, so that its batches do not depend on timing."""
+
+        async def play(row: int) -> None:
+            completions[row].set_result(await self._play(round, row))
+
+        rows = range(len(completions))
+        async with self._in_use[0]:
+            for wave in (rows[first : first + round.n_envs] for first in rows[:: round.n_envs]):
+                await together(*map(self._begin, itertools.repeat(round), wave))
+                await together(*map(play, wave))
+
+    async def _begin(self, round: Round, row: int) -> None:
         """Pixels stay out of the workers, and a group's rows have the same ones, to compute once."""
-        bare = [replace(e.task, prompt_ids=e.task.prompt_ids and list(e.task.prompt_ids)) for e in episodes]
-        prompts = self.envs.start(bare, [derive_seed(episode.seed, "environment", 0) for episode in episodes])
-        pictured: dict[int, Pictured] = {}
-        for episode, prompt in zip(episodes, prompts, strict=True):
-            if not isinstance(prompt, Failure) and isinstance(source := episode.task.prompt_ids or prompt, Pictured):
-                prompt = Pictured(prompt, pictured.setdefault(id(episode.task), source).arrays)
-            episode.begin(prompt)
+        episode, group = round.episodes[row], row // round.group_size
+        task, seed = episode.task, derive_seed(episode.seed, "environment", 0)
+        bare = replace(task, prompt_ids=task.prompt_ids and list(task.prompt_ids))
+        prompt = await self.envs.start(row % round.n_envs, bare, seed, round.now)
+        if not isinstance(prompt, Failure):
+            if isinstance(source := task.prompt_ids or prompt, Pictured):
+                prompt = Pictured(prompt, round.arrays.setdefault(group, source.arrays))
+            members = round.episodes[group * round.group_size : (group + 1) * round.group_size]
+            if (shared := next((other.prompt for other in members if other.prompt), prompt)) != prompt:
+                raise UsageError("One seed gave a group different prompts. make_sample must draw only from its rng.")
+            prompt = shared
+        episode.begin(prompt)
 
-    def _score(self, episodes: Sequence[Episode], group_size: int) -> None:
-        rows = [row for row, episode in enumerate(episodes) if episode.needs_score]
-        envs, completions = [row % self.envs.n_envs for row in rows], [episodes[row].info["completion"] for row in rows]
-        groups = [row // group_size for row in rows] if group_size > 1 else None
-        scores = dict(zip(rows, self.envs.score(envs, completions, groups), strict=True))
-        for row, episode in enumerate(episodes):
-            episode.finish(scores.get(row))
-
-
-def _as_rollouts(episodes: Sequence[Episode], group_size: int) -> Rollouts:
-    trained_BT = padded([episode.trained for episode in episodes], torch.bool)
-    turns = [turn.columns for episode in episodes for turn in episode.turns]
-    names = turns[0] if turns else ()
-    columns_BT = {name: spread(torch.cat([turn[name] for turn in turns]), trained_BT) for name in names}
-    return Rollouts(
-        completions=[episode.info["completion"] for episode in episodes],
-        scores=[episode.info["score"] for episode in episodes],
-        prompt_ids=[episode.prompt for episode in episodes],
-        group_B=torch.arange(len(episodes)) // group_size,
-        token_ids_BT=padded([episode.tokens for episode in episodes], torch.long),
-        trained_BT=trained_BT,
-        rewards_BT=spread(torch.tensor([reward for episode in episodes for reward in episode.rewards]), trained_BT),
-        logp_BT=columns_BT.get("logp", torch.zeros(trained_BT.shape)),
-        sampler_logp_BT=columns_BT.get("logp"),
-        entropy_BT=columns_BT.get("entropy"),
-        values_BT=columns_BT.get("values"),
-        allowed_BTW=columns_BT.get("allowed"),
-        version_B=torch.tensor([episode.turns[0].version if episode.turns else 0 for episode in episodes]),
-    )
+    async def _play(self, round: Round, row: int) -> Completion | None:
+        """Its turns. Returns the completion, if that has still to be scored."""
+        episode, converses = round.episodes[row], self.rules.converses
+        while not episode.is_over:
+            answer = await on_caller(self.sampler.submit, episode.request(continues=converses))
+            turn = await asyncio.wrap_future(answer)
+            episode.n_sampled += 1
+            self._caller.wake()
+            episode.extend(turn, await self.envs.play(row % round.n_envs, turn.tokens))
+        event_loop.tell_caller(self.sampler.release, episode)
+        return episode.info["completion"] if episode.needs_score else None

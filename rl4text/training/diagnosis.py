@@ -8,24 +8,25 @@ from typing import TYPE_CHECKING
 
 from rl4text.algorithms.base import Algorithm
 from rl4text.errors import printable
-from rl4text.types import Completion, Message
+from rl4text.types import Completion
 
 if TYPE_CHECKING:
     from rl4text.models.rollouts import Rollouts
-    from rl4text.training.hooks import Batch
+
+TOOL_ERROR = "Error: "
+"""How the result of a call that failed begins."""
 
 CUT_OFF = "Every completion was cut off at the limit, so env.max_episode_length may be too short for an answer"
 NO_CAUSE_FOUND = "The task may be too hard or too easy, or sampling.temperature too low"
 
 
-def why_nothing_was_learned(algorithm: Algorithm, batch: Batch, trained: Rollouts) -> str | None:
+def why_nothing_was_learned(algorithm: Algorithm, sampled: Rollouts, kept: Rollouts, trained: Rollouts) -> str | None:
     """None if the reward taught something. `trained` are the rows of the update, with their advantages."""
-    sampled = batch.sampled
     if not algorithm.is_sampled:
         return None
     if not sampled.scored_B.any():
         return "no completion got a score"
-    if len(batch.kept) and not len(trained):
+    if len(kept) and not len(trained):
         return "every completion was cut off, and mask_unfinished leaves those out. Raise max_episode_length"
     has_advantage = trained.advantages_BT is not None and trained.advantages_BT.any()
     if algorithm.rows_per_prompt > 1 and not has_advantage:
@@ -41,10 +42,9 @@ def why_nothing_was_learned(algorithm: Algorithm, batch: Batch, trained: Rollout
 
 def likely_cause(completions: Sequence[Completion], group_size: int) -> str:
     """Of an iteration's rewards being all the same. A group's completions are neighbours."""
-    messages = (message for completion in completions for message in _after_prompt(completion))
-    results = Counter(str(message.get("content")) for message in messages if message.get("role") == "tool")
-    if results and all(result.startswith("Error: ") for result in results):
-        commonest = results.most_common(1)[0][0].removeprefix("Error: ")
+    results = Counter(result for completion in completions for result in said_by("tool", completion))
+    if results and all(result.startswith(TOOL_ERROR) for result in results):
+        commonest = results.most_common(1)[0][0].removeprefix(TOOL_ERROR)
         return f"All {results.total()} tool calls failed, most often with: {printable(commonest[:300]).rstrip('.')}"
     if not any(completion.finished for completion in completions):
         return CUT_OFF
@@ -56,6 +56,8 @@ def likely_cause(completions: Sequence[Completion], group_size: int) -> str:
     return NO_CAUSE_FOUND
 
 
-def _after_prompt(completion: Completion) -> Sequence[Message]:
+def said_by(role: str, completion: Completion) -> list[str]:
+    """The contents of its messages after the prompt."""
     prompt = completion.sample.prompt
-    return completion.messages[1 if isinstance(prompt, str) else len(prompt) :]
+    messages = completion.messages[1 if isinstance(prompt, str) else len(prompt) :]
+    return [str(message.get("content")) for message in messages if message.get("role") == role]

@@ -4,8 +4,7 @@ Every rank holds the whole iteration, and so computes the same filter, advantage
 costly work is shared out: the episodes, and each pass through a model. In one process a share is the whole.
 """
 
-import copy
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,29 +15,37 @@ from rl4text.envs.turns import Task
 from rl4text.models.rollouts import Rollouts
 from rl4text.rewards.scoring import Scorer
 from rl4text.sampling.sampler import SamplingParams
-from rl4text.training.collect import Collector, Infos
+from rl4text.support import event_loop
+from rl4text.training.collect import Collector, Round
 from rl4text.training.ranks import add_up, from_first, gather, have_joined, place
+from rl4text.training.rows import Infos, as_rollouts
 from rl4text.training.summary import Clock
-from rl4text.types import Completion, Score
+from rl4text.types import Score
+
+Finish = Callable[[Clock], tuple[Rollouts, Infos]]
+"""Waits for episodes that have begun, and returns them."""
 
 
-def collect(
-    collector: Collector, tasks: Sequence[Task], group_size: int, params: SamplingParams, clock: Clock
-) -> tuple[Rollouts, Infos]:
-    """What `collector.collect` returns. Each rank plays its share of the tasks, whose seeds decide their tokens."""
-    if not have_joined():
-        return collector.collect(tasks, group_size, params, clock)
-    if together := _reward_sees_past_groups(collector.envs, group_size):
-        collector = copy.copy(collector)
-        collector.envs = _ScoringTogether(collector.envs)
-    share, own, infos = place().share(len(tasks)), None, Infos()
-    if share:
-        own, infos = collector.collect(tasks[share.start : share.stop], group_size, params, clock)
-        own = replace(own, group_B=own.group_B + share.start)
-    elif together:
-        collector.envs.score([], [], None)
-    with clock("wait"):
-        return _of_all_ranks(own, infos, slice(share.start * group_size, share.stop * group_size))
+def begin(collector: Collector, tasks: Sequence[Task], group_size: int, params: SamplingParams) -> Finish:
+    """Each rank plays its share of the tasks, whose seeds decide their tokens."""
+    share = place().share(len(tasks)) if have_joined() else range(len(tasks))
+    together = have_joined() and _reward_sees_past_groups(collector.envs, group_size)
+    round = collector.start(tasks[share.start : share.stop], group_size, params, score=not together)
+
+    def finish(clock: Clock) -> tuple[Rollouts, Infos]:
+        collector.wait(round, clock)
+        if together:
+            with clock("reward"):
+                _score_on_first_rank(collector, round)
+        with clock("env"):
+            own, infos = as_rollouts(round.episodes, group_size)
+        if not have_joined():
+            return own, infos
+        with clock("wait"):
+            rows = slice(share.start * group_size, share.stop * group_size)
+            return _of_all_ranks(replace(own, group_B=own.group_B + share.start) if share else None, infos, rows)
+
+    return finish
 
 
 def own_share(rollouts: Rollouts) -> Rollouts:
@@ -51,7 +58,7 @@ def column(rollouts: Rollouts, compute: Callable[[Rollouts], Tensor]) -> Tensor:
     own_BT = compute(own_share(rollouts))
     if not have_joined():
         return own_BT
-    column_BT = own_BT.new_zeros(rollouts.trained_BT.shape)
+    column_BT = own_BT.new_zeros(*rollouts.trained_BT.shape, *own_BT.shape[2:])
     column_BT[_is_own(rollouts), : own_BT.shape[1]] = own_BT
     add_up([column_BT])
     return column_BT
@@ -102,22 +109,13 @@ def _reward_sees_past_groups(envs: Any, group_size: int) -> bool:
     return "iteration" in found or ("group" in found and group_size == 1)
 
 
-class _ScoringTogether:
-    """Environments that have the first rank's workers score the completions of all ranks."""
+def _score_on_first_rank(collector: Collector, round: Round) -> None:
+    own = [episode.info["completion"] if episode.needs_score else None for episode in round.episodes]
+    parts = gather(own)
+    everyones = [completion for part in parts for completion in part]
 
-    def __init__(self, envs: Any) -> None:
-        self._envs = envs
+    async def score() -> list[Score | None]:
+        return await collector.score(round, [event_loop.ready(completion) for completion in everyones])
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._envs, name)
-
-    def score(
-        self, envs: Sequence[int], completions: Sequence[Completion], groups: Sequence[Hashable] | None
-    ) -> list[Score]:
-        rank = place().rank
-        keys = [(rank, group) for group in groups or ()]
-        parts = gather((envs, completions, keys))
-        all_envs, all_completions, all_keys = ([item for part in parts for item in part[n]] for n in range(3))
-        scores = from_first(lambda: self._envs.score(all_envs, all_completions, all_keys or None))
-        before = sum(len(part[0]) for part in parts[:rank])
-        return scores[before : before + len(envs)]
+    scores = from_first(lambda: event_loop.run(score()))
+    round.finish(scores[sum(map(len, parts[: place().rank])) :][: len(own)])

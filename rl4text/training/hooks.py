@@ -1,22 +1,9 @@
 """How evaluation, dumps, checkpoints, signals and SB3's callbacks hang on the loop."""
 
-from dataclasses import dataclass, field
-
-from rl4text.models.rollouts import Rollouts
-from rl4text.training.collect import Collector, Infos
+from rl4text.training.batches import Batch
+from rl4text.training.collect import Collector
 from rl4text.training.schedule import Position
-from rl4text.training.summary import Clock, Metrics
-
-
-@dataclass
-class Batch:
-    """What an iteration sampled."""
-
-    sampled: Rollouts
-    kept: Rollouts
-    """The rows to learn from."""
-    infos: Infos
-    clock: Clock = field(default_factory=Clock)
+from rl4text.training.summary import Metrics
 
 
 class Hook:

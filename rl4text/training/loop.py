@@ -5,29 +5,28 @@ import functools
 import json
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from rl4text.algorithms.base import Algorithm
 from rl4text.envs.turns import Environments
-from rl4text.errors import UsageError
 from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts
-from rl4text.rewards.progress import at_step
 from rl4text.sampling.builtin import BuiltinSampler
 from rl4text.sampling.sampler import Sampler
 from rl4text.support.seeds import derive_seed, seeded
 from rl4text.support.storage import json_line
-from rl4text.training import distributed, ranks, summary
+from rl4text.training import ranks, summary
+from rl4text.training.batches import Batch, Batches
 from rl4text.training.collect import Collector
 from rl4text.training.diagnosis import why_nothing_was_learned
 from rl4text.training.failures import FailureWatch
-from rl4text.training.hooks import Batch, Hook
+from rl4text.training.hooks import Hook
 from rl4text.training.passes import Passes
 from rl4text.training.schedule import Position, learning_rate_factor
-from rl4text.training.summary import Clock, Metrics
+from rl4text.training.summary import Metrics
 from rl4text.training.tasks import Tasks
 from rl4text.training.update import Update
 
@@ -66,44 +65,28 @@ class Loop:
 
     def run(self, envs: Environments, positions: Iterable[Position], hooks: Sequence[Hook]) -> None:
         """An iteration for each position."""
-        collector = Collector(envs, self.policy, self.sampler)
-        with _started(hooks, collector):
+        batches = self.batches(envs)
+        with _started(hooks, batches.collector), contextlib.closing(batches.collector):
             for position in positions:
                 for hook in hooks:
                     hook.before_sampling(position)
-                batch = self.sample(collector, position)
+                batch = batches.next(self.state.iterations, position)
                 for hook in hooks:
                     hook.after_sampling(batch)
                 self.failures.check(batch.sampled)
                 if not all(ranks.gather(all(hook.before_update(batch) for hook in hooks))):
                     break
                 metrics = self.learn(batch, position, hooks)
+                self.sampler.set_weights(self.state.iterations)
                 for hook in hooks:
                     hook.after_iteration(metrics)
 
-    def sample(self, collector: Collector, position: Position) -> Batch:
-        """Plays and scores an iteration's episodes. Groups that the tasks do not keep are replaced, for some rounds."""
-        algorithm, step, size = self.algorithm, self.state.iterations, self.algorithm.rows_per_prompt
+    def batches(self, envs: Environments) -> Batches:
+        """Those that follow the last whole iteration."""
         self.tasks.restore(self.state.tasks)
-        if not algorithm.is_sampled:
-            return self._stored_batch()
-        self.sampler.set_weights(step)
-        params = collector.params(self.policy.sampling, algorithm.sampling_mask(self.passes))
-        sampled, kept, infos, clock = [], [], [], Clock()
-        groups = range(self.n_episodes // size)
-        for _ in range(algorithm.group_filter[1]):
-            tasks = [self.tasks.next() for _ in groups]
-            with at_step(step, step - position.done + position.total, len(self.tasks.samples) / len(groups)):
-                rollouts, new_infos = distributed.collect(collector, tasks, size, params, clock)
-            rollouts = replace(rollouts, group_B=rollouts.group_B + groups.start)
-            kept_B = self.tasks.observe(rollouts)
-            sampled.append(rollouts)
-            kept.append(rollouts.select(kept_B & rollouts.scored_B))
-            infos += new_infos
-            groups = range(groups.stop, groups.stop + int((~kept_B).sum()) // size)
-            if not groups or not rollouts.scored_B.any():
-                break
-        return Batch(Rollouts.concat(sampled), Rollouts.concat(kept), infos, clock)
+        self.sampler.set_weights(self.state.iterations)
+        collector = Collector(envs, self.policy, self.sampler)
+        return Batches(collector, self.tasks, self.algorithm, self.passes, self.n_episodes)
 
     def learn(self, batch: Batch, position: Position, hooks: Sequence[Hook] = ()) -> Metrics:
         """Computes advantages, updates the policy, and returns the iteration's metrics."""
@@ -130,23 +113,30 @@ class Loop:
         """Of the policy and of the frozen models."""
         return torch.nn.ModuleList([self.policy, *self.passes.frozen.values()]).parameters()
 
-    def _stored_batch(self) -> Batch:
-        if not self.tasks.samples:
-            raise UsageError(f"{self.algorithm.display_name} learns from data.train. Run it through rl4text.train.")
-        rollouts = self.algorithm.stored_rollouts([self.tasks.next() for _ in range(self.n_episodes)], self.policy)
-        return Batch(rollouts, rollouts, [{} for _ in range(len(rollouts))])
-
     def _annotate(self, algorithm: Algorithm, batch: Batch) -> tuple[Rollouts, Metrics]:
         """The rows to train on, with their advantages, and the metrics that are known before the update."""
-        rollouts = algorithm.rows_to_train(algorithm.annotate(batch.kept, self.passes) if batch.kept else batch.kept)
+        is_redone = bool(batch.kept) and self._distrusts_sampler(algorithm, batch)
+        kept = self.passes.with_own_columns(batch.kept) if is_redone else batch.kept
+        rollouts = algorithm.rows_to_train(algorithm.annotate(kept, self.passes) if kept else kept)
         step = self.state.iterations + 1
-        if why := why_nothing_was_learned(algorithm, batch, rollouts):
+        if why := why_nothing_was_learned(algorithm, batch.sampled, kept, rollouts):
             logger.warning("Iteration %d learned nothing from the reward: %s.", step, why)
         metrics: Metrics = {**dict.fromkeys(summary.CORE), "step": step}
         metrics |= summary.describe(batch.sampled, grouped=algorithm.rows_per_prompt > 1)
+        if algorithm.is_sampled:
+            metrics |= summary.describe_episodes(batch.sampled, self.state.iterations)
+        if is_redone or (batch.depends_on_timing and not kept):
+            metrics["entropy"] = summary.token_mean(kept.entropy_BT, kept)
         if self.tasks.filter_metric:
             metrics["filter/kept"] = len(batch.kept.group_B.unique()) / len(batch.sampled.group_B.unique())
         return rollouts, metrics | summary.pooled_means(algorithm.take_logged())
+
+    def _distrusts_sampler(self, algorithm: Algorithm, batch: Batch) -> bool:
+        """Whether the sampler's log-probabilities, entropy and values must be computed again before the update."""
+        if algorithm.iterations_ahead:  # They are older weights'. A single step finds the old ones in its own pass.
+            is_single = algorithm.n_epochs == 1 and algorithm.rows_in_minibatch(self.n_episodes) >= len(batch.kept)
+            return not is_single or algorithm.has_critic or bool(self.passes.frozen)
+        return batch.depends_on_timing and self.policy.lm.device.type == "cpu" and self.policy.lm.precise
 
     def _before_step(self, hooks: Sequence[Hook]) -> None:
         for hook in hooks:
@@ -158,7 +148,7 @@ class Loop:
         metrics = {**metrics, **update.statistics(), **batch.clock.metrics()}
         adapted = self.state.adapted | update.algorithm.adapt(metrics, self.passes)
         own = json.loads(json_line(update.algorithm.state))  # As a checkpoint gives it back.
-        self.state = State(self.state.seed, self.tasks.state(), self.state.iterations + 1, adapted, own)
+        self.state = State(self.state.seed, batch.tasks, self.state.iterations + 1, adapted, own)
         self.is_whole = True
         for hook in hooks:
             hook.after_update(metrics)

@@ -1,6 +1,7 @@
 """Rollouts through the models: shared out over the ranks, in micro-batches that fit in memory."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -31,6 +32,16 @@ class Passes:
     def values(self, rollouts: Rollouts) -> Tensor:
         return self._column(self.policy, rollouts, lambda part: self.policy(part, logp=False, values=True).values_BT)
 
+    def with_own_columns(self, rollouts: Rollouts) -> Rollouts:
+        """With the policy's log-probabilities, entropy and values in place of the sampler's, from one pass."""
+        policy, with_values = self.policy, rollouts.values_BT is not None
+
+        def compute(part: Rollouts) -> Tensor:
+            return torch.stack(policy(part, policy.sampling.training_temperature, entropy=True, values=with_values), 2)
+
+        logp_BT, entropy_BT, values_BT = self._column(policy, rollouts, compute, [3]).unbind(2)
+        return replace(rollouts, logp_BT=logp_BT, entropy_BT=entropy_BT, values_BT=values_BT if with_values else None)
+
     def map(
         self,
         model: Model,
@@ -46,9 +57,13 @@ class Passes:
         return self._limit.map(on_device, micro_batches(rollouts, self.micro_batch_size, model.lm), undo)
 
     @torch.no_grad()
-    def _column(self, model: Model, rollouts: Rollouts, compute: Callable[[Rollouts], Tensor]) -> Tensor:
+    def _column(
+        self, model: Model, rollouts: Rollouts, compute: Callable[[Rollouts], Tensor], more: Sequence[int] = ()
+    ) -> Tensor:
+        """BT, and `more` dimensions."""
+
         def of_share(own: Rollouts) -> Tensor:
-            column_BT = torch.zeros(own.trained_BT.shape)
+            column_BT = torch.zeros(*own.trained_BT.shape, *more)
             for rows, part_BT in self.map(model, own, lambda part: compute(part).cpu()):
                 column_BT[rows, : part_BT.shape[1]] = part_BT
             return column_BT

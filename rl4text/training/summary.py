@@ -7,17 +7,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rl4text.algorithms import advantages
 from rl4text.models.rollouts import Rollouts
 from rl4text.rewards.base import fits_float32
+from rl4text.training.diagnosis import TOOL_ERROR, said_by
 from rl4text.types import Score
 
 CORE = (
     *("step", "reward/mean", "reward/std", "reward/group_std", "reward/flat_groups", "reward/failed"),
     *("kl", "entropy", "loss", "value_loss", "clip_fraction", "grad_norm", "learning_rate"),
-    *("length/mean", "length/unfinished", "time/iteration", "time/sample", "time/reward", "time/update"),
+    *("length/mean", "length/unfinished", "time/iteration", "time/sample", "time/env", "time/reward", "time/update"),
+    *("turns/mean", "tools/calls", "tools/errors", "sampler/staleness"),
 )
 
 Metrics = dict[str, float | None]
@@ -40,8 +43,8 @@ class Clock(Counter[str]):
 
 def describe(rollouts: Rollouts, *, grouped: bool) -> Metrics:
     """Of all that was sampled, before any filter."""
-    scored = rollouts.select(rollouts.scored_B)
-    rewards_B = scored.rewards_BT.double().sum(1)
+    scored_B = rollouts.scored_B
+    rewards_B, group_B = returns(rollouts)[scored_B], rollouts.group_B[scored_B]
     rewards = rewards_B.tolist()
     metrics: Metrics = {
         "reward/mean": mean(rewards),
@@ -53,9 +56,27 @@ def describe(rollouts: Rollouts, *, grouped: bool) -> Metrics:
         "length/unfinished": mean(not completion.finished for completion in rollouts.completions),
     }
     if grouped:
-        stds = dict(zip(scored.group_B.tolist(), advantages.group_std(rewards_B, scored.group_B).tolist(), strict=True))
+        stds = dict(zip(group_B.tolist(), advantages.group_std(rewards_B, group_B).tolist(), strict=True))
         metrics |= {"reward/group_std": mean(stds.values()), "reward/flat_groups": mean(s == 0 for s in stds.values())}
     return metrics
+
+
+def describe_episodes(rollouts: Rollouts, step: int) -> Metrics:
+    """Means over the episodes, which are trained on after `step` iterations."""
+    turns = [max(1, len(said_by("assistant", completion))) for completion in rollouts.completions]
+    results = [said_by("tool", completion) for completion in rollouts.completions]
+    versions = [] if rollouts.version_B is None else rollouts.version_B[rollouts.trained_BT.any(1)].tolist()
+    return {
+        "turns/mean": mean(turns),
+        "tools/calls": mean(map(len, results)),
+        "tools/errors": mean(sum(result.startswith(TOOL_ERROR) for result in each) for each in results),
+        "sampler/staleness": mean(step - version for version in versions),
+    }
+
+
+def returns(rollouts: Rollouts) -> Tensor:
+    """B: each row's score plus what the environment paid. Rows are added up a few at a time, to save memory."""
+    return torch.cat([part_BT.double().sum(1) for part_BT in rollouts.rewards_BT.split(256)])
 
 
 def mean(values: Iterable[float]) -> float | None:

@@ -22,6 +22,8 @@ from rl4text import Reply, Sample, TextGenEnv, TextVecEnv, UsageError
 from rl4text.data.chats.calls import ToolCall, parse_tags
 from rl4text.envs.tools import Toolbox
 from rl4text.envs.turns import Task
+from rl4text.rewards.base import progress
+from rl4text.support.event_loop import run
 from tests import tiny
 from tests.envs.talk import CHAT, add, call, make, play
 
@@ -201,11 +203,11 @@ def test_an_episode_that_outlives_its_worker_keeps_the_answers_that_the_model_sa
     turns = [tokenizer.encode(f"{turn}<|im_end|>") for turn in (call("whoami"), "Hm", "Done")]
     env_fn = functools.partial(make, Counting, tools=[whoami], max_turns=3)
     with contextlib.closing(TextVecEnv([env_fn], n_workers=1)) as env:
-        env.environments.start([Task(0, Sample(CHAT))])
-        *_, [before] = (env.environments.play({0: turn}) for turn in turns[:2])
+        run(env.environments.start(0, Task(0, Sample(CHAT)), 0, progress))
+        *_, before = (run(env.environments.play(0, turn)) for turn in turns[:2])
         os.kill(first := env.environments.pool._workers[0]._process.pid, signal.SIGKILL)
-        [after] = env.environments.play({0: turns[2]})
-    assert after.ids == before.ids + turns[2]
+        after = run(env.environments.play(0, turns[2]))
+    assert after.ids.tolist() == before.ids.tolist() + turns[2]
     said = [message["content"] for message in after.info["completion"].messages]
     assert said[2:5] == [f"tool of {first}", "Hm", f"reply of {first}"] and said[6] != said[4]
 

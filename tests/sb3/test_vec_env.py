@@ -16,7 +16,9 @@ from rl4text import RewardError, Sample, Score, TextGenEnv, TextVecEnv, UsageErr
 from rl4text.envs.turns import Task
 from rl4text.models.tokenizer import Vocabulary
 from rl4text.rewards import LazyReward, Reward
+from rl4text.rewards.base import progress
 from rl4text.sb3.vec_env import environments_of
+from rl4text.support.event_loop import run, together
 from tests import tiny
 from tests.rewards import unruly
 from tests.tiny import BAD, EOS, GOOD
@@ -51,8 +53,16 @@ def light_env(reward):
 
 
 def play_turns(envs, turns):
-    envs.start([Task(0, Sample("a"), tiny.ids("a"))] * len(turns))
-    return envs.play(dict(enumerate(turns)))
+    start(envs, len(turns))
+    return play(envs, turns)
+
+
+def start(envs, count):
+    run(together(*(envs.start(env, Task(0, Sample("a"), tiny.ids("a")), 0, progress) for env in range(count))))
+
+
+def play(envs, turns):
+    return run(together(*(envs.play(env, turn) for env, turn in enumerate(turns))))
 
 
 @pytest.mark.parametrize("vec_class", [DummyVecEnv, functools.partial(TextVecEnv, n_workers=0)])
@@ -131,7 +141,7 @@ def test_environments_of_a_worker_share_one_model_and_one_batch(tmp_path):
 
     with contextlib.closing(TextVecEnv([light_env(LazyReward(Counting))] * 4, n_workers=1)) as env:
         completions = [played.info["completion"] for played in play_turns(env.environments, TURNS)]
-        assert [score.value for score in env.environments.score(range(4), completions, None)] == [4] * 4
+        assert [score.value for score in env.environments.score_now(range(4), completions, None)] == [4] * 4
     (builder,) = (tmp_path / "builds").read_text().split()
     assert int(builder) != os.getpid()
 
@@ -139,7 +149,7 @@ def test_environments_of_a_worker_share_one_model_and_one_batch(tmp_path):
 def test_each_environment_keeps_its_own_reward():
     with contextlib.closing(TextVecEnv([light_env(lambda completion, n=n: n) for n in (1, 2, 1)], n_workers=2)) as env:
         completions = [played.info["completion"] for played in play_turns(env.environments, TURNS[:3])]
-        assert [score.value for score in env.environments.score(range(3), completions, None)] == [1, 2, 1]
+        assert [score.value for score in env.environments.score_now(range(3), completions, None)] == [1, 2, 1]
 
 
 def test_a_reward_built_in_the_worker_need_not_pickle():
@@ -148,16 +158,16 @@ def test_a_reward_built_in_the_worker_need_not_pickle():
         return light(reward_function=lambda completion: 3 + lock.locked())
 
     with contextlib.closing(TextVecEnv([make], n_workers=1)) as env:
-        assert play_turns(env.environments, [[EOS]])[0].rewards == [3]
+        assert play_turns(env.environments, [[EOS]])[0].rewards.tolist() == [3]
 
 
 def test_an_episode_outlives_its_worker():
     with contextlib.closing(TextVecEnv([light_env(lambda completion: 1)] * 2, n_workers=1)) as env:
         envs = env.environments
         envs.rules([BAD], [])
-        envs.start([Task(0, Sample("a"), tiny.ids("a"))] * 2)
+        start(envs, 2)
         os.kill(envs.pool._workers[0]._process.pid, signal.SIGKILL)
-        played = envs.play({0: [GOOD, BAD], 1: [EOS]})
+        played = play(envs, [[GOOD, BAD], [EOS]])
     assert [result.info["output"] for result in played] == [" good", ""]
 
 

@@ -1,0 +1,87 @@
+"""Each iteration's batch. With `max_staleness`, its episodes begin some iterations before it is trained on."""
+
+from collections import deque
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from rl4text.algorithms.base import Algorithm
+from rl4text.errors import UsageError
+from rl4text.models.rollouts import Rollouts
+from rl4text.rewards.progress import at_step
+from rl4text.training import distributed
+from rl4text.training.collect import Collector
+from rl4text.training.passes import Passes
+from rl4text.training.rows import Infos
+from rl4text.training.schedule import Position
+from rl4text.training.summary import Clock
+from rl4text.training.tasks import Tasks
+
+
+@dataclass
+class Batch:
+    """What an iteration sampled."""
+
+    sampled: Rollouts
+    kept: Rollouts
+    """The rows to learn from."""
+    infos: Infos
+    tasks: dict[str, Any]
+    """The state of `Tasks` after this batch's last."""
+    clock: Clock = field(default_factory=Clock)
+    depends_on_timing: bool = False
+    """Whether timing decided which rows were sampled together, and so how the sampler's columns were rounded."""
+
+
+class Batches:
+    def __init__(self, collector: Collector, tasks: Tasks, algorithm: Algorithm, passes: Passes, size: int) -> None:
+        self.collector, self.tasks, self.algorithm, self.passes, self.size = collector, tasks, algorithm, passes, size
+        self._n_groups = size // algorithm.rows_per_prompt
+        self._begun: deque[tuple[distributed.Finish, dict[str, Any]]] = deque()
+        if algorithm.iterations_ahead and not collector.envs.plays_unattended:
+            raise UsageError("max_staleness needs vec_env_cls=rl4text.TextVecEnv, whose episodes go on by themselves.")
+
+    def next(self, step: int, position: Position) -> Batch:
+        """Plays and scores the iteration that follows `step`. It changes nothing that a checkpoint holds."""
+        if not self.algorithm.is_sampled:
+            return self._stored()
+        ahead = max(0, min(self.algorithm.iterations_ahead, position.total - position.done - 1))
+        while len(self._begun) <= ahead:
+            with self._at(step, position, len(self._begun)):
+                self._begun.append(self._begin(self._n_groups))
+        with self._at(step, position):
+            return self._finish(*self._begun.popleft())
+
+    def _begin(self, n_groups: int) -> tuple[distributed.Finish, dict[str, Any]]:
+        tasks, algorithm = [self.tasks.next() for _ in range(n_groups)], self.algorithm
+        params = self.collector.params(self.passes.policy.sampling, algorithm.sampling_mask(self.passes))
+        return distributed.begin(self.collector, tasks, algorithm.rows_per_prompt, params), self.tasks.state()
+
+    def _finish(self, finish: distributed.Finish, state: dict[str, Any]) -> Batch:
+        """Groups that the tasks do not keep are replaced, for some rounds."""
+        size, n_rounds = self.algorithm.rows_per_prompt, self.algorithm.group_filter[1]
+        sampled, kept, infos, clock = list[Rollouts](), [], [], Clock()
+        while True:
+            rollouts, new_infos = finish(clock)
+            rollouts = replace(rollouts, group_B=rollouts.group_B + len(infos) // size)
+            kept_B = self.tasks.observe(rollouts)
+            sampled.append(rollouts)
+            kept.append(rollouts.select(kept_B & rollouts.scored_B))
+            infos += new_infos
+            if kept_B.all() or not rollouts.scored_B.any() or len(sampled) == n_rounds:
+                break
+            finish, state = self._begin(int((~kept_B).sum()) // size)
+        state = state if self._begun else self.tasks.state()
+        return Batch(
+            Rollouts.concat(sampled), Rollouts.concat(kept), infos, state, clock, self.collector.rules.converses
+        )
+
+    def _stored(self) -> Batch:
+        if not self.tasks.samples:
+            raise UsageError(f"{self.algorithm.display_name} learns from data.train. Run it through rl4text.train.")
+        rollouts = self.algorithm.stored_rollouts([self.tasks.next() for _ in range(self.size)], self.passes.policy)
+        return Batch(rollouts, rollouts, [{} for _ in range(len(rollouts))], self.tasks.state())
+
+    def _at(self, step: int, position: Position, ahead: int = 0) -> AbstractContextManager[None]:
+        """Rewards see the step at which their batch is trained on."""
+        return at_step(step + ahead, step - position.done + position.total, len(self.tasks.samples) / self._n_groups)
