@@ -72,6 +72,7 @@ class PolicyGradient(Algorithm):
         return {"reference": policy.frozen_copy()} if self.kl_coef > 0 else {}
 
     def annotate(self, rollouts: Rollouts, models: Models) -> Rollouts:
+        rollouts = replace(rollouts, rewards_BT=rollouts.rewards_BT.clone())  # An own advantage may write to it.
         if reference := models.frozen.get("reference"):
             rollouts = replace(rollouts, ref_logp_BT=models.logprobs(reference, rollouts))
             self._log("kl", (rollouts.logp_BT - rollouts.ref_logp_BT)[rollouts.trained_BT])  # type: ignore[operator]

@@ -1,12 +1,35 @@
 """Which rows go through a model together."""
 
+import functools
+import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from rl4text.models.lm import LanguageModel
 from rl4text.models.rollouts import Rollouts
 
 TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 4096}
 """In a micro-batch, with any padding, unless `micro_batch_size` says how many rows."""
+
+
+class _Lengths(NamedTuple):
+    n: int = 0
+    total: int = 0
+    longest: int = 0
+
+    def plus(self, length: int) -> "_Lengths":
+        return _Lengths(self.n + 1, self.total + length, max(self.longest, length))
+
+    def cost(self, packed: bool) -> int:
+        return self.total if packed else self.n * self.longest
+
+
+class _Load(NamedTuple):
+    """What a micro-batch computes so far, and its last row's group."""
+
+    group: int | None = None
+    prompts: _Lengths = _Lengths()
+    completions: _Lengths = _Lengths()
 
 
 def micro_batches(rollouts: Rollouts, size: int | None, model: LanguageModel) -> Iterator[list[int]]:
@@ -16,24 +39,28 @@ def micro_batches(rollouts: Rollouts, size: int | None, model: LanguageModel) ->
     order = sorted(range(len(rollouts)), key=lambda row: (-longest[groups[row]], groups[row], -lengths[row]))
     budget = TOKENS_AT_ONCE.get(model.device.type, TOKENS_AT_ONCE["cpu"])
     shares, packed = model.shares(prompts), model.is_packed(prompts)
+    if size is not None:
+        yield from (order[start : start + size] for start in range(0, len(order), size))
+        return
 
-    def cost(sizes: list[int]) -> int:
-        return sum(sizes) if packed else max(sizes) * len(sizes)
+    def with_row(load: _Load, row: int) -> _Load:
+        is_computed = not shares or groups[row] != load.group
+        prompt = load.prompts.plus(len(prompts[row])) if is_computed else load.prompts
+        return _Load(groups[row], prompt, load.completions.plus(lengths[row]))
 
-    def fits(rows: list[int]) -> bool:
-        if size is not None:
-            return len(rows) <= size
-        computed = list({groups[row] if shares else row: len(prompts[row]) for row in rows}.values())
+    def fits(load: _Load) -> bool:
         # One long prompt is not a reason to compute it again for each of its completions.
-        return cost([lengths[row] for row in rows]) + (cost(computed) if len(computed) > 1 else 0) <= budget
+        return load.completions.cost(packed) + (load.prompts.cost(packed) if load.prompts.n > 1 else 0) <= budget
 
     batch: list[int] = []
-    for place, row in enumerate(order):
-        opens_group = size is None and batch and groups[row] != groups[batch[-1]]
-        coming = [other for other in order[place:] if groups[other] == groups[row]] if opens_group else [row]
-        if batch and not fits(batch + coming):
-            yield batch
-            batch = []
-        batch.append(row)
+    load = _Load()
+    for _, members in itertools.groupby(order, groups.__getitem__):
+        group = list(members)
+        for row in group:
+            if batch and not fits(functools.reduce(with_row, group if row == group[0] else [row], load)):
+                yield batch
+                batch, load = [], _Load()
+            batch.append(row)
+            load = with_row(load, row)
     if batch:
         yield batch

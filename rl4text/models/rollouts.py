@@ -1,6 +1,6 @@
 """The one record of an iteration."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -55,24 +55,28 @@ class Rollouts:
     @property
     def length_B(self) -> Tensor:
         """Up to and including the last token that the model wrote."""
-        return (self.trained_BT * torch.arange(1, self.trained_BT.shape[1] + 1, device=self.trained_BT.device)).amax(1)
+        return _lengths(self.trained_BT)
 
     def select(self, rows: Sequence[int] | Tensor) -> Self:
-        """These rows, given by number or by a mask, with no more padding than they need."""
+        """These rows, given by number or by a mask, with no more padding than they need. All rows are not copied."""
         rows = torch.as_tensor(rows).cpu()
-        index = (rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows.long()).tolist()
-        width = max([1, *self.length_B[index].tolist()])
+        numbers = rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows.long()
+        listed = numbers.tolist()
+        index = slice(None) if len(listed) == len(self) and numbers.equal(torch.arange(len(self))) else numbers
+        width = max([1, *_lengths(self.trained_BT[index]).tolist()])
 
         def pick(column: Any) -> Any:
             if not isinstance(column, Tensor):
-                return [column[row] for row in index]
-            return column[index] if column.ndim == 1 else column[index, :width]
+                return [column[row] for row in listed]
+            return column[index] if column.ndim == 1 else column[:, :width][index]
 
-        return replace(self, **{name: pick(column) for name, column in self._columns().items()})
+        return self._map(pick)
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
         """One after another. Their groups' numbers stay as they are."""
+        if len(parts) == 1:
+            return parts[0]
         width = max(part.trained_BT.shape[1] for part in parts)
 
         def join(name: str, like: Any) -> Any:
@@ -84,17 +88,32 @@ class Rollouts:
             return torch.cat([_widen(next(blanks) if column is None else column, width) for column in columns])
 
         names = {name: column for part in parts for name, column in part._columns().items()}
-        return cls(**{name: join(name, like) for name, like in names.items()})
+        sources = {name: tuple(id(getattr(part, name)) for part in parts) for name in names}
+        distinct = {source: name for name, source in sources.items()}
+        joined = {source: join(name, names[name]) for source, name in distinct.items()}
+        return cls(**{name: joined[source] for name, source in sources.items()})
 
     def with_old_logp(self, old_logp_BT: Tensor) -> Self:
         return replace(self, old_logp_BT=old_logp_BT, logp_BT=old_logp_BT)
 
     def to(self, device: torch.device) -> Self:
-        tensors = {name: column for name, column in self._columns().items() if isinstance(column, Tensor)}
-        return replace(self, **{name: column.to(device) for name, column in tensors.items()})  # type: ignore[arg-type]
+        return self._map(lambda column: column.to(device) if isinstance(column, Tensor) else column)
+
+    def _map(self, change: Callable[[Any], Any]) -> Self:
+        """A tensor that stands in two columns stays one."""
+        columns = self._columns()
+        changed = {key: change(column) for key, column in {id(column): column for column in columns.values()}.items()}
+        return replace(self, **{name: changed[id(column)] for name, column in columns.items()})
 
     def _columns(self) -> dict[str, Any]:
         return {name: column for name, column in vars(self).items() if column is not None}
+
+
+def copy_to(rollouts: Rollouts, device: torch.device) -> Rollouts:
+    """For users' code, which may write to a column in place. It does not wait for the device."""
+    tensors = {name: column for name, column in vars(rollouts).items() if isinstance(column, Tensor)}
+    copies: dict[str, Any] = {name: old.to(device, non_blocking=True, copy=True) for name, old in tensors.items()}
+    return replace(rollouts, **copies)
 
 
 def padded(rows: Sequence[Sequence[Any]], dtype: torch.dtype) -> Tensor:
@@ -108,7 +127,12 @@ def spread(values_N: Tensor, mask_BT: Tensor) -> Tensor:
     return values_N.new_zeros(*mask_BT.shape, *values_N.shape[1:]).index_put((mask_BT,), values_N)
 
 
+def _lengths(mask_BT: Tensor) -> Tensor:
+    is_set_B, from_end_B = mask_BT.flip(1).max(1)
+    return (mask_BT.shape[1] - from_end_B) * is_set_B
+
+
 def _widen(column: Tensor, width: int) -> Tensor:
-    if column.ndim == 1:
+    if column.ndim == 1 or column.shape[1] == width:
         return column
     return nn.functional.pad(column, (0, 0) * (column.ndim - 2) + (0, width - column.shape[1]))

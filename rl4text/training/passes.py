@@ -10,7 +10,7 @@ from torch import Tensor
 from rl4text.models.memory import RowLimit
 from rl4text.models.micro_batches import micro_batches
 from rl4text.models.model import Model, Policy
-from rl4text.models.rollouts import Rollouts
+from rl4text.models.rollouts import Rollouts, copy_to
 from rl4text.training import distributed
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ class Passes:
         """Each micro-batch's row numbers and result. `undo` is called before it starts over with smaller ones."""
 
         def on_device(rows: Sequence[int]) -> tuple[Sequence[int], T]:
-            return rows, compute(rollouts.select(rows).to(model.lm.device))
+            return rows, compute(copy_to(rollouts.select(rows), model.lm.device))
 
         return self._limit.map(on_device, micro_batches(rollouts, self.micro_batch_size, model.lm), undo)
 

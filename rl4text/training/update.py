@@ -1,10 +1,11 @@
 """From rollouts with advantages to new weights."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.losses import Aggregation
@@ -64,25 +65,30 @@ class Update:
         losses, logs = zip(*ranks.gather((loss, algorithm.take_logged())), strict=True)
         return summary.pooled_means(entry for log in logs for entry in log) | {"loss": float(sum(losses))}
 
-    def _minibatches(self, rollouts: Rollouts, size: int, generator: torch.Generator) -> list[Rollouts]:
+    def _minibatches(self, rollouts: Rollouts, size: int, generator: torch.Generator) -> Iterable[Rollouts]:
         """Of all epochs, and of near-equal size. Whole groups are shuffled, so a prompt is seldom computed twice."""
         groups, index_B = rollouts.group_B.unique(return_inverse=True)
         n_epochs, count = self.algorithm.n_epochs, math.ceil(len(rollouts) / size)
 
-        def epoch() -> list[Rollouts]:
+        def epoch() -> list[Tensor]:
+            """Row numbers, so that one minibatch is copied at a time, and one of all rows never."""
             order = torch.randperm(len(groups), generator=generator)[index_B].argsort(stable=True)
-            return [rollouts.select(rows) for rows in order.tensor_split(count)] if count else []
+            return list(order.tensor_split(count)) if count > 1 else [torch.arange(len(rollouts))] * count
 
-        if n_epochs * count == 1:  # Its own pass gives the old log-probabilities.
-            return epoch()
+        if n_epochs * count <= 1:  # Its own pass gives the old log-probabilities.
+            return map(rollouts.select, epoch())
         if self.passes.policy.lm.precise or rollouts.sampler_logp_BT is None:
-            return [minibatch.with_old_logp(minibatch.logp_BT) for _ in range(n_epochs) for minibatch in epoch()]
-        return [self._with_recomputed_logp(minibatch) for minibatch in epoch()] * n_epochs
+            every = [rows for _ in range(n_epochs) for rows in epoch()]
+            return map(rollouts.with_old_logp(rollouts.logp_BT).select, every)
+        once = epoch()
+        return map(self._with_recomputed_logp(rollouts, once).select, once * n_epochs)
 
-    def _with_recomputed_logp(self, minibatch: Rollouts) -> Rollouts:
+    def _with_recomputed_logp(self, rollouts: Rollouts, minibatches: list[Tensor]) -> Rollouts:
         """In bfloat16 another batch rounds otherwise, by more than GSPO's clip. So the old log-probabilities come from
         the very passes that the update will make."""
-        needed_B, logp_BT = self.algorithm.rows_with_gradient(minibatch), minibatch.logp_BT.clone()
-        own_BT = self.passes.logprobs(self.passes.policy, minibatch.select(needed_B))
-        logp_BT[needed_B, : own_BT.shape[1]] = own_BT
-        return minibatch.with_old_logp(logp_BT)
+        logp_BT = rollouts.logp_BT.clone()
+        for rows in minibatches:
+            needed = rows[self.algorithm.rows_with_gradient(rollouts.select(rows))]
+            own_BT = self.passes.logprobs(self.passes.policy, rollouts.select(needed))
+            logp_BT[needed, : own_BT.shape[1]] = own_BT
+        return rollouts.with_old_logp(logp_BT)
