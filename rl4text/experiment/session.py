@@ -12,7 +12,8 @@ from rl4text.experiment.plan import Plan
 from rl4text.experiment.recorder import Recorder
 from rl4text.experiment.signals import Signals
 from rl4text.experiment.tensorboard_log import open_log
-from rl4text.sb3.trainer import Trainer, TrainerHook
+from rl4text.sb3.hook import TrainerHook
+from rl4text.sb3.trainer import Trainer
 from rl4text.training.schedule import Position
 
 

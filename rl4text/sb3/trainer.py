@@ -17,21 +17,15 @@ from rl4text.algorithms.registry import load_algorithm
 from rl4text.envs.spaces import limits_of, spaces_for
 from rl4text.errors import UsageError
 from rl4text.models.settings import ModelSettings
+from rl4text.sb3.hook import Step, TrainerHook, blank_steps
 from rl4text.sb3.policy import TextPolicy
 from rl4text.sb3.vec_env import environments_of
 from rl4text.training import checkpoint, ranks
 from rl4text.training.archive import Place
-from rl4text.training.batches import Batch
-from rl4text.training.collect import Collector
-from rl4text.training.hooks import Hook
 from rl4text.training.loop import Loop
 from rl4text.training.schedule import Position
-from rl4text.training.summary import Metrics
 
 _SCHEDULED = ("learning_rate", "clip_range", "clip_range_vf")
-
-_Step = tuple[int, float, bool, dict[str, Any]]
-"""A token as SB3 would have seen it: the action, its reward, whether it was the last, and the `info`."""
 
 
 class Trainer(BaseAlgorithm):
@@ -87,7 +81,7 @@ class Trainer(BaseAlgorithm):
         self.n_steps, self.batch_size, self._device_name = n_steps, batch_size, str(device)
         self._max_failure_rate = max_failure_rate
         self._first_iteration = 0  # Of those that `num_timesteps` counts.
-        self._unreported: list[_Step] = []  # Fewer than `n_envs` tokens, which wait for the next iteration's.
+        self._unreported: list[Step] = []  # Fewer than `n_envs` tokens, which wait for the next iteration's.
         if _init_setup_model:
             self._setup_model()
 
@@ -235,109 +229,4 @@ def restore(trainer: Trainer, saved: checkpoint.Checkpoint) -> None:
     saved.restore(trainer.loop)
     timesteps = saved.record["timesteps"]
     trainer.num_timesteps, trainer._first_iteration = timesteps["reported"], timesteps["since"]
-    trainer._unreported = [(0, 0.0, False, {}) for _ in range(timesteps["unreported"] % trainer.n_envs)]
-
-
-class TrainerHook(Hook):
-    """SB3's side of the loop: its timesteps, schedules, callbacks and logger.
-
-    The arguments are those of `learn`. With `ends_on_error`, callbacks get `on_training_end` after an error too.
-    """
-
-    def __init__(
-        self,
-        trainer: Trainer,
-        total_timesteps: int,
-        callback: MaybeCallback,
-        log_interval: int = 1,
-        tb_log_name: str = "",
-        reset_num_timesteps: bool = False,
-        progress_bar: bool = False,
-        *,
-        ends_on_error: bool = False,
-    ) -> None:
-        self.trainer, self.log_interval, self.ends_on_error = trainer, log_interval, ends_on_error
-        self._unlogged: Metrics | None = None
-        if trainer.loop.tasks.samples:  # SB3 would reset the environments, which then have no samples of their own.
-            trainer._last_obs = {}
-        _, self.callback = trainer._setup_learn(
-            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
-        )
-        if reset_num_timesteps:
-            trainer._first_iteration = trainer.loop.state.iterations
-        self._whole = trainer.num_timesteps, trainer._unreported
-        self._locals = {
-            "self": trainer,
-            "total_timesteps": trainer._total_timesteps,
-            "callback": self.callback,
-            "log_interval": log_interval,
-            "tb_log_name": tb_log_name,
-            "reset_num_timesteps": reset_num_timesteps,
-            "progress_bar": progress_bar,
-        }
-
-    def on_start(self, collector: Collector) -> None:
-        self.callback.on_training_start(self._locals, globals())
-
-    def before_sampling(self, position: Position) -> None:
-        self.trainer._current_progress_remaining = position.remaining
-        self.callback.on_rollout_start()
-
-    def before_update(self, batch: Batch) -> bool:
-        """Calls `on_step` once for every `n_envs` tokens, as SB3 would have."""
-        trainer, rollouts, n_envs = self.trainer, batch.sampled, self.trainer.n_envs
-        scored = [info for info, score in zip(batch.infos, rollouts.scores, strict=True) if score.value is not None]
-        trainer._update_info_buffer(scored)
-        steps = [*trainer._unreported, *_steps(batch)]
-        whole = len(steps) - len(steps) % n_envs
-        trainer._unreported = steps[whole:]
-        for start in range(0, whole, n_envs):
-            actions, rewards, dones, infos = zip(*steps[start : start + n_envs], strict=True)
-            trainer.num_timesteps += n_envs
-            arrays = {"actions": np.array(actions), "rewards": np.array(rewards), "dones": np.array(dones)}
-            self.callback.update_locals({**arrays, "infos": list(infos), "rollouts": rollouts})
-            if not self.callback.on_step():
-                return False
-        self.callback.on_rollout_end()
-        now = {key: schedule(trainer._current_progress_remaining) for key, schedule in trainer._schedules.items()}
-        trainer.loop.algorithm = trainer.algorithm.model_copy(update=now)
-        return True
-
-    def after_update(self, metrics: Metrics) -> None:
-        trainer = self.trainer
-        self._whole = trainer.num_timesteps, trainer._unreported
-        if self.log_interval and (trainer.loop.state.iterations - trainer._first_iteration) % self.log_interval == 0:
-            self._unlogged = metrics
-
-    def after_iteration(self, metrics: Metrics) -> None:
-        self._log()
-
-    def on_end(self, error: BaseException | None) -> None:
-        self._log()
-        if error is None or self.ends_on_error:
-            self.callback.on_training_end()
-
-    def _log(self) -> None:
-        """Not before a run has saved, as a logger may fail."""
-        metrics, self._unlogged = self._unlogged, None
-        if metrics is not None:
-            self.record(metrics)
-            self.trainer.dump_logs()
-
-    def record(self, metrics: Metrics) -> None:
-        for key, value in metrics.items():
-            if value is not None:
-                self.trainer.logger.record(key if "/" in key else f"train/{key}", value)
-
-    def rewind(self) -> None:
-        """Takes the tokens of an iteration that was given up out of the timesteps."""
-        self.trainer.num_timesteps, self.trainer._unreported = self._whole
-
-
-def _steps(batch: Batch) -> Iterator[_Step]:
-    rollouts = batch.sampled
-    for row, info in enumerate(batch.infos):
-        mask = rollouts.trained_BT[row]
-        tokens, rewards = rollouts.token_ids_BT[row, mask].tolist(), rollouts.rewards_BT[row, mask].tolist()
-        for count, (token, reward) in enumerate(zip(tokens, rewards, strict=True), 1):
-            yield token, reward, count == len(tokens), info if count == len(tokens) else {}
+    trainer._unreported = blank_steps(timesteps["unreported"] % trainer.n_envs)

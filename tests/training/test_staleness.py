@@ -1,0 +1,112 @@
+"""Sampling ahead of training."""
+
+import copy
+
+import pytest
+import torch
+from stable_baselines3.common.env_util import make_vec_env
+
+from rl4text import TextGenEnv, UsageError
+from rl4text.training.hooks import Hook
+from rl4text.training.schedule import Position
+from tests import tiny
+from tests.experiment.conftest import project  # noqa: F401
+
+
+class Watching(Hook):
+    """Keeps each iteration's batch and metrics, and the weights with which its update began."""
+
+    def __init__(self, trainer):
+        self.net, self.batches, self.nets, self.metrics = trainer.policy.lm.net, [], [], []
+
+    def before_update(self, batch):
+        self.batches.append(batch)
+        self.nets.append(copy.deepcopy(self.net))
+        return True
+
+    def after_update(self, metrics):
+        self.metrics.append(metrics)
+
+
+def watched(trainer, iterations):
+    positions = [Position(done, iterations, 1 - done / iterations) for done in range(iterations)]
+    trainer.loop.run(trainer.env.environments, positions, [seen := Watching(trainer)])
+    return seen
+
+
+def plain_logps(net, rollouts):
+    rows = zip(rollouts.prompt_ids, rollouts.completions, strict=True)
+    return [tiny.plain_logp(net, prompt, list(completion.token_ids)) for prompt, completion in rows]
+
+
+@pytest.mark.parametrize(("ahead", "lags"), [(0, [0, 0, 0, 0]), (1, [0, 1, 1, 1]), (2, [0, 1, 2, 2])])
+def test_a_row_records_the_weights_that_sampled_it(ahead, lags):
+    seen = watched(tiny.trainer("grpo", group_size=4, learning_rate=0.02, max_staleness=ahead), 4)
+    assert [metrics["sampler/staleness"] for metrics in seen.metrics] == lags
+    for step, (batch, lag) in enumerate(zip(seen.batches, lags, strict=True)):
+        rollouts = batch.sampled
+        assert rollouts.version_B.tolist() == [step - lag] * 8
+        expected = torch.cat(plain_logps(seen.nets[step - lag], rollouts))
+        torch.testing.assert_close(rollouts.sampler_logp_BT[rollouts.trained_BT], expected, atol=1e-4, rtol=0)
+
+
+def test_the_prompts_come_in_the_same_order_and_none_is_drawn_past_the_end():
+    trainers = [tiny.trainer("grpo", group_size=4, max_staleness=ahead) for ahead in (0, 2)]
+    in_step, ahead = ([(b.sampled.prompt_ids, b.tasks) for b in watched(one, 4).batches] for one in trainers)
+    assert ahead == in_step and trainers[1].loop.tasks.drawn == 8
+
+
+def test_each_tokens_loss_is_weighted_by_old_over_the_samplers_up_to_the_cap():
+    keys = {"group_size": 8, "learning_rate": 0.05, "max_grad_norm": None, "loss_aggregation": "token"}
+    trainer = tiny.trainer("grpo", tiny.model("llama"), max_staleness=1, correction_cap=1.5, **keys)
+    seen = watched(trainer, 2)
+    rollouts, net = seen.batches[1].sampled, seen.nets[1]
+    rewards = rollouts.rewards_BT.sum(1)
+    advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+    current, samplers = plain_logps(net, rollouts), plain_logps(seen.nets[0], rollouts)
+    ratios = [(now - then).detach().exp() for now, then in zip(current, samplers, strict=True)]
+    terms = [-a * ratio.clamp(max=1.5) * logp for a, ratio, logp in zip(advantages, ratios, current, strict=True)]
+    torch.cat(terms).mean().backward()
+    ratio = torch.cat(ratios)
+    assert ratio.max() > 1.5 and ratio.min() < 0.8
+    norm = torch.cat([weight.grad.flatten() for weight in net.parameters()]).norm()
+    assert seen.metrics[1]["grad_norm"] == pytest.approx(norm.item(), rel=1e-3)
+    assert seen.metrics[1]["sampler/kl"] == pytest.approx((ratio - ratio.log() - 1).mean().item(), rel=1e-3)
+    assert seen.metrics[1]["clip_fraction"] == 0
+
+
+@pytest.mark.parametrize("keys", [{"id": "ppo"}, {"id": "grpo", "group_size": 4, "minibatch_size": 4}])
+def test_the_old_log_probabilities_are_those_of_the_weights_that_the_update_begins_with(keys):
+    shown = []
+
+    def advantage(rollouts):
+        shown.append(rollouts)
+        return rollouts.advantages_BT
+
+    seen = watched(tiny.trainer(**keys, learning_rate=0.02, max_staleness=1, advantage=advantage), 2)
+    old, samplers = (column[shown[1].trained_BT] for column in (shown[1].logp_BT, shown[1].sampler_logp_BT))
+    torch.testing.assert_close(old, torch.cat(plain_logps(seen.nets[1], shown[1])), atol=1e-4, rtol=0)
+    assert (old - samplers).abs().max() > 0.05
+
+
+def test_a_run_evaluates_filters_and_resumes_while_it_samples_ahead(project):  # noqa: F811
+    keys = "algorithm.id=dapo", "algorithm.group_size=4", "algorithm.max_staleness=1", "env.n_workers=1"
+    project.train(*keys, "run.iterations=3")
+    project.train(*keys, "run.iterations=5", "--resume")
+    lines = project.read("metrics.jsonl")
+    assert [line["step"] for line in lines if "eval/reward" in line] == [0, 2, 3, 4, 5]
+    assert [line["sampler/staleness"] > 0 for line in lines[1:]] == [False, True, True, False, True]
+
+
+def test_a_reward_sees_the_step_that_trains_on_its_completion(project):  # noqa: F811
+    project.add_code(
+        "def step(completions, trainer_state, **_):\n    return [trainer_state.global_step] * len(completions)\n"
+    )
+    project.train(f"rewards.0.id={project.folder}/mine.py:step", "algorithm.max_staleness=2", "data.eval=null")
+    assert [line["reward/mean"] for line in project.read("metrics.jsonl")] == [0, 1, 2, 3]
+
+
+def test_sb3s_own_vector_environments_are_refused():
+    trainer = tiny.trainer(env=make_vec_env(TextGenEnv, 2, env_kwargs=tiny.env_kwargs()), max_staleness=1)
+    with pytest.raises(UsageError, match=r"max_staleness needs vec_env_cls=rl4text\.TextVecEnv"):
+        trainer.learn(10)
