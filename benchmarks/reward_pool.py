@@ -65,6 +65,7 @@ def rule_worker() -> None:
         if isinstance(answer, dict)
     ]
     reward = load_reward("math", marker="A:")
+    reward.prepare([solution.sample for solution in solutions])  # As a run does. No truth here needs math-verify.
     start = time.perf_counter()
     with RewardPool(reward, n_workers=1) as pool:
         pool(solutions[:1])

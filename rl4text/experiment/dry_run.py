@@ -83,6 +83,7 @@ def _first_task(plan: Plan) -> Task:
 
 def _episode(plan: Plan, envs: PooledEnvironments) -> Iterator[str]:
     from rl4text.experiment.trial import play
+    from rl4text.experiment.trial_update import try_update
     from rl4text.training.tasks import Tasks
 
     rollouts = play(plan, envs, _first_task(plan))
@@ -93,6 +94,8 @@ def _episode(plan: Plan, envs: PooledEnvironments) -> Iterator[str]:
         yield from _shown(plan, "A trial episode after it, with turns from a script", ids)
     yield from _reward(plan, rollouts)
     Tasks(0, filter_metric=plan.config.algorithm.group_filter[0]).observe(rollouts)
+    if rollouts.scored_B[0]:
+        try_update(plan.config, rollouts)
 
 
 def _demonstration(plan: Plan) -> Iterator[str]:

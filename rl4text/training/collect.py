@@ -3,6 +3,8 @@
 import asyncio
 import copy
 import itertools
+import math
+import time
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -37,6 +39,8 @@ class Round:
     n_envs: int
     """Episode `i` is played in environment `i % n_envs`."""
     now: Progress = field(default_factory=lambda: copy.copy(progress))
+    played_at: float = math.inf
+    """When the last episode ended. What is waited for after that is the reward."""
     ended: Future[None] = field(default_factory=Future)
     arrays: dict[int, Any] = field(default_factory=dict)
     """By group, what the processor made of the prompt's images."""
@@ -88,8 +92,10 @@ class Collector:
                 if has_sampled := self.sampler.is_busy:
                     with clock("sample"):
                         self.sampler.step()
-                with clock("reward" if all(episode.is_over for episode in round.episodes) else "env"):
-                    self._caller.serve(wait=not has_sampled)
+                start = time.perf_counter()
+                self._caller.serve(wait=not has_sampled)
+                seconds, for_env = time.perf_counter() - start, max(0, round.played_at - start)
+                clock.update(env=min(seconds, for_env), reward=max(0, seconds - for_env))
         finally:
             with clock("sample"):
                 self.sampler.rest()
@@ -106,13 +112,16 @@ class Collector:
         return await self.envs.score(envs, completions, groups, round.now)
 
     async def _play_round(self, round: Round, is_scored: bool) -> None:
+        async def play() -> None:
+            await (self._converse if self.rules.converses else self._play_single_turns)(round, completions)
+            round.played_at = time.perf_counter()
+
         async def score() -> None:
             if is_scored:
                 round.finish(await self.score(round, completions))
 
         completions = [asyncio.Future[Completion | None]() for _ in round.episodes]
-        play = self._converse if self.rules.converses else self._play_single_turns
-        await together(play(round, completions), score())
+        await together(play(), score())
 
     async def _converse(self, round: Round, completions: _Coming) -> None:
         """Each episode at its own pace, from when its environment is free."""

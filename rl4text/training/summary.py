@@ -20,7 +20,7 @@ CORE = (
     *("step", "reward/mean", "reward/std", "reward/group_std", "reward/flat_groups", "reward/failed"),
     *("kl", "entropy", "loss", "value_loss", "clip_fraction", "grad_norm", "learning_rate"),
     *("length/mean", "length/unfinished", "time/iteration", "time/sample", "time/env", "time/reward", "time/update"),
-    *("turns/mean", "tools/calls", "tools/errors", "sampler/staleness"),
+    *("turns/mean", "tools/calls", "tools/errors", "sampler/staleness", "sampler/kl"),
 )
 
 Metrics = dict[str, float | None]

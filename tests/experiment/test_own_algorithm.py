@@ -100,6 +100,21 @@ def test_a_mistake_in_the_class_is_named(methods, message):
         iterate(tiny.trainer(type("Own", (PPOAlgorithm,), {"__module__": __name__, **methods})))
 
 
+@pytest.mark.parametrize("base", [GRPOAlgorithm, PPOAlgorithm])
+@pytest.mark.parametrize(
+    ("method", "status", "said"),
+    [
+        ("compute_advantages(self, rollouts): return rollouts.rewards_BT.sum(1).view(-1, 8).flatten()", 0, ""),
+        ("compute_advantages(self, rollouts): return rollouts.rewards_BT.sum()", 2, "or one a row"),
+        ("compute_loss(self, rollouts, logp_BT): return rollouts.logp_BT", 2, "has no gradient"),
+    ],
+)
+def test_a_dry_run_tries_the_class(project, base, method, status, said):
+    project.add_code(f"from rl4text.algorithms import *\nclass Own({base.__name__}):\n    def {method}\n")
+    found, _, errors = project.run("train", project.config, f"algorithm.id={project.folder}/mine.py:Own", "--dry-run")
+    assert found == status and said in errors
+
+
 def test_its_state_its_random_numbers_and_an_enum_key_go_on_through_a_resume(project):
     project.add_code(
         "import enum, torch\n"
