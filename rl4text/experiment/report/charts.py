@@ -19,7 +19,12 @@ _MAIN = {
     "length/mean": ("Length", "Mean tokens in a completion"),
     DIVERSITY: ("Diversity", "Share of word pairs that are distinct"),
 }
-_PHASES = {"sample": ("Sampling", "#0d9488"), "reward": ("Scoring", "#d97706"), "update": ("Updating", "#6366f1")}
+_PHASES = {
+    "sample": ("Sampling", "#0d9488"),
+    "env": ("Environment", "#db2777"),
+    "reward": ("Scoring", "#d97706"),
+    "update": ("Updating", "#6366f1"),
+}
 
 
 @dataclass
