@@ -3,11 +3,13 @@
 The sampler draws tokens at random, and the loss computes no model. usage: many_episodes.py [EPISODES]
 """
 
+import functools
 import json
 import sys
 import tempfile
 import threading
 import time
+from collections import deque
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -23,9 +25,13 @@ def odd(completion: str) -> float:
     return len(completion) % 2
 
 
+@functools.cache
+def processes() -> list[psutil.Process]:
+    return [psutil.Process(), *psutil.Process().children()]
+
+
 def held() -> int:
-    root = psutil.Process()
-    return sum(member.memory_info().rss for member in [root, *root.children()])
+    return sum(process.memory_info().rss for process in processes())
 
 
 def one_iteration(n_episodes: int) -> dict[str, float]:
@@ -39,16 +45,21 @@ def one_iteration(n_episodes: int) -> dict[str, float]:
     from rl4text.training import loop
 
     class AtRandom(Sampler):
-        is_busy = False
-
         def __init__(self, _: Any) -> None:
-            pass
+            self.waiting: deque[tuple[Request, Future[Turn]]] = deque()
+
+        @property
+        def is_busy(self) -> bool:
+            return bool(self.waiting)
 
         def submit(self, request: Request) -> Future[Turn]:
+            self.waiting.append((request, Future()))
+            return self.waiting[-1][1]
+
+        def step(self) -> None:
+            request, future = self.waiting.popleft()
             tokens = [*torch.randint(50_000, [self.length - 1]).tolist(), *request.params.vocabulary.eos_ids]
-            columns = {"logp": -torch.rand(self.length), "entropy": torch.rand(self.length)}
-            (future := Future()).set_result(Turn(tokens, columns))
-            return future
+            future.set_result(Turn(tokens, {"logp": -torch.rand(self.length), "entropy": torch.rand(self.length)}))
 
         def set_weights(self, version: int) -> None:
             self.length = TOKENS if version else 2
@@ -65,7 +76,7 @@ def one_iteration(n_episodes: int) -> dict[str, float]:
     def watch() -> None:
         while not found:
             sizes.append(held())
-            time.sleep(0.05)
+            time.sleep(0.1)
 
     def positions_timed(positions: Any) -> Any:
         yield next(positions)

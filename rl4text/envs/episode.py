@@ -16,6 +16,8 @@ from rl4text.workers.jobs import Failure
 
 ENVIRONMENT_FAILED = "The environment failed: "
 
+_IDS: dict[int, int] = {}
+
 
 class PlayedTurn(NamedTuple):
     start: int
@@ -74,7 +76,9 @@ class Episode:
             raise RunError("The environment changed tokens that the model had seen. It may only append.")
         self.tokens = tokens.copy()
         if result.info:
-            result.info["completion"].seed = derive_seed(self.seed, "reward", 0)
+            completion = result.info["completion"]
+            completion.seed, completion.token_ids = derive_seed(self.seed, "reward", 0), _shared(completion.token_ids)
+            completion.episode_ids = completion.episode_ids and _shared(completion.episode_ids)
             self.info = result.info
 
     def finish(self, score: Score | None = None) -> None:
@@ -100,3 +104,8 @@ class Episode:
         text, token_ids = "\n".join(map(decode, turns)), tuple(token for turn in turns for token in turn)
         completion = Completion(sample, text, token_ids=token_ids, finished=False)
         self.info = {"completion": completion, "score": Score(None, error=ENVIRONMENT_FAILED + failure.message)}
+
+
+def _shared(ids: Sequence[int]) -> tuple[int, ...]:
+    """With one object for each id. As they come from a worker, each token has its own, of 32 bytes."""
+    return tuple(map(_IDS.setdefault, ids, ids))

@@ -212,6 +212,11 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self._end = end
         return True
 
+    def _drop_tokens(self) -> None:
+        """Of an episode that is over. A worker may hold thousands of environments."""
+        self._ids = self._mask = np.zeros(0, np.int64)
+        self._tokens, self._transcript = [], Transcript("")
+
     def _observe(self) -> Observation:
         return {
             "input_ids": self._ids.copy(),

@@ -21,6 +21,8 @@ def play_turn(env: gymnasium.Env, tokens: Sequence[int]) -> TurnResult:
         monitor.rewards += [0.0] * (len(tokens) - 1)
         monitor.total_steps += len(tokens) - 1
     last = replay(env.step, core._completion, tokens[-1:])
+    if last.info:
+        core._drop_tokens()
     return replace(last, rewards=np.pad(last.rewards, (len(tokens) - 1, 0)))
 
 

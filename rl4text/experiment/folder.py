@@ -191,8 +191,11 @@ class RunFolder:
             self.eval_rewards[metrics["step"]] = metrics["eval/reward"]
 
     def _write_lines(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
-        text = (storage.json_line(line) + "\n" for line in lines)
-        self.write(name, lambda file: file.write_text("".join(text), encoding="utf-8"))
+        def write(path: Path) -> None:
+            with path.open("w", encoding="utf-8") as file:
+                file.writelines(storage.json_line(line) + "\n" for line in lines)
+
+        self.write(name, write)
 
     def _read_lines(self, name: str) -> list[dict[str, Any]]:
         """A kill may have left half a line after the last newline."""

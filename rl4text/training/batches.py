@@ -60,7 +60,7 @@ class Batches:
     def _finish(self, finish: distributed.Finish, state: dict[str, Any]) -> Batch:
         """Groups that the tasks do not keep are replaced, for some rounds."""
         size, n_rounds = self.algorithm.rows_per_prompt, self.algorithm.group_filter[1]
-        sampled, kept, infos, clock = list[Rollouts](), [], [], Clock(sample=0, env=0, reward=0)
+        sampled, kept, infos, clock = list[Rollouts](), [], Infos(), Clock(sample=0, env=0, reward=0)
         while True:
             rollouts, new_infos = finish(clock)
             rollouts = replace(rollouts, group_B=rollouts.group_B + len(infos) // size)

@@ -95,7 +95,7 @@ class Collector:
                 start = time.perf_counter()
                 self._caller.serve(wait=not has_sampled)
                 seconds, for_env = time.perf_counter() - start, max(0, round.played_at - start)
-                clock.update(env=min(seconds, for_env), reward=max(0, seconds - for_env))
+                clock.add(env=min(seconds, for_env), reward=max(0, seconds - for_env))
         finally:
             with clock("sample"):
                 self.sampler.rest()

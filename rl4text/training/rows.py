@@ -13,13 +13,14 @@ Infos = list[dict[str, Any]]
 
 
 def as_rollouts(episodes: Sequence[Episode], group_size: int) -> tuple[Rollouts, Infos]:
-    """The episodes give up their turns, so that no column is held twice."""
+    """The episodes give up their tokens and turns, so that no column is held twice."""
     shape = len(episodes), max([1, *(len(episode.tokens) for episode in episodes)])
     token_ids_BT, trained_BT = torch.zeros(shape, dtype=torch.long), torch.zeros(shape, dtype=torch.bool)
     rewards_BT, columns_BT = torch.zeros(shape), {}
     version_B = torch.tensor([episode.turns[0].version if episode.turns else 0 for episode in episodes])
     for row, episode in enumerate(episodes):
         token_ids_BT[row, : len(episode.tokens)] = torch.from_numpy(episode.tokens)
+        episode.tokens = episode.tokens[:0].copy()
         while episode.turns:
             turn = episode.turns.pop()
             span = slice(turn.start, turn.start + len(turn.rewards))

@@ -26,7 +26,7 @@ CORE = (
 Metrics = dict[str, float | None]
 
 
-class Clock(Counter[str]):
+class Clock(dict[str, float]):
     """Seconds spent, by what on."""
 
     @contextlib.contextmanager
@@ -35,10 +35,13 @@ class Clock(Counter[str]):
         try:
             yield
         finally:
-            self[name] += time.perf_counter() - start  # type: ignore[assignment]
+            self.add(**{name: time.perf_counter() - start})
+
+    def add(self, **seconds: float) -> None:
+        self.update({name: self.get(name, 0.0) + more for name, more in seconds.items()})
 
     def metrics(self) -> Metrics:
-        return {"time/iteration": self.total(), **{f"time/{name}": seconds for name, seconds in self.items()}}
+        return {"time/iteration": sum(self.values()), **{f"time/{name}": seconds for name, seconds in self.items()}}
 
 
 def describe(rollouts: Rollouts, *, grouped: bool) -> Metrics:
