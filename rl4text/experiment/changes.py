@@ -17,7 +17,7 @@ _HARMLESS = {
     "env": "n_workers timeout tool_timeout backend address cpus_per_worker gpus_per_worker runtime_env dispatch_size",
     "model": "device gradient_checkpointing",
     "algorithm": "micro_batch_size",
-    "sampling": "max_batch",
+    "sampling": "max_batch max_cache_tokens",
     "rewards": "timeout concurrency",
     "data": "train",  # The samples are compared instead, so their file may move.
 }
@@ -97,7 +97,9 @@ def _names(key: Key) -> list[str]:
 
 def _is_harmless(key: Key) -> bool:
     section, name, *_ = _names(key)
-    return section == "metrics" or name in _HARMLESS.get(section, "").split() or key[1:] == ("sampling", "max_batch")
+    if (section, name) == ("eval", "sampling"):
+        return _is_harmless(key[1:])
+    return section == "metrics" or name in _HARMLESS.get(section, "").split()
 
 
 def _is_remedy(key: Key, config: Config) -> bool:

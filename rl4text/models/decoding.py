@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from rl4text.models.cpu.fused import FusedStep
 from rl4text.models.fast import preallocate
 from rl4text.models.inputs import Ids, distinct, image_inputs, pad, positions
 from rl4text.models.plain import PlainModel, encoded_rows
@@ -28,9 +27,8 @@ class CachedDecoding:
         prompts: Sequence[Ids],
         *,
         into_head: Callable[[Tensor], Tensor] | None = None,
-        step: FusedStep | None = None,
     ) -> None:
-        self.model, self.into_head, self.step = model, into_head or last_state, step
+        self.model, self.into_head = model, into_head or last_state
         self.cache: Any = None
         if model.encoder_decoder:
             self.context = model.encode(prompts)
@@ -52,12 +50,7 @@ class CachedDecoding:
 
     def advance(self, tokens_B: Tensor) -> None:
         preallocate(self.cache)
-        if step := self.step:
-            self._lengthen(torch.ones_like(tokens_B)[:, None])
-            self.hidden_BH = step(tokens_B, self.cache, **self.context)
-            self.logits_BV = step.head(self.hidden_BH)
-        else:
-            self.feed(tokens_B[:, None])
+        self.feed(tokens_B[:, None])
 
     def keep(self, rows: Tensor) -> None:
         """Drops, or repeats, rows."""

@@ -6,6 +6,7 @@ import platform
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.cache_utils import DynamicLayer
@@ -52,6 +53,17 @@ def fuse_activations(net: nn.Module) -> None:
         for name, child in module.named_children():
             if type(child) is NewGELUActivation:
                 setattr(module, name, nn.GELU(approximate="tanh"))
+
+
+def cast_products(layers: Iterable[Any], dtype: torch.dtype) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    """Each plain layer's forward, on a copy of its weights. Autocast would make the copy again for every token."""
+
+    def forward_of(layer: Any) -> Callable[[Tensor], Tensor]:
+        weight = (layer.weight if isinstance(layer, nn.Linear) else layer.weight.T).detach().to(dtype)
+        bias = None if layer.bias is None else layer.bias.detach().to(dtype)
+        return lambda x: nn.functional.linear(x.to(dtype), weight, bias)
+
+    return {layer: forward_of(layer) for layer in layers}
 
 
 def keep_freed_memory() -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -11,6 +12,12 @@ from rl4text.data.images import Pictured
 
 Ids = Sequence[int]
 Side = Literal["left", "right"]
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Without waiting for the device."""
+    tensor = torch.from_numpy(array)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def pad(rows: Sequence[Ids], side: Side, device: torch.device) -> tuple[Tensor, Tensor]:

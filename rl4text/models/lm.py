@@ -13,8 +13,9 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 from rl4text.data.images import Pictured
 from rl4text.errors import UsageError
 from rl4text.models.cpu import fused, prepacked
+from rl4text.models.decoder import Decoder, decoding_mode
 from rl4text.models.decoding import CachedDecoding, PlainDecoding, ShortCachedDecoding
-from rl4text.models.fast import PreallocatedCacheLayer, sparse_embedding_gradients
+from rl4text.models.fast import PreallocatedCacheLayer, other_forward, sparse_embedding_gradients
 from rl4text.models.inputs import Ids, distinct
 from rl4text.models.limits import drop_stray_windows, limits_of, shortened
 from rl4text.models.packed import Packing, packed_attention
@@ -31,11 +32,10 @@ class LanguageModel(PlainModel):
         # The trials are stricter in float32, but weights of several types may meet only under autocast.
         mixed = len({weight.dtype for weight in net.parameters()}) > 1
         super().__init__(net, bfloat16=bfloat16 and mixed, checkpointing=checkpointing)
-        self.cached = self.trains_with_cache = self.packs = self.fuses = False
+        self.cached = self.trains_with_cache = self.packs = self.pages = self.fuses = False
         self.cache_limit: int | None = None
         """The length from which the KV cache is wrong, if there is one."""
         self.adds_in_place = False
-        self.fused_step: fused.FusedStep | None = None
         with torch.no_grad(), self.autocast():
             self._try_shortcuts()
         self.autocasts = bfloat16
@@ -43,13 +43,8 @@ class LanguageModel(PlainModel):
     @contextlib.contextmanager
     def sampling(self) -> Iterator[None]:
         """Inside the block the weights stay as they are, so they can be laid out for decoding."""
-        dtype = self.dtype
-        with torch.no_grad(), self.autocast(), contextlib.ExitStack() as stack:
-            if self.fuses and fused.suits(self.net, dtype):
-                self.fused_step = fused.FusedStep(self.net, dtype)
-                stack.callback(setattr, self, "fused_step", None)
-            elif prepacked.suits(self.net, dtype):
-                stack.enter_context(prepacked.products(self.net, dtype))
+        products = prepacked.products(self.net, self.dtype) if prepacked.suits(self.net, self.dtype) else {}
+        with decoding_mode(self), other_forward(products, products.__getitem__):
             yield
 
     @contextlib.contextmanager
@@ -78,10 +73,15 @@ class LanguageModel(PlainModel):
             return self._hidden_after_prompts(prompts, tokens_BT)
         return super().hidden(prompts, tokens_BT)
 
+    def decoder(self) -> Decoder:
+        """For a model that `pages`."""
+        with torch.no_grad():
+            return Decoder(self, fuses=self.fuses and fused.suits(self.net, self.dtype))
+
     def decoding(self, prompts: Sequence[Ids]) -> CachedDecoding | PlainDecoding:
         if self.cache_limit is not None:
             return ShortCachedDecoding(self, prompts, self.cache_limit)
-        return CachedDecoding(self, prompts, step=self.fused_step) if self.cached else PlainDecoding(self, prompts)
+        return CachedDecoding(self, prompts) if self.cached else PlainDecoding(self, prompts)
 
     def _hidden_after_prompts(self, prompts: Sequence[Ids], tokens_BT: Tensor) -> Tensor:
         """A pass over the different prompts, and one over the completions with their KV cache."""
@@ -124,9 +124,6 @@ class LanguageModel(PlainModel):
                 raise NotImplementedError("not every layer hands its window to transformers' attention interface")
             return hidden_BTH[:, -1]
 
-        def fused_step() -> Tensor:
-            return trial.decoded(fused.FusedStep(self.net, torch.float32))
-
         def kept(shortcut: str, problem: str | None) -> bool:
             if problem is not None:
                 logger.info("%s goes without %s: %s.", self.name, shortcut, problem)
@@ -137,7 +134,10 @@ class LanguageModel(PlainModel):
         others = sorted(kind.__name__ for kind in kinds - {PreallocatedCacheLayer, DynamicSlidingWindowLayer})
         self.trains_with_cache = kept("shared prompts", f"no gradient passes its {others[0]}" if others else None)
         self.packs = self.trains_with_cache and kept("packed rows", trial.problem_with(packed))
-        self.fuses = fused.suits(self.net, torch.float32) and kept("fused decoding", trial.problem_with(fused_step))
+        paged, fused_step = (functools.partial(trial.paged, fuses=fuses) for fuses in (False, True))
+        self.pages = self.trains_with_cache and kept("continuous batching", trial.problem_with(paged))
+        may_fuse = self.pages and fused.suits(self.net, torch.float32)
+        self.fuses = may_fuse and kept("fused decoding", trial.problem_with(fused_step))
 
     def _try_the_cache_on_short_rows(self) -> None:
         """It may be right up to one of the model's limits, as Llama 4's is."""

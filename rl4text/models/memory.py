@@ -42,11 +42,15 @@ class RowLimit:
                 if not is_out_of_memory(error):
                     raise
             undo()  # Outside the handler, whose traceback holds the failed pass's tensors.
-            if len(rows) == 1:
-                raise RunError(f"{self.work} ran out of memory, even on one completion. {self.advice}")
-            self.rows = (len(rows) + 1) // 2
-            message = "%s ran out of memory on %d completions at once, and goes on with %d. To start so, set %s."
-            logging.getLogger("rl4text").warning(message, self.work, len(rows), self.rows, self.key)
+            self.halve(len(rows))
+
+    def halve(self, rows: int) -> None:
+        """After so many ran out of memory."""
+        if rows == 1:
+            raise RunError(f"{self.work} ran out of memory, even on one completion. {self.advice}")
+        self.rows = (rows + 1) // 2
+        message = "%s ran out of memory on %d completions at once, and goes on with %d. To start so, set %s."
+        logging.getLogger("rl4text").warning(message, self.work, rows, self.rows, self.key)
 
     def _split(self, batch: Sequence[int]) -> list[Sequence[int]]:
         size = self.rows or len(batch)

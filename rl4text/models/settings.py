@@ -68,6 +68,8 @@ class Sampling(Section):
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)] = []
     max_batch: Count = 128
     """The most rows that are sampled at once."""
+    max_cache_tokens: Count | None = None
+    """The most tokens in the KV cache. By default, those of `max_batch` rows of the greatest length."""
 
     @property
     def training_temperature(self) -> float:

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rl4text.models.cpu.fused import FusedStep
+from rl4text.models.decoder import Decoder
 from rl4text.models.decoding import CachedDecoding
+from rl4text.models.paged import Piece
 from rl4text.models.plain import PlainModel
 
 _PROMPTS, _TOKENS = [[5, 6, 7, 8], [9, 4], [9, 4]], [[4, 5, 6], [7, 8, 9], [6, 5, 4]]
@@ -32,13 +34,28 @@ class Trial:
             reason = str(error).strip().partition("\n")[0].rstrip(".")
             return f"it raised {type(error).__name__}: {reason}"
 
-    def decoded(self, step: FusedStep | None = None) -> Tensor:
+    def decoded(self) -> Tensor:
         """A shortcut: a token at a time, with the KV cache."""
-        decoding = CachedDecoding(self.model, self.prompts, step=step)
+        decoding = CachedDecoding(self.model, self.prompts)
         for tokens_B in self.tokens_BT.T[:-1]:
             decoding.advance(tokens_B)
         self.cache = decoding.cache
         return decoding.hidden_BH
+
+    def paged(self, *, fuses: bool) -> Tensor:
+        """A shortcut: the prompts in one pass, and then a token at a time, with the paged KV cache."""
+        decoder, device = Decoder(self.model, fuses=fuses), self.model.device
+        slots_BK = 1 + np.arange(len(self.prompts) * 8).reshape(-1, 8)
+        decoder.cache.size += slots_BK.size
+        rows = list(zip(slots_BK, map(len, self.prompts), strict=True))
+        with decoder.running():
+            ids_N = torch.tensor([id for prompt in self.prompts for id in prompt], device=device)
+            decoder.prefill(ids_N, [Piece(slots[:length], length) for slots, length in rows])
+            if decoder.windows != [getattr(layer, "sliding_window", None) for layer in self.cache.layers]:
+                raise NotImplementedError("not every layer hands its window to transformers' attention interface")
+            for done, tokens_B in enumerate(self.tokens_BT.T[:-1], 1):
+                hidden_BH, _ = decoder.decode(tokens_B, [Piece(slots[: length + done], 1) for slots, length in rows])
+        return hidden_BH
 
     def sees_ahead(self) -> bool:
         """Whether a state depends on the tokens after it. The last two rows differ only in those."""

@@ -27,7 +27,7 @@ def unpack_bits(packed_NW: Tensor, size: int) -> Tensor:
 
 
 def _place_values(device: torch.device) -> Tensor:
-    return torch.tensor([1, 2, 4, 8, 16, 32, 64, 128], dtype=torch.uint8, device=device)
+    return 1 << torch.arange(8, dtype=torch.uint8, device=device)
 
 
 def _sort_descending(p_NV: Tensor) -> Tensor:

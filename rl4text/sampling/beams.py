@@ -6,13 +6,13 @@ from typing import Any
 from transformers import GenerationConfig
 
 from rl4text.models.inputs import image_inputs, pad
-from rl4text.models.lm import LanguageModel
+from rl4text.models.model import Model
 from rl4text.models.settings import EvalSampling
 from rl4text.sampling.sampler import Request, Turn
 
 
-def search(lm: LanguageModel, requests: Sequence[Request]) -> list[Turn]:
-    params, prompts = requests[0].params, [request.prompt for request in requests]
+def search(model: Model, requests: Sequence[Request]) -> list[Turn]:
+    lm, params, prompts = model.lm, requests[0].params, [request.prompt for request in requests]
     settings, vocabulary = params.settings, params.vocabulary
     budgets = [request.max_tokens for request in requests]
     assert isinstance(settings, EvalSampling)

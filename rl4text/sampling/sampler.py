@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from rl4text.models.settings import Sampling
+from rl4text.models.settings import EvalSampling, Sampling
 from rl4text.models.tokenizer import Vocabulary
 
 if TYPE_CHECKING:
@@ -35,6 +35,10 @@ class SamplingParams:
     """Its EOS ids and stop texts end a turn, and no id past its size is sampled."""
     mask: TopMask | None = None
 
+    @property
+    def n_beams(self) -> int:
+        return self.settings.num_beams if isinstance(self.settings, EvalSampling) else 1
+
     def ends(self, tokens: Sequence[int], max_tokens: int) -> bool:
         return tokens[-1] in self.vocabulary.eos_ids or len(tokens) == max_tokens or self.vocabulary.stops(tokens)
 
@@ -57,6 +61,12 @@ class Turn:
     """What was known as each token was sampled: `logp`, `entropy`, and where they apply `values` and `allowed`."""
     version: int = 0
     """Of the weights that wrote it."""
+
+
+def answer(future: Future[Turn], turn: Turn) -> None:
+    """Unless it was cancelled, which another thread may do at any moment."""
+    if future.set_running_or_notify_cancel():
+        future.set_result(turn)
 
 
 class Sampler:

@@ -133,7 +133,7 @@ def test_generate_shows_the_tools_as_the_environment_does():
     policy.chat_template_kwargs, shown = env.chat_template_kwargs, []
     policy.lm.net.get_input_embeddings().register_forward_pre_hook(lambda _, args: shown.append(args[0].tolist()))
     policy.generate([CHAT], max_new_tokens=1)
-    assert shown[0] == [ids("g user : a <end> assistant :")]
+    assert [id for [row] in shown for id in row] == ids("g user : a <end> assistant :")
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from rl4text.experiment import signals
 from rl4text.experiment.changes import remedies
 from rl4text.experiment.config import Config
 from rl4text.experiment.evaluation import Evaluation
+from rl4text.models.decoder import Decoder
 from rl4text.models.lm import LanguageModel
 from rl4text.models.model import Model, Policy
 from rl4text.rewards import Reward
@@ -189,20 +190,21 @@ def test_a_signal_before_the_first_step_of_an_update_does_not_wait_for_it(projec
 
 
 def short_of_memory(monkeypatch, method, too_large):
-    """The allocator's own error, whenever `LanguageModel.method` gets more rows than there is room for."""
-    original = getattr(LanguageModel, method)
+    """The allocator's own error, whenever `method` gets more rows than there is room for."""
+    owner = Decoder if method == "decode" else LanguageModel
+    original = getattr(owner, method)
 
     def limited(lm, prompts, *arguments):
         result = original(lm, prompts, *arguments)
-        if hasattr(lm, "fuses") and too_large(len(prompts)):
+        if hasattr(getattr(lm, "model", lm), "fuses") and too_large(len(prompts)):
             torch.empty(2**60, dtype=torch.uint8)
         return result
 
-    monkeypatch.setattr(LanguageModel, method, limited)
+    monkeypatch.setattr(owner, method, limited)
 
 
 @pytest.mark.parametrize(
-    ("method", "key"), [("hidden", "algorithm.micro_batch_size"), ("decoding", "sampling.max_batch")]
+    ("method", "key"), [("hidden", "algorithm.micro_batch_size"), ("decode", "sampling.max_batch")]
 )
 def test_out_of_memory_it_goes_on_with_fewer_rows_to_the_same_weights(project, monkeypatch, caplog, method, key):
     keys = "algorithm.minibatch_size=8", "algorithm.adam_eps=1e-3", "model.critic=separate"

@@ -1,16 +1,18 @@
-"""A step of decoding for models that are built like Llama, in fewer operations than transformers takes.
+"""Passes over the KV cache for models that are built like Llama, in fewer operations than transformers takes.
 
-With a few rows on a CPU, starting an operation costs more than most of them do. Shapes: B rows, H hidden, A attention
-heads, D a head's size, K tokens so far.
+With a few rows on a CPU, starting an operation costs more than most of them do. Shapes: N tokens, H hidden, A attention
+heads, D a head's size.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import rms_norm, scaled_dot_product_attention
+from torch.nn.functional import rms_norm
 
+from rl4text.models.attention import Options
 from rl4text.models.cpu import prepacked
+from rl4text.models.paged import Pass
 
 _FAMILY = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 
@@ -34,16 +36,22 @@ class FusedStep:
         self.body, self.head = net.model, prepacked.product(net.lm_head, dtype=dtype)
         self.layers = [_Layer(layer, dtype) for layer in self.body.layers]
 
-    def __call__(self, tokens_B: Tensor, cache: Any, attention_mask: Tensor, position_ids: Tensor) -> Tensor:
-        """BH: the state after each token, which joins the cache."""
-        x_BH = self.body.embed_tokens(tokens_B)
-        cos_B1D, sin_B1D = self.body.rotary_emb(x_BH, position_ids)
-        sin_B1D[..., : sin_B1D.shape[-1] // 2] *= -1
-        mask_B11K = torch.where(attention_mask.bool(), 0, -torch.inf).to(x_BH.dtype)[:, None, None]
-        for layer, cached in zip(self.layers, cache.layers, strict=True):
-            x_BH += layer.attend(x_BH, cos_B1D, sin_B1D, mask_B11K, cached)
-            x_BH += layer.feed_forward(x_BH)
-        return self.body.norm(x_BH)
+    def prefill(self, ids_N: Tensor, one: Pass) -> None:
+        self._states(ids_N, one)
+
+    def decode(self, ids_N: Tensor, one: Pass) -> tuple[Tensor, Tensor]:
+        """The state after each token, and its logits."""
+        hidden_NH = self.body.norm(self._states(ids_N, one))
+        return hidden_NH, self.head(hidden_NH)
+
+    def _states(self, ids_N: Tensor, one: Pass) -> Tensor:
+        x_NH = self.body.embed_tokens(ids_N)
+        cos_N1D, sin_N1D = self.body.rotary_emb(x_NH, one.positions_N[:, None])
+        sin_N1D[..., : sin_N1D.shape[-1] // 2] *= -1
+        for layer in self.layers:
+            x_NH += layer.attend(x_NH, cos_N1D, sin_N1D, one)
+            x_NH += layer.feed_forward(x_NH)
+        return x_NH
 
 
 class _Layer:
@@ -55,27 +63,25 @@ class _Layer:
         self.down, self.activation = prepacked.product(mlp.down_proj, dtype=dtype), mlp.act_fn.forward
         self.gains = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
         self.n_queries, self.n_keys = config.num_attention_heads, config.num_key_value_heads
-        self.head_size, self.scale, self.eps = attention.head_dim, attention.scaling, config.rms_norm_eps
+        self.head_size, self.options, self.eps = attention.head_dim, Options(attention.scaling), config.rms_norm_eps
+        self.window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
         self.head_gains_AD = None
         if hasattr(attention, "q_norm"):
             gains = [attention.q_norm.weight] * self.n_queries + [attention.k_norm.weight] * self.n_keys
             self.head_gains_AD = torch.stack(gains)
 
-    def attend(self, x_BH: Tensor, cos_B1D: Tensor, sin_B1D: Tensor, mask_B11K: Tensor, cached: Any) -> Tensor:
-        rows, size = len(x_BH), self.head_size
-        heads_BAD = self.qkv(self._norm(x_BH, self.gains[0])).view(rows, -1, size).to(x_BH.dtype)
-        turned_BAD, value_BAD = heads_BAD.tensor_split([-self.n_keys], 1)
+    def attend(self, x_NH: Tensor, cos_N1D: Tensor, sin_N1D: Tensor, one: Pass) -> Tensor:
+        size = self.head_size
+        heads_NAD = self.qkv(self._norm(x_NH, self.gains[0])).view(len(x_NH), -1, size).to(x_NH.dtype)
+        turned_NAD = heads_NAD[:, : -self.n_keys]
         if self.head_gains_AD is not None:
-            turned_BAD = self._norm(turned_BAD, None) * self.head_gains_AD
-        turned_BAD = torch.addcmul(turned_BAD * cos_B1D, turned_BAD.roll(size // 2, -1), sin_B1D)
-        query_BAD, key_BAD = turned_BAD.tensor_split([self.n_queries], 1)
-        keys, values = cached.update(key_BAD.unsqueeze(2), value_BAD.unsqueeze(2))
-        # Heads that share their keys become further queries. A cache with a sliding window has only the last keys.
-        queries, mask = query_BAD.view(rows, self.n_keys, -1, size), mask_B11K[..., -keys.shape[2] :]
-        return self.out(scaled_dot_product_attention(queries, keys, values, mask, scale=self.scale).reshape(rows, -1))
+            torch.mul(self._norm(turned_NAD, None), self.head_gains_AD, out=turned_NAD)
+        torch.addcmul(turned_NAD * cos_N1D, turned_NAD.roll(size // 2, -1), sin_N1D, out=turned_NAD)
+        query_NAD, states_NAD = heads_NAD.tensor_split([self.n_queries], 1)
+        return self.out(one.attend(query_NAD, states_NAD.flatten(1), self.n_keys, self.window, self.options).flatten(1))
 
-    def feed_forward(self, x_BH: Tensor) -> Tensor:
-        gate, up = self.gate_and_up(self._norm(x_BH, self.gains[1])).chunk(2, 1)
+    def feed_forward(self, x_NH: Tensor) -> Tensor:
+        gate, up = self.gate_and_up(self._norm(x_NH, self.gains[1])).chunk(2, 1)
         return self.down(self.activation(gate).mul_(up))
 
     def _norm(self, x: Tensor, gain: Tensor | None) -> Tensor:

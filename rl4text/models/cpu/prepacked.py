@@ -1,9 +1,9 @@
 """The matrix products of decoding on a CPU, where a few rows meet each large matrix.
 
 A plain product rearranges the matrix for every token, which takes longer than to multiply. Here that is done once.
+Unlike a plain product, these also round a row the same way whatever rows are beside it.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,12 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from rl4text.models.fast import other_forward
-
 Product = Callable[[Tensor], Tensor]
-
-_MOST_ROWS = 128
-"""Past so many rows, a plain product is as quick."""
 
 _MOST_PARAMETERS = 2 * 10**9
 """The rearranged matrices are copies, for which a larger model may leave no room."""
@@ -47,14 +42,14 @@ def product(*layers: Any, dtype: torch.dtype) -> Product:
     return lambda x: torch.ops.mkldnn._linear_pointwise.default(x.to(dtype), matrix, bias, "none", [], "")
 
 
-def products(net: nn.Module, dtype: torch.dtype) -> contextlib.AbstractContextManager[None]:
-    """Inside the block, the weights must not change."""
+def products(net: nn.Module, dtype: torch.dtype) -> dict[nn.Module, Product]:
+    """Each plain layer's forward. While they are in use, the weights must not change."""
 
     def forward_of(layer: nn.Module) -> Product:
         plain, prepacked = layer.forward, functools.cache(lambda: product(layer, dtype=dtype))
-        return lambda x: prepacked()(x) if 0 < x.shape[:-1].numel() <= _MOST_ROWS else plain(x)
+        return lambda x: prepacked()(x) if x.numel() else plain(x)
 
-    return other_forward(filter(is_plain, net.modules()), forward_of)
+    return {layer: forward_of(layer) for layer in net.modules() if is_plain(layer)}
 
 
 @functools.cache
