@@ -5,21 +5,24 @@ from __future__ import annotations
 import copy
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from types import FunctionType
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field, PrivateAttr
 
+from rl4text.data.settings import Form
 from rl4text.errors import UsageError
 from rl4text.support.settings import Count, NonNegative, Positive, Section, Share
 from rl4text.support.user_code import load_object
-from rl4text.types import Sample
+from rl4text.types import Sample, Score
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from rl4text.data.stored import StoredEncoder, StoredRow
     from rl4text.envs.turns import Task
     from rl4text.models.model import Model, Models, Policy
     from rl4text.models.rollouts import Rollouts
@@ -77,7 +80,14 @@ class Algorithm(Section):
     """An iteration's, without `minibatch_size`. A clip acts only from the second."""
     has_critic: ClassVar[bool] = False
     is_sampled: ClassVar[bool] = True
-    """False where it learns from stored text, which `stored_rollouts` gives."""
+    """False where it learns from stored text, which `stored_rows` gives."""
+    learns_from: ClassVar[Form] = "prompts"
+    needs_rewards: ClassVar[bool] = True
+    """Where it does not, it has a loss of its own to evaluate, which `held_out_scores` gives."""
+    evaluates_policy_alone: ClassVar[bool] = True
+    """False where that loss needs the frozen models or the scalar head."""
+    writes_text: ClassVar[bool] = True
+    """False where what it trains is no language model."""
 
     _logged: list[tuple[str, Any, int]] = PrivateAttr(default_factory=list)
     _state: dict[str, Any] | None = None
@@ -137,6 +147,13 @@ class Algorithm(Section):
     def check_sizes(self, n_episodes: int, max_episode_length: int) -> None:
         """Refuses settings that do not fit the environment's."""
 
+    def check_model(self, model_config: Any) -> None:
+        """Refuses an architecture that it cannot train."""
+
+    def has_answer(self, sample: Sample) -> bool:
+        """Whether `stored_rows` has any for the sample."""
+        return True
+
     def usable_samples(self, samples: list[Sample]) -> list[Sample]:
         return samples
 
@@ -146,7 +163,7 @@ class Algorithm(Section):
 
     # An iteration's rollouts.
 
-    def stored_rollouts(self, tasks: Sequence[Task], policy: Policy) -> Rollouts:
+    def stored_rows(self, task: Task, encoder: StoredEncoder) -> list[StoredRow]:
         raise NotImplementedError
 
     def sampling_mask(self, models: Models) -> TopMask | None:
@@ -182,6 +199,15 @@ class Algorithm(Section):
     def adapt(self, metrics: Mapping[str, Any], models: Models) -> dict[str, float]:
         """Brings the frozen models up to date, and returns new values for the keys that adapt."""
         return {}
+
+    # After an update.
+
+    def held_out_scores(self, rollouts: Rollouts, models: Models) -> list[Score]:
+        """For each row of a micro-batch, with its `loss` among the extras. Their means are the evaluation's figures."""
+        raise NotImplementedError
+
+    def save_model(self, policy: Policy, folder: Path) -> None:
+        policy.save_pretrained(folder)
 
     # Metrics.
 

@@ -7,12 +7,14 @@ from rl4text.algorithms.a2c import A2CAlgorithm
 from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.cispo import CISPOAlgorithm
 from rl4text.algorithms.dapo import DAPOAlgorithm
+from rl4text.algorithms.dpo import DPOAlgorithm
 from rl4text.algorithms.dr_grpo import DrGRPOAlgorithm
 from rl4text.algorithms.gdpo import GDPOAlgorithm
 from rl4text.algorithms.grpo import GRPOAlgorithm
 from rl4text.algorithms.gspo import GSPOAlgorithm
 from rl4text.algorithms.nlpo import NLPOAlgorithm
 from rl4text.algorithms.ppo import PPOAlgorithm
+from rl4text.algorithms.reward_model import RewardModelAlgorithm
 from rl4text.algorithms.rloo import RLOOAlgorithm
 from rl4text.algorithms.sapo import SAPOAlgorithm
 from rl4text.algorithms.sft import SFTAlgorithm
@@ -33,6 +35,8 @@ _CLASSES: list[type[Algorithm]] = [
     CISPOAlgorithm,
     SAPOAlgorithm,
     GDPOAlgorithm,
+    DPOAlgorithm,
+    RewardModelAlgorithm,
 ]
 BUILT_IN = {cls.model_fields["id"].default: cls for cls in _CLASSES}
 

@@ -16,11 +16,14 @@ from rl4text.data.doubts import warn_of_doubts
 from rl4text.data.files import is_table, read_rows
 from rl4text.data.hub import dataset_rows, open_dataset
 from rl4text.data.last_turn import settle_last_turns
+from rl4text.data.pairs import PairMaker
 from rl4text.data.rows import Row, as_row, is_chat
 from rl4text.data.samples import SampleMaker, expected_columns, ground_truth_columns
-from rl4text.data.settings import HUB, DataSettings, Source, sources_in
+from rl4text.data.settings import HUB, DataSettings, Form, Source, sources_in
 from rl4text.data.splits import hold_out, prompt_key, warn_of_overlap
+from rl4text.data.transcripts import Transcript, TranscriptMaker, find_transcripts
 from rl4text.errors import UsageError
+from rl4text.support.settings import SettingError
 from rl4text.support.user_code import load_object
 from rl4text.types import Sample
 
@@ -52,13 +55,17 @@ def _without_collection() -> Iterator[None]:
 
 
 @_without_collection()
-def load_data(settings: DataSettings, seed: int, *, split_by_row: bool = False) -> Data:
+def load_data(settings: DataSettings, seed: int, *, split_by_row: bool = False, form: Form = "prompts") -> Data:
     """Reads every source. `seed` chooses the samples that `eval_size` holds out.
 
     With `split_by_row`, a prompt that repeats may be on both sides, as in the runs that version 0.1.0 began.
     """
-    train = [sample for samples in _load(settings, "train").values() for sample in samples]
-    held_out = _load(settings, "eval")
+    if form == "pairs" and settings.merge_references:
+        raise SettingError(["data", "merge_references"], "{key} does not apply to pairs.")
+    train = [sample for samples in _load(settings, "train", form).values() for sample in samples]
+    # Beside prompts with ground truths, held-out messages that have none are prompts too.
+    are_prompts = form == "answers" and train and not any(isinstance(sample, Transcript) for sample in train)
+    held_out = _load(settings, "eval", "prompts" if are_prompts else form)
     if settings.merge_references:
         train = _merge_references(train, settings)
         held_out = {name: _merge_references(samples, settings) for name, samples in held_out.items()}
@@ -69,15 +76,17 @@ def load_data(settings: DataSettings, seed: int, *, split_by_row: bool = False) 
     return Data(train, held_out)
 
 
-def _load(settings: DataSettings, key: str) -> dict[str, list[Sample]]:
+def _load(settings: DataSettings, key: str, form: Form) -> dict[str, list[Sample]]:
     given = getattr(settings, key)
     if given is None:
         return {}
     sources = sources_in(given)
     if not sources:
-        return {key: _samples(_rows_in_memory(given, f"data.{key}"), settings, f"data.{key}")}
+        return {key: _samples(_rows_in_memory(given, f"data.{key}"), settings, form, f"data.{key}")}
     return {
-        name: _samples(_rows_of(source, settings, key), settings, source.source, f"{name}:" if sources[1:] else "")
+        name: _samples(
+            _rows_of(source, settings, key), settings, form, source.source, f"{name}:" if sources[1:] else ""
+        )
         for name, source in zip(_short_names(sources), sources, strict=True)
     }
 
@@ -117,18 +126,21 @@ def _rows_in_memory(items: Any, label: str) -> Iterator[Row | Sample]:
     return (item if isinstance(item, Sample) else as_row(item, number, origin) for number, item in enumerate(own, 1))
 
 
-def _samples(rows: Iterable[Row | Sample], settings: DataSettings, label: str, id_prefix: str = "") -> list[Sample]:
-    make = SampleMaker(
-        settings, table=is_table(label), folder=str(PurePath(label).parent) if Path(label).is_file() else ""
-    )
-    rewrite = _load_map(settings)
+def _samples(
+    rows: Iterable[Row | Sample], settings: DataSettings, form: Form, label: str, id_prefix: str = ""
+) -> list[Sample]:
+    if rewrite := _load_map(settings):
+        mapped: Iterable[Any] = (row if isinstance(row, Sample) else _rewritten(row, rewrite) for row in rows)
+    else:
+        mapped = rows
+    are_transcripts, mapped = find_transcripts(mapped, settings) if form == "answers" else (False, mapped)
+    kind = PairMaker if form == "pairs" else TranscriptMaker if are_transcripts else SampleMaker
+    make = kind(settings, table=is_table(label), folder=str(PurePath(label).parent) if Path(label).is_file() else "")
     samples = []
-    for number, row in enumerate(rows, 1):
+    for number, row in enumerate(mapped, 1):
         default_id = f"{id_prefix}{number}" if id_prefix else number
-        if isinstance(row, Sample):
-            samples.append(make.adopt(row, default_id))
-        elif kept := (_rewritten(row, rewrite) if rewrite else row):
-            samples.append(make(kept, default_id))
+        if row is not None:
+            samples.append(make.adopt(row, default_id) if isinstance(row, Sample) else make(row, default_id))
     if not samples:
         raise UsageError(f"{label}: no rows are left after data.map." if rewrite else f"{label} has no rows.")
     make.check_columns()

@@ -29,7 +29,7 @@ def fit(samples: list[Sample], encoder: "PromptEncoder", overlong: str) -> Fitte
     match overlong:
         case "truncate":
             pictured = any(sample.images for sample in samples)
-            checked = _even_sample(_spread(samples, MAX_CHECKED_WITH_IMAGES) if pictured else samples)
+            checked = even_sample(_spread(samples, MAX_CHECKED_WITH_IMAGES) if pictured else samples)
             long = list(_too_long(checked, encoder))
             for index in long if pictured else long[:1]:
                 encoder(checked[index])  # What cannot fit fails now, and not in the middle of a run.
@@ -54,7 +54,7 @@ def fit(samples: list[Sample], encoder: "PromptEncoder", overlong: str) -> Fitte
     raise UsageError(f"data.overlong cannot be {overlong!r}. {suggestion(overlong, ['truncate', 'drop', 'error'])}")
 
 
-def _even_sample(samples: list[Sample]) -> list[Sample]:
+def even_sample(samples: list[Sample]) -> list[Sample]:
     chosen = _spread(samples, MAX_CHECKED)
     excess = sum(len(sample.prompt_text) for sample in chosen) / MAX_CHECKED_CHARACTERS
     return _spread(chosen, math.ceil(len(chosen) / excess)) if excess > 1 else chosen

@@ -68,7 +68,7 @@ class SampleMaker:
         prompt = self.template.fill(meta) if self.template else meta.pop(self.prompt_column)
         if self.table and not self.template:
             prompt = from_table(prompt, row)
-        prompt = self._as_chat(_checked(prompt, row))
+        prompt = self._as_chat(checked_prompt(prompt, row))
         images = self._images(meta, row) if self.image_columns else ()
         # An emptied dict keeps its table, and a new one has none.
         return Sample(prompt, truth, meta=meta or {}, id=_own_id(meta.get("id"), default_id), images=images)
@@ -80,9 +80,9 @@ class SampleMaker:
     def check_columns(self) -> None:
         """After the last row: some rows may lack a column that the settings name, but not all."""
         if self.settings.ground_truth and self.first and not self.found_ground_truth:
-            raise _missing(self.first, self.settings.ground_truth, "data.ground_truth")
+            raise missing(self.first, self.settings.ground_truth, "data.ground_truth")
         if isinstance(self.settings.images, str) and self.first and not self.image_columns:
-            raise _missing(self.first, self.settings.images, "data.images")
+            raise missing(self.first, self.settings.images, "data.images")
 
     def _as_chat(self, prompt: Prompt) -> Prompt:
         if not self.chat:
@@ -121,7 +121,7 @@ class SampleMaker:
         if placeholders(self.settings.prompt):
             self._check_template(Template(self.settings.prompt, names), row, self.first)
         elif self.settings.prompt not in names:
-            raise _missing(row, self.settings.prompt, "data.prompt")
+            raise missing(row, self.settings.prompt, "data.prompt")
         self.image_columns |= {*names} & {*image_columns(self.settings)} - {self.prompt_column}
         truths = (name for name in ground_truth_columns(self.settings) if {name, name.partition(".")[0]} & {*names})
         return tuple(names), next(truths, None)
@@ -129,13 +129,13 @@ class SampleMaker:
     def _check_template(self, template: Template, row: Row, first: Row) -> None:
         """Every row must fill the same placeholders as the first."""
         if template.missing:
-            raise _missing(row, template.missing[0], "data.prompt")
+            raise missing(row, template.missing[0], "data.prompt")
         if self.template is None:
             self.template = template
             for doubt in template.doubts:
                 logger.warning("%s: in data.prompt, %s.", row.where, doubt)
         if differing := sorted({*template.columns} ^ {*self.template.columns}):
-            raise _missing(first if differing[0] in template.columns else row, differing[0], "data.prompt")
+            raise missing(first if differing[0] in template.columns else row, differing[0], "data.prompt")
 
 
 def _own_id(value: Any, default: str | int) -> str | int:
@@ -144,7 +144,7 @@ def _own_id(value: Any, default: str | int) -> str | int:
     return value if isinstance(value, int) else str(value) or default
 
 
-def _checked(prompt: Any, row: Row) -> Prompt:
+def checked_prompt(prompt: Any, row: Row) -> Prompt:
     if isinstance(prompt, str):
         return prompt if prompt.isascii() and len(prompt) <= MAX_ROW_LENGTH else _checked_text(prompt, row)
     if type(prompt) is list and prompt and all(map(_is_ordinary, prompt)):
@@ -189,7 +189,7 @@ def _checked_text(text: str, row: Row) -> str:
     return text
 
 
-def _missing(row: Row, column: str, key: str) -> UsageError:
+def missing(row: Row, column: str, key: str) -> UsageError:
     names = [str(name)[:40] for name in row.values]
     advice = textwrap.shorten(suggestion(column, names), 500, placeholder=" ...") if names else "The row is empty."
     if any(name.isdigit() or " " in name for name in names):

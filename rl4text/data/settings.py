@@ -28,6 +28,8 @@ _SHORT_LIST = 50
 
 Side = Literal["left", "right"]
 Overlong = Literal["truncate", "drop", "error"]
+Form = Literal["prompts", "answers", "pairs"]
+"""What rows are read as. Answers are ground truths or, where there are none, whole transcripts."""
 
 
 def is_source(text: str) -> bool:
@@ -161,6 +163,9 @@ class DataSettings(Section):
     map_args: dict[str, Any] = Field(default_factory=dict)
     prompt: Annotated[str, Field(min_length=1)] = "prompt"
     ground_truth: str | None = None
+    messages: Annotated[str, Field(min_length=1)] = "messages"
+    chosen: Annotated[str, Field(min_length=1)] = "chosen"
+    rejected: Annotated[str, Field(min_length=1)] = "rejected"
     images: bool | Annotated[str, Field(min_length=1)] = True
     """A column, or whether to take the usual ones."""
     merge_references: bool = False

@@ -46,6 +46,7 @@ def make_trainer(plan: Plan, env: TextVecEnv) -> Trainer:
     trainer.loop.policy.chat_template_kwargs = config.data.chat_template_kwargs
     tasks = trainer.loop.tasks
     tasks.samples, tasks.encode, tasks.shuffle = plan.train, plan.encoder, config.data.shuffle
+    tasks.stored = plan.stored
     return trainer
 
 

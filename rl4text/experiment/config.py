@@ -113,15 +113,18 @@ class Config(Section):
         algorithm, own_env = self.algorithm, self.env.id is not None
         if self.data.train is None and self.data.eval is None and not own_env:
             raise SettingError(["data", "train"], "{key} is required, unless env.id makes its own samples.")
-        if not self.rewards and algorithm.is_sampled and not own_env:
+        if not self.rewards and algorithm.needs_rewards and not own_env:
             raise SettingError(["rewards"], "{key} is required: a list of at least one.")
         if self.model.critic is not None and not algorithm.has_critic:
             raise SettingError(
                 ["model", "critic"], f"{{key}} does not apply to {algorithm.display_name}, which has no critic."
             )
+        if not algorithm.writes_text and (self.rewards or self.metrics or self.model.critic):
+            key = ["rewards"] if self.rewards else ["metrics"] if self.metrics else ["model", "critic"]
+            raise SettingError(key, f"{{key}} does not apply to {algorithm.display_name}, which writes no text.")
         if self.run.epochs is not None and self.data.train is None:
             raise SettingError(["run", "epochs"], "{key} counts passes over data.train, which is not given.")
-        if algorithm.rows_per_prompt > 1 and self.sampling.temperature == 0:
+        if algorithm.is_sampled and algorithm.rows_per_prompt > 1 and self.sampling.temperature == 0:
             raise SettingError(["sampling", "temperature"], "{key} 0 makes a group's completions all the same.")
         if self.eval_sampling.stop != self.sampling.stop:
             raise SettingError(["eval", "sampling", "stop"], "{key} cannot differ from sampling.stop.")

@@ -12,7 +12,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from rl4text.training import ranks
 
-_SHOWN = {"reward": "reward/mean", "KL": "kl", "loss": "loss", "held-out": "eval/reward"}
+_SHOWN = {
+    "reward": "reward/mean",
+    "KL": "kl",
+    "loss": "loss",
+    "accuracy": "accuracy",
+    "held-out": "eval/reward",
+    "held-out loss": "eval/loss",
+    "held-out accuracy": "eval/accuracy",
+}
 
 
 @ranks.first_only
@@ -40,7 +48,7 @@ def progress(done: int, total: int) -> Iterator[Callable[[Mapping[str, Any]], No
                 seconds = (time.monotonic() - started) / (step - done) * (total - step)
                 parts.append(f"{datetime.timedelta(seconds=round(seconds))} left")
             bar.update(task, completed=step, description="  ".join(parts))
-            if bar.disable or "held-out" in names:
+            if bar.disable or any(name.startswith("held-out") for name in names):
                 say(f"{step:>{len(str(total))}}/{total}  {'  '.join(parts)}")
 
         yield show

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rl4text.data.references import answers_of
 from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.turns import Task
 from rl4text.errors import RewardError, printable
@@ -73,7 +72,9 @@ def _resume(source: ConfigSource, plan: Plan) -> Iterator[str]:
 def _data(plan: Plan) -> Iterator[str]:
     held_out = sum(map(len, plan.eval.values()))
     yield f"Samples: {len(plan.train) or 'made by the environment'} for training, {held_out} held out."
-    yield from plan.cuts or [f"No prompt that was checked is over {plan.encoder.max_length} tokens, so none is cut."]
+    limit = plan.stored.max_length if plan.is_whole(plan.train) else plan.encoder.max_length
+    kind = "sample" if plan.is_whole(plan.train) else "prompt"
+    yield from plan.cuts or [f"No {kind} that was checked is over {limit} tokens, so none is cut."]
 
 
 def _first_task(plan: Plan) -> Task:
@@ -99,12 +100,14 @@ def _episode(plan: Plan, envs: PooledEnvironments) -> Iterator[str]:
 
 
 def _demonstration(plan: Plan) -> Iterator[str]:
-    task = _first_task(plan)
-    assert task.sample is not None and task.prompt_ids is not None
-    for answer in answers_of(task.sample)[:1]:
-        shown = plan.encoder.demonstration(task.sample, task.prompt_ids, answer, apart=plan.is_encoder_decoder)
-        yield from _shown(plan, "A prompt as the model sees it", shown.prompt_ids)
-        yield from _shown(plan, "What it learns to write after that", shown.ids[: plan.config.env.max_episode_length])
+    algorithm = plan.config.algorithm
+    rows = algorithm.stored_rows(_first_task(plan), plan.stored)
+    titles = ["The chosen answer", "The rejected answer"] if rows[1:] else ["What it learns to write after that"]
+    yield from _shown(plan, "A prompt as the model sees it", rows[0].prompt_ids)
+    for title, row in zip(titles, rows, strict=True):
+        yield from _shown(plan, title, row.ids if algorithm.writes_text else row.ids[:-1])
+        if algorithm.writes_text and not all(row.trained):
+            yield f"The loss is on the assistant's {sum(row.trained)} tokens alone."
 
 
 def _evaluation(plan: Plan, envs: PooledEnvironments) -> Iterator[str]:
@@ -112,7 +115,7 @@ def _evaluation(plan: Plan, envs: PooledEnvironments) -> Iterator[str]:
     from rl4text.experiment.trial import play
 
     evaluation, is_sampled = Evaluation(plan, envs), plan.config.algorithm.is_sampled
-    if not evaluation.tasks or (is_sampled and not evaluation.metrics):
+    if not (evaluation.tasks and evaluation.samples_completions) or (is_sampled and not evaluation.metrics):
         return
     rollouts = play(plan, envs, evaluation.tasks[0])
     if not is_sampled:  # Only evaluations use its reward.
@@ -151,10 +154,15 @@ def _shown(plan: Plan, title: str, ids: Sequence[int]) -> Iterator[str]:
 def _sizes(plan: Plan) -> Iterator[str]:
     algorithm, env = plan.config.algorithm, plan.config.env
     rows, n_prompts = algorithm.rows_in_minibatch(env.n_envs), env.n_envs // algorithm.rows_per_prompt
+    length = (
+        f"{plan.stored.max_length} tokens with the prompt"
+        if plan.is_whole(plan.train)
+        else f"{env.max_episode_length} tokens"
+    )
     updates = algorithm.n_epochs * math.ceil(env.n_envs / rows)
     yield (
         f"An iteration of {algorithm.display_name}: {n_prompts} prompts x {algorithm.rows_per_prompt} "
-        f"= {env.n_envs} completions of up to {env.max_episode_length} tokens."
+        f"= {env.n_envs} completions of up to {length}."
     )
     if (n_ranks := ranks.place().size) > 1:
         idle = f", so {n_ranks - n_prompts} will sample nothing" if n_ranks > n_prompts else ""

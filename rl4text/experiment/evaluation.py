@@ -5,15 +5,17 @@ import functools
 import logging
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
 
-from rl4text.algorithms.references import reference_rollouts
+from rl4text.algorithms.references import as_written, stored_rollouts
 from rl4text.data.references import answers_of
+from rl4text.data.stored import StoredRow
 from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.spaces import limits_of
-from rl4text.envs.turns import Task
-from rl4text.errors import printable
-from rl4text.experiment.build import started_envs
+from rl4text.errors import UsageError, printable
+from rl4text.experiment.build import make_trainer, started_envs
+from rl4text.experiment.held_out import loss_figures, with_losses
 from rl4text.experiment.plan import REFERENCE_PERPLEXITY, Plan
 from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts
@@ -35,17 +37,24 @@ OWN_SAMPLES = 64
 """Episodes, where the environment makes its samples and `eval.limit` is not given."""
 
 
-def evaluate_model(plan: Plan) -> Metrics:
-    """The config's model, as it is."""
+def evaluate_model(plan: Plan, checkpoint: Path | None = None) -> Metrics:
+    """The config's model as it is, or with the weights of a `checkpoint` of its run."""
     config = plan.config
     with started_envs(plan) as env:
         evaluation = Evaluation(plan, env.environments)
         if not evaluation.tasks:
             raise SettingError(["data", "eval"], "{key} or data.eval_size is required for evaluation.")
-        model, n_actions = config.model.model_copy(update={"critic": None}), int(env.action_space.n)  # type: ignore[attr-defined]
-        policy = Policy(model, config.sampling, n_actions, limits_of(env.observation_space), with_critic=False)
+        if config.algorithm.evaluates_policy_alone:
+            model, n_actions = config.model.model_copy(update={"critic": None}), int(env.action_space.n)  # type: ignore[attr-defined]
+            policy = Policy(model, config.sampling, n_actions, limits_of(env.observation_space), with_critic=False)
+            passes = Passes(policy, {}, config.algorithm.micro_batch_size)
+        else:
+            trainer = make_trainer(plan, env)
+            if checkpoint is not None:
+                trainer.set_parameters(checkpoint)
+            policy, passes = trainer.loop.policy, trainer.loop.passes
         with contextlib.closing(Collector(env.environments, policy, BuiltinSampler(policy))) as collector:
-            return evaluation(collector, Passes(policy, {}, config.algorithm.micro_batch_size), 0)[0]
+            return evaluation(collector, passes, 0)[0]
 
 
 class Evaluation:
@@ -60,7 +69,36 @@ class Evaluation:
         for _, scorer in self.metrics if self.tasks and ranks.is_first() else ():
             scorer.load()
 
-    def __call__(self, collector: Collector, passes: Passes, step: int) -> tuple[Metrics, Rollouts]:
+    @property
+    def samples_completions(self) -> bool:
+        """Pairs are judged as they are, unless there is something to score completions with."""
+        return self.config.algorithm.learns_from != "pairs" or bool(self.config.rewards or self.config.metrics)
+
+    def __call__(self, collector: Collector, passes: Passes, step: int) -> tuple[Metrics, Rollouts | None]:
+        """The figures, and the rows to dump."""
+        algorithm, figures, sampled = self.config.algorithm, Metrics({"eval/failed": 0}), None
+        if self.samples_completions:
+            figures, sampled = self._sample(collector, passes, step)
+        rows = sampled.select(sampled.trained_BT.any(1)) if sampled and algorithm.is_sampled else self._stored
+        if rows and not algorithm.needs_rewards:
+            rows = with_losses(algorithm, rows, passes)
+            for prefix, subset in self._subsets(rows).items():
+                figures |= {f"{prefix}/{name}": x for name, x in loss_figures(algorithm, rows.select(subset)).items()}
+        return figures, sampled or rows
+
+    @functools.cached_property
+    def _stored(self) -> Rollouts | None:
+        """The held-out answers, with their tasks' numbers as groups."""
+        algorithm, parts = self.config.algorithm, []
+        for number, task in enumerate(self.tasks):
+            # A ground truth may be meant for a reward, and be nothing that a model could write.
+            with contextlib.suppress(*[UsageError] if self.samples_completions else []):
+                if task.sample is not None and algorithm.has_answer(task.sample):
+                    part = stored_rollouts(algorithm, [task], self.plan.stored)
+                    parts.append(replace(part, group_B=part.group_B + number))
+        return Rollouts.concat(parts) if parts else None
+
+    def _sample(self, collector: Collector, passes: Passes, step: int) -> tuple[Metrics, Rollouts]:
         params, figures = collector.params(self.config.eval_sampling), Metrics()
         with at_step(step, self.plan.iterations, self.plan.iterations_per_epoch):
             rollouts, _ = distributed.begin(collector, self.tasks, self.config.eval.n, params)(Clock())
@@ -118,14 +156,16 @@ class Evaluation:
 
     def _reference_perplexity(self, passes: Passes, rollouts: Rollouts) -> float | None:
         """Over all tokens of every reference, with its EOS, as far as the model's context goes."""
-        tasks = [
-            Task(0, replace(rollouts.completions[row].sample, ground_truth=reference), rollouts.prompt_ids[row])
-            for row in range(0, len(rollouts), self.config.eval.n)
-            for reference in answers_of(rollouts.completions[row].sample)
-            if rollouts.prompt_ids[row]
+        policy, encoder, apart = passes.policy, self.plan.encoder, self.plan.is_encoder_decoder
+        limit = room_after(policy.lm.net.config, policy.max_prompt_length)
+        prompts = zip(rollouts.completions, rollouts.prompt_ids, strict=True)
+        groups = [
+            (each.sample, [StoredRow.of(answer, encoder.demonstration(each.sample, ids, answer, apart=apart), limit)])
+            for each, ids in list(prompts)[:: self.config.eval.n]
+            for answer in answers_of(each.sample)
+            if ids
         ]
-        if not tasks:
+        if not groups:
             return None
-        policy = passes.policy
-        shown = reference_rollouts(tasks, policy, room_after(policy.lm.net.config, policy.max_prompt_length))
+        shown = as_written(groups)
         return (-passes.logprobs(policy, shown, 1.0)[shown.trained_BT].double().mean()).exp().item()

@@ -34,8 +34,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.eval_rewards: dict[int, float] = {}
-        """By step."""
+        self._evaluations: dict[str, dict[int, float]] = {"eval/reward": {}, "eval/loss": {}}
 
     @classmethod
     @contextlib.contextmanager
@@ -143,9 +142,23 @@ class RunFolder:
         return max(self.saved_steps, default=None)
 
     @property
+    def criterion(self) -> str:
+        """The metric that chooses the best step."""
+        return "eval/reward" if self._evaluations["eval/reward"] else "eval/loss"
+
+    @property
+    def evaluated(self) -> dict[int, float]:
+        """The criterion, by step."""
+        return self._evaluations[self.criterion]
+
+    def merit(self, step: int) -> float:
+        """The criterion at an evaluated step, with the sign that makes higher better."""
+        return self.evaluated[step] if self.criterion == "eval/reward" else -self.evaluated[step]
+
+    @property
     def best_step(self) -> int | None:
-        """The first with the highest `eval/reward` since training began."""
-        return max(filter(None, self.eval_rewards), key=self.eval_rewards.__getitem__, default=None)
+        """The first with the highest `eval/reward` since training began or, with no reward, the lowest `eval/loss`."""
+        return max(filter(None, self.evaluated), key=self.merit, default=None)
 
     @ranks.first_only
     def prune(self, is_regular: Callable[[int], bool]) -> None:
@@ -182,13 +195,14 @@ class RunFolder:
     def _rewrite(self, history: list[dict[str, Any]]) -> None:
         self._write_lines(_METRICS, history)
         storage.remove(self.path / _PENDING)
-        self.eval_rewards.clear()
+        self._evaluations = {name: {} for name in self._evaluations}
         for metrics in history:
             self._note_evaluation(metrics)
 
     def _note_evaluation(self, metrics: Mapping[str, Any]) -> None:
-        if metrics.get("eval/reward") is not None:
-            self.eval_rewards[metrics["step"]] = metrics["eval/reward"]
+        for name, by_step in self._evaluations.items():
+            if metrics.get(name) is not None:
+                by_step[metrics["step"]] = metrics[name]
 
     def _write_lines(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         def write(path: Path) -> None:

@@ -15,11 +15,14 @@ from rl4text.data.load import load_data
 from rl4text.data.overlong import fit
 from rl4text.data.prompts import PromptEncoder
 from rl4text.data.references import count_cuts
+from rl4text.data.stored import StoredEncoder
+from rl4text.data.transcripts import Transcript
 from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.text_gen import TextGenEnv
 from rl4text.envs.tools import Toolbox
 from rl4text.experiment.checks import at_key, check_code, check_images, check_one_turn, checked_env_class
 from rl4text.experiment.config import Config
+from rl4text.experiment.lengths import THE_SUM, fit_whole
 from rl4text.models.tokenizer import (
     Vocabulary,
     check_context,
@@ -50,7 +53,7 @@ class Plan:
 
     def __init__(self, config: Config, *, split_by_row: bool = False) -> None:
         self.config = config
-        data = load_data(config.data, config.run.seed, split_by_row=split_by_row)
+        data = load_data(config.data, config.run.seed, split_by_row=split_by_row, form=config.algorithm.learns_from)
         self.reward = _mixture(config.rewards, "rewards")
         self.metrics = _mixture(config.metrics, "metrics")
         self.env_class = checked_env_class(config)
@@ -65,6 +68,7 @@ class Plan:
         if self.tokenizer is None:
             raise SettingError(["model", "tokenizer"], "{key} is required for a model that was not loaded by name.")
         check_context(model_config, config.env.max_prompt_length, config.env.max_episode_length)
+        config.algorithm.check_model(model_config)
         check_one_turn(config, self.env_class, model_config)
         with at_key("env", "tools"):
             toolbox = Toolbox(config.env.tools, config.env.tool_timeout)
@@ -81,13 +85,14 @@ class Plan:
             chat_template_kwargs=self.chat_template_kwargs,
             load_processor=functools.partial(load_processor, config.model),
         )
+        self.stored = StoredEncoder(self.encoder, config.env.max_episode_length, apart=self.is_encoder_decoder)
         self.cuts: list[str] = []
         self.train = self._fit(config.algorithm.usable_samples(data.train), "training")
         self.eval = {name: self._fit(samples, name)[: config.eval.limit] for name, samples in data.eval.items()}
 
         held_out = [sample for samples in self.eval.values() for sample in samples]
         self._check_template([*self.train[:1], *held_out[:1]], model_config)
-        if not config.algorithm.is_sampled:
+        if config.algorithm.learns_from == "answers":
             self._count_cut_references()
         self.reward.prepare(self.train or held_out)
         self.metrics.prepare(held_out)
@@ -135,6 +140,10 @@ class Plan:
         }
         return [functools.partial(self.env_class, **kwargs | expand(config.env.args))] * config.env.n_envs
 
+    def is_whole(self, samples: list[Sample]) -> bool:
+        """Whether they are pairs or transcripts, whose length limit is the two limits' sum."""
+        return self.config.algorithm.learns_from == "pairs" or any(isinstance(each, Transcript) for each in samples)
+
     def require_training_data(self) -> None:
         if not self.train and not (self.config.algorithm.is_sampled and self.env_makes_samples):
             raise SettingError(["data", "train"], "{key} is required for training.")
@@ -172,6 +181,8 @@ class Plan:
         eos_ids = [*Vocabulary.of(self.tokenizer).eos_ids, *own_ids, *config.env.args.get("eos_token_ids", ())]
         if not end or self.tokenizer.convert_tokens_to_ids(end) in eos_ids or end in config.sampling.stop:
             return
+        if not config.algorithm.writes_text:
+            return
         if not config.algorithm.is_sampled and config.model.eos_token is None:
             self._complete_config("model", eos_token=end)
         elif not (chats.template.tools and chats.template.writes_calls):  # Then the environment stops there.
@@ -182,7 +193,8 @@ class Plan:
 
     def _count_cut_references(self) -> None:
         limit = self.config.env.max_episode_length
-        n_cut, total, is_exact = count_cuts(self.train, self.encoder, limit, apart=self.is_encoder_decoder)
+        samples = [sample for sample in self.train if not isinstance(sample, Transcript)]
+        n_cut, total, is_exact = count_cuts(samples, self.encoder, limit, apart=self.is_encoder_decoder)
         if n_cut:
             self.cuts.append(
                 f"{'' if is_exact else 'At least '}{n_cut} of the {total} references are over {limit} tokens, and are "
@@ -201,11 +213,26 @@ class Plan:
 
     def _fit(self, samples: list[Sample], name: str) -> list[Sample]:
         data = self.config.data
+        if self.is_whole(samples):
+            return self._fit_whole(samples, name)
         kept, n_cut, n_checked = fit(samples, self.encoder, data.overlong)
         if n_cut:
             fate = "dropped" if data.overlong == "drop" else f"cut on the {data.truncation_side}"
             among = f"{n_checked} {name} prompts{' checked' if n_checked < len(samples) else ''}"
             self.cuts.append(f"{n_cut} of the {among} are over {self.encoder.max_length} tokens, and are {fate}.")
+            logger.warning(self.cuts[-1])
+        return kept
+
+    def _fit_whole(self, samples: list[Sample], name: str) -> list[Sample]:
+        algorithm, overlong = self.config.algorithm, self.config.data.overlong
+        kept, n_cut, n_checked = fit_whole(samples, algorithm, self.stored, overlong)
+        if n_cut:
+            kind = "pairs" if algorithm.learns_from == "pairs" else "transcripts"
+            among = f"{n_checked} {name} {kind}{' checked' if n_checked < len(samples) else ''}"
+            fate = "dropped" if overlong == "drop" else "cut"
+            self.cuts.append(
+                f"{n_cut} of the {among} are over {self.stored.max_length} tokens, {THE_SUM}, and are {fate}."
+            )
             logger.warning(self.cuts[-1])
         return kept
 

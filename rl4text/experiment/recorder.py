@@ -90,7 +90,8 @@ class Recorder(Hook):
 
     def _evaluate(self) -> Metrics:
         figures, rollouts = self.evaluation(self._collector, self.loop.passes, self.step)
-        self.folder.dump("evaluations", self.step, rollouts)
+        if rollouts is not None:
+            self.folder.dump("evaluations", self.step, rollouts)
         self.folder.complete(figures)
         self.folder.prune(self._saves_at)
         self.sb3.record(figures)
@@ -110,9 +111,9 @@ class Recorder(Hook):
     def _write_model(self) -> None:
         if self.step == 0:
             return
-        policy = self.loop.policy
-        self.folder.write("model", policy.save_pretrained)
-        if policy.lm.has_adapter:
+        policy, algorithm = self.loop.policy, self.loop.algorithm
+        self.folder.write("model", lambda folder: algorithm.save_model(policy, folder))
+        if policy.lm.has_adapter and algorithm.writes_text:
             self.folder.write("adapter", policy.save_adapter)
 
     @ranks.first_only
@@ -133,11 +134,12 @@ class Recorder(Hook):
         say(f"Step {saved} of {self.total} is saved in {self.folder.path}")
         if saved < self.total:
             say("To go on, train again with --resume.")
-        rewards = self.folder.eval_rewards
-        if best is not None and 0 in rewards and rewards[best] <= rewards[0]:
-            say(f"No step beat the start: eval/reward was {rewards[0]:.4g}, and later at most {rewards[best]:.4g}.")
+        name, values = self.folder.criterion, self.folder.evaluated
+        if best is not None and 0 in values and self.folder.merit(best) <= self.folder.merit(0):
+            bound = "most" if name == "eval/reward" else "least"
+            say(f"No step beat the start: {name} was {values[0]:.4g}, and later at {bound} {values[best]:.4g}.")
         elif best != saved and best in self.folder.saved_steps:
-            say(f"The best by eval/reward was step {best}, whose checkpoint is kept too.")
+            say(f"The best by {name} was step {best}, whose checkpoint is kept too.")
 
 
 def _is_due(step: int, every: int, total: int) -> bool:

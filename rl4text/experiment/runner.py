@@ -52,7 +52,7 @@ def run(source: ConfigSource, *, resume: bool) -> tuple["Trainer", RunFolder]:
 
 def evaluate(path: Path, overrides: Sequence[str]) -> dict[str, float | None]:
     """The figures of a config's model, or of the model that the run in a folder trained."""
-    folder = RunFolder(path if path.is_dir() else path.parent)
+    folder, checkpoint = RunFolder(path if path.is_dir() else path.parent), None
     if path.is_dir():
         if not (path / "config.yaml").exists():
             raise UsageError(f"{path} is no run's folder, as it has no config.yaml. Give one that is, or a config.")
@@ -61,19 +61,25 @@ def evaluate(path: Path, overrides: Sequence[str]) -> dict[str, float | None]:
             raise UsageError(f"The run in {path} has saved no model yet.")
         trained = [f"model.name={last.absolute()}", "model.lora=null", "model.adapter=null"]
         source = ConfigSource(path / "config.yaml", [*trained, *overrides])
+        if not source.config.algorithm.evaluates_policy_alone:
+            source, checkpoint = ConfigSource(path / "config.yaml", overrides), last
     else:
         source = ConfigSource(path, overrides)
     with ranks.joined(), source.locating_errors():
         ranks.refuse_ray(source.config.env.backend)
         plan = changes.with_its_split(Plan(source.config), source.config, folder)
         model = source.config.model
-        say(printable(f"Evaluating {model.name}{f' with the adapter {model.adapter}' if model.adapter else ''}."))
+        say(
+            printable(
+                f"Evaluating {checkpoint or model.name}{f' with the adapter {model.adapter}' if model.adapter else ''}."
+            )
+        )
         if not path.is_dir() and folder.saved_steps and not any(key.startswith("model") for key in overrides):
             say(f"That is the model before training. For the trained one: rl4text eval {folder.path}")
 
         from rl4text.experiment.evaluation import evaluate_model
 
-        return evaluate_model(plan)
+        return evaluate_model(plan, checkpoint)
 
 
 def _check_ranks_agree(config: Mapping[str, Any], plan: Plan) -> None:

@@ -29,31 +29,36 @@ class RowLimit:
         compute: Callable[[Sequence[int]], T],
         batches: Iterable[Sequence[int]],
         undo: Callable[[], object] = lambda: None,
+        together: int = 1,
     ) -> list[T]:
-        """`compute` of each batch of row numbers. After running out of memory it calls `undo`, and starts over."""
+        """`compute` of each batch of row numbers. After running out of memory it calls `undo`, and starts over.
+
+        A batch is split only at multiples of `together`.
+        """
         batches = list(batches)
         while True:
             results = []
             try:
-                for rows in (piece for batch in batches for piece in self._split(batch)):
+                for rows in (piece for batch in batches for piece in self._split(batch, together)):
                     results.append(compute(rows))
                 return results
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
             undo()  # Outside the handler, whose traceback holds the failed pass's tensors.
-            self.halve(len(rows))
+            self.halve(len(rows), together)
 
-    def halve(self, rows: int) -> None:
+    def halve(self, rows: int, together: int = 1) -> None:
         """After so many ran out of memory."""
-        if rows == 1:
-            raise RunError(f"{self.work} ran out of memory, even on one completion. {self.advice}")
-        self.rows = (rows + 1) // 2
+        if rows <= together:
+            least = "one completion" if together == 1 else "one pair"
+            raise RunError(f"{self.work} ran out of memory, even on {least}. {self.advice}")
+        self.rows = (rows // together + 1) // 2 * together
         message = "%s ran out of memory on %d completions at once, and goes on with %d. To start so, set %s."
         logging.getLogger("rl4text").warning(message, self.work, rows, self.rows, self.key)
 
-    def _split(self, batch: Sequence[int]) -> list[Sequence[int]]:
-        size = self.rows or len(batch)
+    def _split(self, batch: Sequence[int], together: int) -> list[Sequence[int]]:
+        size = max(1, (self.rows or len(batch)) // together) * together
         return [batch[start : start + size] for start in range(0, len(batch), size)]
 
 

@@ -40,9 +40,16 @@ class Rollouts:
     """The policy's as the iteration's update began. The ratio that algorithms clip is the current one over this."""
     version_B: Tensor | None = None
     """How many iterations had trained the weights that wrote the row's first token."""
+    chosen_B: Tensor | None = None
+    """Where the rows are pairs: True for each preferred answer, whose next row is the rejected one."""
 
     def __len__(self) -> int:
         return len(self.completions)
+
+    @property
+    def rows_together(self) -> int:
+        """So many neighbours have one loss, and are never split between minibatches, micro-batches or ranks."""
+        return 1 if self.chosen_B is None else 2
 
     @property
     def scored_B(self) -> Tensor:

@@ -20,7 +20,7 @@ logger = logging.getLogger("rl4text")
 
 def save_model(model: PlainModel, tokenizer: Any, folder: Path, vocabulary: Vocabulary | None = None) -> None:
     """Any adapter is merged in. `generate` then stops at the vocabulary's EOS ids and stop texts."""
-    net = _merged(model.net) if model.has_adapter else model.net
+    net = merged(model.net) if model.has_adapter else model.net
     own, net.generation_config = net.generation_config, GenerationConfig()
     try:
         net.save_pretrained(folder)
@@ -92,7 +92,7 @@ def _warn_of_changes_to_base(net: Any, config: Any) -> None:
     logger.warning("The adapter alone does not give the trained model, as %s. Use the merged model.", why)
 
 
-def _merged(adapted: Any) -> Any:
+def merged(adapted: Any) -> Any:
     """A copy on the CPU, in float32, where the adapter's small changes survive being added."""
     on_cpu = {id(old): nn.Parameter(old.detach().to("cpu", torch.float32, copy=True)) for old in adapted.parameters()}
     net = copy.deepcopy(adapted, on_cpu)

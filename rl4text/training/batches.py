@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rl4text.algorithms.base import Algorithm
+from rl4text.algorithms.references import stored_rollouts
 from rl4text.errors import UsageError
 from rl4text.models.rollouts import Rollouts
 from rl4text.rewards.progress import at_step
@@ -77,9 +78,11 @@ class Batches:
         )
 
     def _stored(self) -> Batch:
-        if not self.tasks.samples:
+        if not self.tasks.samples or self.tasks.stored is None:
             raise UsageError(f"{self.algorithm.display_name} learns from data.train. Run it through rl4text.train.")
-        rollouts = self.algorithm.stored_rollouts([self.tasks.next() for _ in range(self.size)], self.passes.policy)
+        rollouts = stored_rollouts(
+            self.algorithm, [self.tasks.next() for _ in range(self._n_groups)], self.tasks.stored
+        )
         return Batch(rollouts, rollouts, [{} for _ in range(len(rollouts))], self.tasks.state())
 
     def _at(self, step: int, position: Position, ahead: int = 0) -> AbstractContextManager[None]:

@@ -22,7 +22,7 @@ NO_CAUSE_FOUND = "The task may be too hard or too easy, or sampling.temperature 
 
 def why_nothing_was_learned(algorithm: Algorithm, sampled: Rollouts, kept: Rollouts, trained: Rollouts) -> str | None:
     """None if the reward taught something. `trained` are the rows of the update, with their advantages."""
-    if not algorithm.is_sampled:
+    if not algorithm.needs_rewards:
         return None
     if not sampled.scored_B.any():
         return "no completion got a score"

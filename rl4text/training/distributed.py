@@ -79,9 +79,9 @@ def add_gradients(parameters: Iterable[Tensor]) -> None:
 
 def _is_own(rollouts: Rollouts) -> Tensor:
     """B. A rank's rows are neighbours, to share their prompts, and all ranks have about as many tokens."""
-    length_B = rollouts.length_B
+    length_B = rollouts.length_B.view(-1, rollouts.rows_together).sum(1)
     middle_B = length_B.cumsum(0) - (length_B + 1) // 2
-    return middle_B * place().size // length_B.sum() == place().rank
+    return (middle_B * place().size // length_B.sum() == place().rank).repeat_interleave(rollouts.rows_together)
 
 
 def _of_all_ranks(own: Rollouts | None, infos: Infos, rows: slice) -> tuple[Rollouts, Infos]:

@@ -54,7 +54,10 @@ class Passes:
         def on_device(rows: Sequence[int]) -> tuple[Sequence[int], T]:
             return rows, compute(copy_to(rollouts.select(rows), model.lm.device))
 
-        return self._limit.map(on_device, micro_batches(rollouts, self.micro_batch_size, model.lm), undo)
+        batches, together = micro_batches(rollouts, self.micro_batch_size, model.lm), rollouts.rows_together
+        # The rest of a pair goes where its first row does.
+        whole = ([row + n for row in batch if row % together == 0 for n in range(together)] for batch in batches)
+        return self._limit.map(on_device, filter(None, whole), undo, together)
 
     @torch.no_grad()
     def _column(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rl4text.algorithms.advantages import varies
 from rl4text.data.prompts import EncodedPrompt
+from rl4text.data.stored import StoredEncoder
 from rl4text.envs.turns import Task
 from rl4text.errors import suggestion
 from rl4text.models.rollouts import Rollouts
@@ -31,6 +32,8 @@ class Tasks:
     shuffle: bool = True
     filter_metric: str | None = None
     drawn: int = 0
+    stored: StoredEncoder | None = None
+    """For an algorithm that learns from the samples' own answers."""
 
     def next(self) -> Task:
         count, self.drawn = self.drawn, self.drawn + 1

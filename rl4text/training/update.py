@@ -73,7 +73,9 @@ class Update:
         def epoch() -> list[Tensor]:
             """Row numbers, so that one minibatch is copied at a time, and one of all rows never."""
             order = torch.randperm(len(groups), generator=generator)[index_B].argsort(stable=True)
-            return list(order.tensor_split(count)) if count > 1 else [torch.arange(len(rollouts))] * count
+            if count <= 1:
+                return [torch.arange(len(rollouts))] * count
+            return [rows.flatten() for rows in order.view(-1, rollouts.rows_together).tensor_split(count)]
 
         if n_epochs * count <= 1:  # Its own pass gives the old log-probabilities.
             return map(rollouts.select, epoch())

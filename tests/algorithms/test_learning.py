@@ -20,7 +20,7 @@ from rl4text.rewards import Reward
 from rl4text.training import summary
 from tests import tiny
 
-RL = [id for id in ALGORITHMS if id != "sft"]
+RL = [id for id in ALGORITHMS if ALGORITHMS[id].needs_rewards]
 every_architecture = pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 
 

@@ -40,6 +40,13 @@ def constant(completion):
 
 
 def settings(id):
+    if ALGORITHMS[id].learns_from == "pairs":
+        pairs = [row | {"chosen": f" {row['answer']}", "rejected": " bad"} for row in ROWS]
+        return {
+            "algorithm": {"id": id, "minibatch_size": 6},
+            "data": {"train": pairs, "eval": pairs[:5]},
+            "rewards": [],
+        }
     own = {"kl_coef": 0.1, "kl_target": 0.01, "ent_coef": 0.01} if id != "sft" else {}
     own |= {"group_size": 4} if "group_size" in ALGORITHMS[id].key_names() else {}
     own |= {"min_tokens_to_keep": 2, "top_mask": 0.7, "target_update_iterations": 1} if id == "nlpo" else {}

@@ -8,7 +8,7 @@ from transformers.utils import get_json_schema
 
 import rl4text
 from rl4text import Sample
-from rl4text.algorithms.references import reference_rollouts
+from rl4text.algorithms.references import stored_rollouts
 from rl4text.data.images import Pictured
 from rl4text.data.prompts import PromptEncoder
 from tests import templates, tiny, tiny_vision
@@ -32,7 +32,7 @@ def sft(tmp_path, tokenizer, truth, **env):
         run={"iterations": 1, "output": tmp_path, "tensorboard": False},
     )
     policy = trainer.loop.policy
-    row = reference_rollouts([trainer.loop.tasks.next()], policy, None)
+    row = stored_rollouts(trainer.algorithm, [trainer.loop.tasks.next()], trainer.loop.tasks.stored)
     return policy, [*row.prompt_ids[0], *row.token_ids_BT[0].tolist()], row.token_ids_BT[row.trained_BT].tolist()
 
 

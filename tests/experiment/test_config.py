@@ -74,7 +74,7 @@ def test_a_mistake_exits_2_with_its_cause_before_any_weights_load(project, no_we
 
 def test_sft_needs_references(project, no_weights):
     status, _, errors = project.run("train", project.config, "algorithm.id=sft", "data.ground_truth=null")
-    assert (status, errors) == (2, "error: sft needs references, and no sample has one. Set data.ground_truth.\n")
+    assert status == 2 and "error: sft needs references, and no sample has one. Set data.ground_truth" in errors
 
 
 def test_paths_in_the_file_are_relative_to_it_and_overrides_to_the_working_directory(project):

@@ -15,7 +15,7 @@ from tests import tiny
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("id", ALGORITHMS)
+@pytest.mark.parametrize("id", [id for id, cls in ALGORITHMS.items() if cls.learns_from != "pairs"])
 def test_a_run_stopped_during_an_update_ends_as_one_that_never_was(project, id, monkeypatch):
     keys = [f"algorithm.id={id}", "run.iterations=7", "algorithm.lr_schedule=cosine", "env.n_envs=16"]
     keys += [] if id == "sft" else ["algorithm.kl_coef=0.1", "algorithm.kl_target=0.01"]

@@ -107,7 +107,7 @@ def test_two_ranks_give_the_gradients_metrics_and_files_of_one(case, folder, ran
     assert_same_run(folder / case, tmp_path)
 
 
-@pytest.mark.parametrize("id", [id for id in ALGORITHMS if id != "sft"])
+@pytest.mark.parametrize("id", [id for id in ALGORITHMS if ALGORITHMS[id].needs_rewards])
 def test_in_those_runs_the_ranks_had_unlike_lengths_and_failures(id, folder):
     rows = lines(folder / id / "rollouts/1.jsonl")[:12]
     cut = 8 if "group_size" in ALGORITHMS[id].key_names() else 6

@@ -14,6 +14,8 @@ _COLOURS = ("#2563eb", "#ea580c", "#059669", "#9333ea", "#db2777", "#0891b2", "#
 _MAIN = {
     "reward/mean": ("Reward", "Mean over the training completions"),
     "eval/reward": ("Held-out reward", "Mean over prompts that are never trained on"),
+    "eval/loss": ("Held-out loss", "The algorithm's loss on data that is never trained on"),
+    "eval/accuracy": ("Held-out accuracy", "Share of held-out pairs whose chosen answer scores higher"),
     "kl": ("KL", "Nats a token away from the starting model"),
     "entropy": ("Entropy", "Nats a token: low means little exploring"),
     "length/mean": ("Length", "Mean tokens in a completion"),

@@ -53,6 +53,7 @@ def _render(runs: Sequence[Run], rows: int) -> bytes:
     page = templates.get_template("page.html").render(
         runs=runs,
         rows=rows,
+        losses=[name for name in ("loss", "accuracy") if any(f"eval/{name}" in run.curves for run in runs)],
         charts=charts.curve_charts(runs, points=max(50, 3 * rows)),
         time_bars=charts.time_bars(runs),
         style=(assets / "page.css").read_text(encoding="utf-8"),

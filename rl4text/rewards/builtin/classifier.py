@@ -66,7 +66,8 @@ class _LoadedClassifier(Reward):
         from rl4text.rewards.builtin._pretrained import Pretrained
 
         self.pretrained = Pretrained(AutoModelForSequenceClassification, model, device, batch_size, max_length)
-        self.input = ClassifierInput(self.pretrained.tokenizer, self.pretrained.max_length)
+        appends_eos = getattr(self.pretrained.model.config, "appends_eos", False)
+        self.input = ClassifierInput(self.pretrained.tokenizer, self.pretrained.max_length, appends_eos=appends_eos)
         self.output, self.include_prompt, self.batch_size = output, include_prompt, batch_size
         self.has_pad_token = getattr(self.pretrained.config, "pad_token_id", None) is not None
 

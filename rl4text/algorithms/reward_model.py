@@ -1,0 +1,88 @@
+"""A Bradley-Terry reward model: a scalar head on the state after a text's last token."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from rl4text.algorithms.preference import PreferenceAlgorithm, logistic_loss, margins
+from rl4text.data.chats.template import text_of
+from rl4text.data.chats.text import shared_length
+from rl4text.data.images import named
+from rl4text.data.pairs import pair_of
+from rl4text.data.stored import StoredEncoder, StoredRow
+from rl4text.errors import UsageError
+from rl4text.rewards.builtin._classifier_input import ClassifierInput
+from rl4text.support.settings import NonNegative
+from rl4text.types import Message, Sample
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rl4text.envs.turns import Task
+    from rl4text.models.model import Model, Models, Policy
+    from rl4text.models.rollouts import Rollouts
+
+
+class RewardModelAlgorithm(PreferenceAlgorithm):
+    id: Any = "reward_model"
+    learning_rate: NonNegative = 1e-4
+    center_coef: NonNegative = 0.0
+
+    has_critic: ClassVar[bool] = True
+    writes_text: ClassVar[bool] = False
+
+    def check_model(self, model_config: Any) -> None:
+        from rl4text.models.classifier import empty_classifier  # It loads torch.
+
+        empty_classifier(model_config)
+
+    def usable_samples(self, samples: list[Sample]) -> list[Sample]:
+        for sample in samples:
+            if sample.images:
+                raise UsageError(f"reward_model reads only text, and {named(sample)} has images.")
+            if not isinstance(margin := sample.meta.get("margin") or 0, int | float):
+                raise UsageError(f"The margin of {named(sample)} should be a number, not {margin!r}.")
+        return samples
+
+    def frozen_models(self, policy: Policy) -> dict[str, Model]:
+        assert policy.value_head is not None
+        policy.value_head.bias.requires_grad_(False)  # It stays 0, as a sequence classifier's head has none.
+        return {}
+
+    def stored_rows(self, task: Task, encoder: StoredEncoder) -> list[StoredRow]:
+        """By the `classifier` reward's own code, so that it scores the very tokens that were trained on."""
+        assert task.sample is not None
+        sample, answers = task.sample, pair_of(task.sample)
+        reader = ClassifierInput(encoder.prompts.tokenizer, encoder.max_length, appends_eos=True)
+        rows, cuts = zip(*(_read(reader, sample, answer) for answer in answers), strict=True)
+        n_given = max(1, shared_length(*rows))
+        # A value is read from the state that predicts a token, so a filler follows the last one, and is never read.
+        return [
+            StoredRow(text_of(answer[-1]), ids[:n_given], [*ids[n_given:], 0], _only_last(len(ids) - n_given), not cut)
+            for answer, ids, cut in zip(answers, rows, cuts, strict=True)
+        ]
+
+    def compare(self, rollouts: Rollouts, models: Models) -> tuple[Tensor, Tensor]:
+        rewards_B = models.policy(rollouts, logp=False, values=True).values_BT.sum(1)
+        least_P = rewards_B.new_tensor([each.sample.meta.get("margin") or 0 for each in rollouts.completions[::2]])
+        off_center_P = rewards_B.view(-1, 2).sum(1).square()
+        return rewards_B, logistic_loss(margins(rewards_B) - least_P) + self.center_coef * off_center_P
+
+    def save_model(self, policy: Policy, folder: Path) -> None:
+        from rl4text.models.classifier import save_classifier
+
+        save_classifier(policy, folder)
+
+
+def _read(reader: ClassifierInput, sample: Sample, answer: list[Message]) -> tuple[list[int], bool]:
+    """An answer's last message is its completion, and any before it join the prompt."""
+    *earlier, last = answer
+    prompt = sample.prompt if isinstance(sample.prompt, str) else [*sample.prompt, *earlier]
+    text = text_of(last).removesuffix(reader.tokenizer.eos_token or "")
+    row, is_cut = reader.fitted(prompt, text, {key: value for key, value in last.items() if key != "content"})
+    return row["input_ids"], is_cut
+
+
+def _only_last(n_before: int) -> list[bool]:
+    return [False] * n_before + [True]

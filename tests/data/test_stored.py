@@ -1,0 +1,110 @@
+"""Pairs and transcripts, from rows to the tokens that are trained on."""
+
+import json
+
+import pytest
+
+from rl4text import UsageError
+from rl4text.data.load import load_data
+from rl4text.data.pairs import pair_of
+from rl4text.data.prompts import PromptEncoder
+from rl4text.data.references import answers_of
+from rl4text.data.settings import DataSettings
+from rl4text.data.stored import StoredEncoder
+from rl4text.data.transcripts import Transcript
+from tests import templates, tiny
+
+ASK, YES, NO = (
+    {"role": role, "content": text} for role, text in [("user", "Q?"), ("assistant", "Y"), ("assistant", "N")]
+)
+CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+TOOL = {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": {}}}
+CHAT = [ASK, {"role": "assistant", "content": "", "tool_calls": [CALL]}, {"role": "tool", "content": "2"}, YES, ASK, NO]
+
+
+def load(rows, form, **keys):
+    return load_data(DataSettings(train=rows, **keys), 0, form=form).train
+
+
+def encoder(tokenizer, max_prompt_length, max_episode_length):
+    return StoredEncoder(PromptEncoder(tokenizer, max_prompt_length), max_episode_length, apart=False)
+
+
+@pytest.mark.parametrize(
+    ("row", "keys", "expected"),
+    [
+        ({"prompt": "Q?", "chosen": [ASK, YES], "rejected": [ASK, NO]}, {}, ([ASK], [YES], [NO])),
+        ({"prompt": "Q?", "chosen": [YES], "rejected": NO}, {}, ([ASK], [YES], [NO])),
+        ({"chosen": [ASK, YES, ASK, YES], "rejected": [ASK, YES, ASK, NO]}, {}, ([ASK, YES, ASK], [YES], [NO])),
+        ({"chosen": [ASK, YES], "rejected": [ASK, YES]}, {}, ([ASK], [YES], [YES])),
+        ({"Chosen": "It is Y", "Rejected": "It is N"}, {}, ("It is", " Y", " N")),
+        (
+            {"q": "Q", "a": 1, "b": 2},
+            {"prompt": "{q}?", "chosen": "a", "rejected": "b", "chat": True},
+            ([ASK], "1", "2"),
+        ),
+    ],
+)
+def test_a_pair_is_a_prompt_and_two_answers(row, keys, expected):
+    [sample] = load([row], "pairs", **keys)
+    assert (sample.prompt, sample.meta["chosen"], sample.meta["rejected"]) == expected
+
+
+@pytest.mark.parametrize(
+    ("form", "row", "message"),
+    [
+        ("pairs", {"prompt": "Q", "chosen": "Y"}, "row 1: no column 'rejected', which data.rejected"),
+        ("pairs", {"prompt": "Q", "chosen": "Y", "rejected": None}, "rejected should be text, or messages"),
+        ("pairs", {"chosen": [YES], "rejected": [NO]}, "should begin with the same prompt"),
+        ("pairs", {"chosen": [ASK, YES], "rejected": "N"}, "should begin with the same prompt"),
+        ("pairs", {"chosen": [ASK, YES, ASK], "rejected": [ASK, NO]}, "start and end with the assistant"),
+        ("answers", {"messages": "Hello"}, "messages should be a list of messages"),
+        ("answers", {"messages": [ASK, YES, NO]}, "speaks twice in a row"),
+        ("answers", {"conversations": [{"from": "function_call", "value": "add(1)"}]}, "should be JSON"),
+    ],
+)
+def test_a_row_that_is_neither_is_refused(form, row, message):
+    with pytest.raises(UsageError, match=message):
+        load([row], form)
+
+
+def test_sharegpt_is_read_as_the_same_messages():
+    values = ["Q?", json.dumps(CALL["function"]), "2", "Y", "Q?", "N", "Bye"]
+    speakers = ["human", "function_call", "observation", "gpt", "human", "gpt", "human"]
+    [sample] = load(
+        [{"conversations": [{"from": s, "value": v} for s, v in zip(speakers, values, strict=True)]}], "answers"
+    )
+    assert [*sample.prompt, *sample.ground_truth] == CHAT
+
+
+def test_messages_beside_a_ground_truth_stay_a_prompt():
+    rows = [{"messages": [ASK, YES, ASK]}, {"messages": [ASK], "ground_truth": "Y"}]
+    data = load_data(
+        DataSettings(train=rows, eval=[{"messages": [ASK, NO, ASK]}], prompt="messages"), 0, form="answers"
+    )
+    samples = [*data.train, *data.eval["eval"]]
+    assert [sample.prompt for sample in samples] == [[ASK, YES, ASK], [ASK], [ASK, NO, ASK]]
+    assert not any(isinstance(sample, Transcript) for sample in samples)
+
+
+def test_a_transcript_is_the_templates_text_with_the_loss_on_the_assistant_alone():
+    tokenizer = templates.tokenizer("qwen2_5")
+    [sample] = load([{"messages": CHAT, "tools": json.dumps([TOOL])}], "answers")
+    [row] = encoder(tokenizer, 10, 2000).together(sample, answers_of(sample))
+    tools = [{"type": "function", "function": TOOL}]
+    assert row.prompt_ids + row.ids == tokenizer.apply_chat_template(CHAT, tools=tools, return_dict=False)[:-1]
+    call = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+    learnt = [id for id, trained in zip(row.ids, row.trained, strict=True) if trained]
+    assert tokenizer.decode(learnt) == f"{call}<|im_end|>Y<|im_end|>N<|im_end|>"
+
+
+@pytest.mark.parametrize(
+    ("sizes", "kept"),
+    [((7, 2), (7, 3)), ((1, 8), (1, 9)), ((20, 2), (7, 3)), ((2, 20), (2, 8)), ((20, 20), (4, 6))],
+)
+def test_a_prompt_and_its_answer_get_what_the_other_leaves_over(sizes, kept):
+    [sample] = load([{"prompt": " a" * sizes[0], "chosen": " good" * sizes[1], "rejected": " bad"}], "pairs")
+    chosen, rejected = encoder(tiny.tokenizer(), 4, 6).together(sample, pair_of(sample))
+    assert (len(chosen.prompt_ids), len(chosen.ids)) == kept
+    assert (chosen.is_prompt_cut, chosen.finished) == (sizes[0] > kept[0], sizes[1] < kept[1])
+    assert (rejected.prompt_ids, rejected.ids) == (chosen.prompt_ids, [tiny.BAD, tiny.EOS])
