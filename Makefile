@@ -36,6 +36,7 @@ lint: .venv/dev
 bench: .venv/dev
 	$(BIN)/python benchmarks/env_step.py
 	$(LOOPBACK_ONLY) $(BIN)/python benchmarks/reward_pool.py ray
+	$(BIN)/python benchmarks/code_reward.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/scale.py
 

@@ -9,6 +9,7 @@ from rl4text.support.imports import lazy_exports
 from rl4text.types import Completion, Reply, Sample, Score
 
 if TYPE_CHECKING:
+    from rl4text.envs.python import python_tool
     from rl4text.envs.text_gen import TextGenEnv
     from rl4text.experiment.runner import train
     from rl4text.models.rollouts import Rollouts
@@ -32,6 +33,7 @@ __all__ = [
     "TextPolicy",
     "TextVecEnv",
     "UsageError",
+    "python_tool",
     "train",
 ]
 
@@ -41,6 +43,7 @@ __getattr__ = lazy_exports(
         "sb3.named": ["A2C", "GRPO", "NLPO", "PPO"],
         "sb3.policy": ["TextPolicy"],
         "models.rollouts": ["Rollouts"],
+        "envs.python": ["python_tool"],
         "envs.text_gen": ["TextGenEnv"],
         "sb3.vec_env": ["TextVecEnv"],
         "experiment.runner": ["train"],

@@ -4,7 +4,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from rl4text.errors import UsageError
 from rl4text.support.imports import keep_tensorflow_out
+from rl4text.support.sandbox import bubblewrap
 from tests import tiny
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models are quicker so.
@@ -26,6 +28,14 @@ def shared_data():
     if not folder.is_dir():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{folder} is missing")
     return folder
+
+
+@pytest.fixture(scope="session")
+def bwrap():
+    try:
+        bubblewrap.command()
+    except UsageError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 
 
 @pytest.fixture(scope="session")

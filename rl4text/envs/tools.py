@@ -17,6 +17,7 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from rl4text.data.chats.calls import ToolCall
+from rl4text.envs.python import python_tool
 from rl4text.errors import UsageError
 from rl4text.rewards.functions import name_of
 from rl4text.support.user_code import load_object, make_portable
@@ -27,6 +28,7 @@ class Tool:
     """A function, or `file.py:function`. Its type hints check and convert the arguments."""
 
     def __init__(self, source: Any) -> None:
+        source = python_tool() if source == "python" else source
         self.function = load_object(source) if isinstance(source, str) else source
         if not callable(self.function):
             raise UsageError(f"A tool should be a function or file.py:function, not {source!r}.")

@@ -16,6 +16,7 @@ LOCAL = {
     "e2e-grpo": E2E,
     "e2e-bleurt": [*E2E, "rewards.0.args.checkpoint={data}/bleurt/wordpiece", "env.n_workers=1"],
     "sums": [],
+    "code": ["env.max_prompt_length=59"],
     "calculator-sft": ["data.train=rows.jsonl", "data.eval=rows.jsonl", "rewards=math", "env.max_prompt_length=59"],
     "calculator": [],
     "guessing-game": [],
@@ -33,7 +34,9 @@ def test_every_config_is_tried():
 
 
 @pytest.mark.parametrize("name", LOCAL)
-def test_a_config_takes_a_local_file_and_trains(name, project, tiny_folder, shared_data):
+def test_a_config_takes_a_local_file_and_trains(name, project, tiny_folder, shared_data, request):
+    if name == "code":
+        request.getfixturevalue("bwrap")
     keys = [f"model={tiny_folder}", "run.iterations=1", f"run.output={project.out}", *SMALL]
     local = [key.replace("{data}", str(shared_data)) for key in LOCAL[name]]
     if name == "calculator-sft":

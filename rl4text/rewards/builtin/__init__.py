@@ -10,6 +10,8 @@ BUILT_IN = {
     "regex": "rules:Regex",
     "repetition": "rules:Repetition",
     "think_format": "reasoning:ThinkFormat",
+    # Programs
+    "code": "code.reward:Code",
     # Text metrics
     "bleu": "overlap:Bleu",
     "chrf": "overlap:Chrf",

@@ -1,0 +1,9 @@
+# SmolLM2 writes Python functions, and is paid the share of each task's tests that they pass. It needs bubblewrap.
+# The tasks are model-written, and only enough to show the form.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+data: {train: code-tasks.jsonl, ground_truth: tests, chat: true, eval_size: 4}
+env: {n_envs: 16, max_prompt_length: 96, max_episode_length: 96}
+rewards:
+  - {id: code, args: {score: share, time_limit: 1}}
+algorithm: {id: grpo, learning_rate: 1e-5}
+run: {iterations: 6, eval_every: 0}

@@ -1,0 +1,140 @@
+"""Splits Python that tests a solution into single tests, and finds the names that it takes from the solution."""
+
+import ast
+import builtins
+import sys
+from importlib.machinery import PathFinder
+from types import CodeType
+
+from rl4text.errors import UsageError
+from rl4text.rewards.builtin.code import syntax
+from rl4text.rewards.builtin.code.syntax import DEFINITIONS, FUNCTIONS, IMPORTS
+from rl4text.support.sandbox.bubblewrap import PACKAGES
+
+_MODULES = {"np": "numpy", "numpy": "numpy", **{name: name for name in sys.stdlib_module_names}}
+"""What tests may use with no import, counting on the solution's. They get the real module, and not a look-alike."""
+
+
+def split_tests(source: str, entry_point: str | None, starter: str) -> tuple[CodeType, list[CodeType], list[str]]:
+    """What to run first; each test, with the statements that lead up to it; and the solution's names."""
+    try:
+        syntax.compiled(source)
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"is not Python ({error})") from None
+    nodes = [node for node in _unguarded(syntax.statements(source) or []) if not _is_needless_import(node)]
+    _check_runnable(nodes)
+    nodes = _with_test_functions_called(_with_check_inlined(nodes, entry_point))
+    own = syntax.defined_names(nodes)
+    tests: list[list[ast.stmt]] = [[]]
+    for node in nodes:
+        tests[-1].append(node)
+        if _is_test(node, own):
+            tests.append([])
+    after_the_last = tests.pop()
+    if not tests:
+        raise UsageError("has no assert that would run")
+    tests[-1] += after_the_last
+
+    entry_names = syntax.undefined_names(syntax.statements(entry_point or "") or []) & _names(nodes) - own
+    helpers = _helpers(starter, entry_names) if entry_point else []
+    undefined = syntax.undefined_names([*helpers, *nodes])
+    dotted = {ast.unparse(node.value) for node in _walk(nodes) if isinstance(node, ast.Attribute)}
+    modules = sorted(undefined & dotted & _MODULES.keys() - entry_names)
+    wanted = entry_names | undefined - {*modules, *vars(builtins)} or undefined & _called_on_literals(nodes)
+    if not wanted:
+        raise UsageError("uses nothing that the completion would define")
+    imports = [ast.Import([ast.alias(_MODULES[name], name)]) for name in modules]
+    return syntax.compiled([*imports, *helpers]), [syntax.compiled(test) for test in tests], sorted(wanted)
+
+
+def _walk(nodes: list[ast.stmt]) -> list:
+    return [inner for node in nodes for inner in ast.walk(node)]
+
+
+def _names(nodes: list[ast.stmt]) -> set[str]:
+    return {node.id for node in _walk(nodes) if isinstance(node, ast.Name)}
+
+
+def _called(node: ast.AST) -> str:
+    """What a statement calls, if it is only a call."""
+    return ast.unparse(node.value.func) if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) else ""
+
+
+def _unguarded(nodes: list[ast.stmt]) -> list[ast.stmt]:
+    def inside(node: ast.stmt) -> list[ast.stmt]:
+        return node.body if isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'" else [node]
+
+    return [inner for node in nodes for inner in inside(node) if _called(inner) != "pytest.main"]
+
+
+def _is_needless_import(node: ast.stmt) -> bool:
+    return isinstance(node, ast.ImportFrom) and node.module in ("solution", "__future__")
+
+
+def _check_runnable(nodes: list[ast.stmt]) -> None:
+    """A missing package would fail every solution, and tests that never run would pass every one."""
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
+    for package in (module.partition(".")[0] for module in modules):
+        if package not in sys.stdlib_module_names and not PathFinder.find_spec(package, PACKAGES):
+            raise UsageError(f"imports {package}, which is not installed")
+    classes = (node for node in nodes if isinstance(node, ast.ClassDef))
+    if any(name.startswith("test") for node in classes for name in syntax.defined_names(node.body)):
+        raise UsageError("has a class of tests, and those are not run")
+
+
+def _with_check_inlined(nodes: list[ast.stmt], entry_point: str | None) -> list[ast.stmt]:
+    """HumanEval's `check(candidate)` as top-level statements, so that each of its asserts is a test."""
+    check = next((node for node in nodes if isinstance(node, ast.FunctionDef) and node.name == "check"), None)
+    if check is None or len(check.args.args) != 1:
+        return nodes
+    if "check" not in _names(nodes):
+        if not (call := entry_point and syntax.statements(f"check({entry_point})")):
+            raise UsageError("defines check(candidate), and no entry_point names the function to check")
+        nodes = [*nodes, *call]
+    last: ast.AST = nodes[-1]
+    arguments = last.value.args if _called(last) == "check" else []  # type: ignore[attr-defined]
+    statements = [node for node in check.body if not isinstance(node, DEFINITIONS)]
+    if len(arguments) != 1 or syntax.contains(statements, ast.Return) or syntax.contains([check], ast.Nonlocal):
+        return nodes
+    parameter, argument = check.args.args[0].arg, ast.unparse(arguments[0])
+    binding = [] if parameter == argument else syntax.statements(f"{parameter} = {argument}") or []
+    return [*nodes[:-1], *binding, *check.body]
+
+
+def _with_test_functions_called(nodes: list[ast.stmt]) -> list[ast.stmt]:
+    """As pytest would call them."""
+    named = _names(nodes)
+    functions = [n for n in nodes if isinstance(n, FUNCTIONS) and n.name.startswith("test") and n.name not in named]
+    for function in functions:
+        if len(function.args.args) > len(function.args.defaults) or isinstance(function, ast.AsyncFunctionDef):
+            raise UsageError(f"has {function.name}, which cannot be called without a test framework")
+    return [*nodes, *(syntax.statements("\n".join(f"{function.name}()" for function in functions)) or [])]
+
+
+def _is_test(node: ast.stmt, own_functions: set[str]) -> bool:
+    """`assert True` is none, as it would pay a share for nothing."""
+    return not isinstance(node, DEFINITIONS) and any(
+        (isinstance(inner, ast.Assert) and not (isinstance(inner.test, ast.Constant) and inner.test.value))
+        or isinstance(inner, ast.Raise)
+        or (isinstance(inner, ast.withitem) and "raises(" in ast.unparse(inner))
+        or _called(inner) in own_functions
+        or "assert" in _called(inner)
+        for inner in ast.walk(node)
+    )
+
+
+def _helpers(starter: str, entry_names: set[str]) -> list[ast.stmt]:
+    """The prompt's imports and finished functions. The tests use these, and not the solution's versions."""
+
+    def is_finished(function: ast.FunctionDef) -> bool:
+        return function.name not in entry_names and syntax.contains(function.body, ast.Return)
+
+    nodes = [node for node in syntax.statements(starter) or [] if not _is_needless_import(node)]
+    return [n for n in nodes if isinstance(n, IMPORTS) or (isinstance(n, ast.FunctionDef) and is_finished(n))]
+
+
+def _called_on_literals(nodes: list[ast.stmt]) -> set[str]:
+    """For tests that use only the names of built-ins: one of MBPP's tasks asks for a function called `sum`."""
+    calls = [node for node in _walk(nodes) if isinstance(node, ast.Call) and node.args]
+    return {ast.unparse(call.func) for call in calls if not syntax.contains(call.args, ast.Call | ast.Name)}
