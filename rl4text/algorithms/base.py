@@ -147,8 +147,8 @@ class Algorithm(Section):
     def check_sizes(self, n_episodes: int, max_episode_length: int) -> None:
         """Refuses settings that do not fit the environment's."""
 
-    def check_model(self, model_config: Any) -> None:
-        """Refuses an architecture that it cannot train."""
+    def check_model(self, model_config: Any, tokenizer: Any, limits: tuple[int, int]) -> None:
+        """Refuses a model that it cannot train, before any weights load."""
 
     def has_answer(self, sample: Sample) -> bool:
         """Whether `stored_rows` has any for the sample."""

@@ -97,6 +97,9 @@ class PolicyGradient(Algorithm):
     def total_loss(self, rollouts: Rollouts, models: Models) -> Tensor:
         temperature = models.policy.sampling.training_temperature
         outputs = models.policy(rollouts, temperature, entropy=self.ent_coef > 0, values=self.has_critic)
+        return self.loss_of(rollouts, outputs)
+
+    def loss_of(self, rollouts: Rollouts, outputs: Outputs) -> Tensor:
         logp_BT = outputs.logp_BT
         if rollouts.old_logp_BT is None:  # The iteration's only update, so the policy has not moved yet.
             rollouts = rollouts.with_old_logp(logp_BT.detach())

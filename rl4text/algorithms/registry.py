@@ -7,6 +7,7 @@ from rl4text.algorithms.a2c import A2CAlgorithm
 from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.cispo import CISPOAlgorithm
 from rl4text.algorithms.dapo import DAPOAlgorithm
+from rl4text.algorithms.distill import DistillAlgorithm
 from rl4text.algorithms.dpo import DPOAlgorithm
 from rl4text.algorithms.dr_grpo import DrGRPOAlgorithm
 from rl4text.algorithms.gdpo import GDPOAlgorithm
@@ -37,6 +38,7 @@ _CLASSES: list[type[Algorithm]] = [
     GDPOAlgorithm,
     DPOAlgorithm,
     RewardModelAlgorithm,
+    DistillAlgorithm,
 ]
 BUILT_IN = {cls.model_fields["id"].default: cls for cls in _CLASSES}
 

@@ -32,7 +32,7 @@ class RewardModelAlgorithm(PreferenceAlgorithm):
     has_critic: ClassVar[bool] = True
     writes_text: ClassVar[bool] = False
 
-    def check_model(self, model_config: Any) -> None:
+    def check_model(self, model_config: Any, tokenizer: Any, limits: tuple[int, int]) -> None:
         from rl4text.models.classifier import empty_classifier  # It loads torch.
 
         empty_classifier(model_config)

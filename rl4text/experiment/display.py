@@ -15,6 +15,7 @@ from rl4text.training import ranks
 _SHOWN = {
     "reward": "reward/mean",
     "KL": "kl",
+    "teacher KL": "teacher_kl",
     "loss": "loss",
     "accuracy": "accuracy",
     "held-out": "eval/reward",

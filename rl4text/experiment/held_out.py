@@ -14,7 +14,7 @@ from rl4text.training.summary import Metrics, numeric_extras
 @torch.no_grad()
 def with_losses(algorithm: Algorithm, rollouts: Rollouts, passes: Passes) -> Rollouts:
     """With the algorithm's scores in place of their own. Each rank computes its share."""
-    own = distributed.own_share(algorithm.annotate(rollouts, passes))
+    own = distributed.own_share(rollouts if algorithm.is_sampled else algorithm.annotate(rollouts, passes))
     parts = passes.map(passes.policy, own, lambda part: algorithm.held_out_scores(part, passes))
     by_row = {row: score for rows, scores in parts for row, score in zip(rows, scores, strict=True)}
     scores = [score for share in ranks.gather([by_row[row] for row in sorted(by_row)]) for score in share]

@@ -22,6 +22,7 @@ _CODE = (
 _DATA = ("data.train", "data.train.source", "data.eval", "data.eval.source")
 _NAME_OR_PATH = (
     *("model", "model.name", "model.tokenizer", "model.adapter", "model.chat_template"),
+    *(f"algorithm.teacher{key}" for key in ("", ".name", ".tokenizer", ".adapter")),
     *("rewards.args.model", "rewards.args.checkpoint", "metrics.args.model", "metrics.args.checkpoint"),
 )
 _SERVED = ("judge",)

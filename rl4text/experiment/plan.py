@@ -68,7 +68,9 @@ class Plan:
         if self.tokenizer is None:
             raise SettingError(["model", "tokenizer"], "{key} is required for a model that was not loaded by name.")
         check_context(model_config, config.env.max_prompt_length, config.env.max_episode_length)
-        config.algorithm.check_model(model_config)
+        with at_key("algorithm"):
+            limits = config.env.max_prompt_length, config.env.max_episode_length
+            config.algorithm.check_model(model_config, self.tokenizer, limits)
         check_one_turn(config, self.env_class, model_config)
         with at_key("env", "tools"):
             toolbox = Toolbox(config.env.tools, config.env.tool_timeout)

@@ -25,11 +25,11 @@ Module = TypeVar("Module", bound=nn.Module)
 _LORA_TARGETS = ("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern")
 
 
-def load_model(settings: ModelSettings, device: torch.device) -> LanguageModel:
+def load_model(settings: ModelSettings, device: torch.device, *, trained: bool = True) -> LanguageModel:
     """A loaded model in the settings is trained in place."""
     net = _network(resolve(settings, "model"))
     for parameter in net.parameters():
-        if parameter.requires_grad:  # An update is too small to change a bfloat16.
+        if trained and parameter.requires_grad:  # An update is too small to change a bfloat16.
             parameter.data = parameter.data.float()
     fast.fuse_activations(net)
     if device.type == "cpu":

@@ -22,6 +22,7 @@ from rl4text.models.folders import HARMLESS_ARGS
 from rl4text.models.load import auto_class_for
 from rl4text.models.save import save_generation_config
 from rl4text.models.settings import ModelSettings
+from rl4text.models.teacher import Teacher
 from rl4text.models.tokenizer import is_processor, processor_from, tokenizer_from
 from rl4text.support.environ import without_literal_secrets
 from rl4text.training import archive
@@ -76,6 +77,10 @@ class Checkpoint:
             warnings.warn(
                 f"{key} was a function, and now stays at {keys[key]}. To go on, pass it to load.", stacklevel=4
             )
+        if "teacher" in keys and "teacher" not in given:
+            if keys["teacher"]["name"] is None:
+                raise UsageError(f"{self.path} does not hold its teacher, which had no name. Pass teacher to load.")
+            keys["teacher"] = self._without_code(keys["teacher"], "algorithm.teacher", "teacher")
         if "batch_size" in given:
             del keys["minibatch_size"]
         keys["id"] = self.record["built_in"]
@@ -126,15 +131,20 @@ class Checkpoint:
                     state.setdefault(places[name], {})[moment] = saved.get_tensor(key).clone()
         optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
 
-    def _model(self) -> dict[str, Any]:
-        settings = dict(self.record["model"])
-        if left_out := [key for key in settings["args"] if key not in HARMLESS_ARGS]:
-            message = f"{self.path} was trained with model.args {left_out}, which apply only if policy_kwargs has them."
-            warnings.warn(message, stacklevel=5)
+    def _without_code(self, record: Mapping[str, Any], key: str, argument: str) -> dict[str, Any]:
+        """A model's saved settings, but for those that could run code."""
+        settings = dict(record)
+        if left_out := [name for name in settings["args"] if name not in HARMLESS_ARGS]:
+            message = f"{self.path} was trained with {key}.args {left_out}, which apply only if {argument} has them."
+            warnings.warn(message, stacklevel=6)
         settings["args"] = {key: value for key, value in settings["args"].items() if key in HARMLESS_ARGS}
         settings["args"]["trust_remote_code"] = False
         settings["processor_args"] = {**settings.get("processor_args", {})}
         settings["processor_args"].pop("trust_remote_code", None)
+        return settings
+
+    def _model(self) -> dict[str, Any]:
+        settings = self._without_code(self.record["model"], "model", "policy_kwargs")
         if (self.folder / "tokenizer" / PROCESSOR_NAME).exists():
             settings["tokenizer"] = processor_from(self.folder / "tokenizer", trust_remote_code=False)
         elif (self.folder / "tokenizer").exists():
@@ -194,10 +204,12 @@ def _model_record(settings: ModelSettings, net: Any) -> dict[str, Any]:
 
 
 def _by_name(keys: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: getattr(value, "__name__", type(value).__name__) if callable(value) else value
-        for key, value in keys.items()
-    }
+    def named(value: Any) -> Any:
+        if isinstance(value, ModelSettings):
+            return _model_record(value, None)
+        return getattr(value, "__name__", type(value).__name__) if callable(value) else value
+
+    return {key: named(value) for key, value in keys.items()}
 
 
 def _trained(module: torch.nn.Module) -> dict[str, Tensor]:
@@ -215,7 +227,7 @@ def _policy_weights(policy: torch.nn.Module, *, whole: bool) -> dict[str, Tensor
 
 def _copies(loop: Loop, *, whole: bool) -> dict[str, torch.nn.Module]:
     """The policy's copies that nothing else could bring back, by the prefix of their weights' names."""
-    frozen = loop.passes.frozen
+    frozen = {name: model for name, model in loop.passes.frozen.items() if not isinstance(model, Teacher)}
     return {f"{name}.": model.lm for name, model in frozen.items() if whole or name != "reference"}
 
 

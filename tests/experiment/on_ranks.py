@@ -50,6 +50,7 @@ def settings(id):
     own = {"kl_coef": 0.1, "kl_target": 0.01, "ent_coef": 0.01} if id != "sft" else {}
     own |= {"group_size": 4} if "group_size" in ALGORITHMS[id].key_names() else {}
     own |= {"min_tokens_to_keep": 2, "top_mask": 0.7, "target_update_iterations": 1} if id == "nlpo" else {}
+    own |= {"teacher": tiny.model(seed=1)} if id == "distill" else {}
     return {"algorithm": {"id": id, **own}}
 
 

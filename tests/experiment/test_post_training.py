@@ -29,7 +29,10 @@ def transcript(prompt):
 
 def set_up(project, model, id, held_out=None):
     row = transcript if id == "sft" else pair
-    project.config.write_text(CONFIG.format(model=model, id=id))
+    if id == "distill":
+        tiny.model("llama", seed=1).save_pretrained(project.folder / "teacher")
+        tiny.tokenizer().save_pretrained(project.folder / "teacher")
+    project.config.write_text(CONFIG.format(model=model, id="distill, teacher: teacher" if id == "distill" else id))
     project.write_rows(map(row, tiny.PROMPTS))
     project.write_rows(held_out or map(row, ["h", "g f", "e"]), "held-out.jsonl")
 
@@ -44,13 +47,15 @@ def chat_model(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("id", "lora"), [("dpo", "null"), ("dpo", "true"), ("reward_model", "null"), ("sft", "null")])
+@pytest.mark.parametrize(
+    ("id", "lora"), [("dpo", "null"), ("dpo", "true"), ("reward_model", "null"), ("sft", "null"), ("distill", "true")]
+)
 def test_it_learns_resumes_and_is_evaluated_again(project, chat_model, id, lora):
     set_up(project, chat_model, id)
     project.train(f"model.lora={lora}")
     first, *_, last = project.read("metrics.jsonl")
     assert last["eval/loss"] < first["eval/loss"]
-    if id != "sft":
+    if id in ("dpo", "reward_model"):
         assert (first["eval/loss"], last["eval/accuracy"]) == (pytest.approx(math.log(2)), 1)
         assert [row["extras"]["side"] for row in project.read("evaluations/4.jsonl")] == ["chosen", "rejected"] * 3
     assert json.loads(project.run("eval", project.out)[1])["eval/loss"] == pytest.approx(last["eval/loss"], abs=1e-5)
@@ -104,6 +109,7 @@ def test_a_dry_run_shows_the_rows_and_counts_the_cuts(project, chat_model, id, k
     [
         ("dpo", "env.n_envs=7", "env.n_envs (7) must be even"),
         ("dpo", "algorithm.micro_batch_size=3", "micro_batch_size (3) must be even"),
+        ("distill", "algorithm.teacher=null", "algorithm.teacher.name is required"),
         ("reward_model", "rewards=length", "rewards does not apply to reward_model"),
     ],
 )

@@ -16,11 +16,12 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("id", [id for id, cls in ALGORITHMS.items() if cls.learns_from != "pairs"])
-def test_a_run_stopped_during_an_update_ends_as_one_that_never_was(project, id, monkeypatch):
+def test_a_run_stopped_during_an_update_ends_as_one_that_never_was(project, id, monkeypatch, tiny_folder):
     keys = [f"algorithm.id={id}", "run.iterations=7", "algorithm.lr_schedule=cosine", "env.n_envs=16"]
     keys += [] if id == "sft" else ["algorithm.kl_coef=0.1", "algorithm.kl_target=0.01"]
     keys += {
         "nlpo": ["algorithm.target_update_iterations=2", "algorithm.min_tokens_to_keep=2"],
+        "distill": [f"algorithm.teacher={tiny_folder}"],
         "gspo": ["model.lora.r=2"],
     }.get(id, [])
     project.train(*keys, "run.output=whole")

@@ -17,6 +17,7 @@ _MAIN = {
     "eval/loss": ("Held-out loss", "The algorithm's loss on data that is never trained on"),
     "eval/accuracy": ("Held-out accuracy", "Share of held-out pairs whose chosen answer scores higher"),
     "kl": ("KL", "Nats a token away from the starting model"),
+    "teacher_kl": ("Teacher KL", "Nats a token away from the teacher"),
     "entropy": ("Entropy", "Nats a token: low means little exploring"),
     "length/mean": ("Length", "Mean tokens in a completion"),
     DIVERSITY: ("Diversity", "Share of word pairs that are distinct"),

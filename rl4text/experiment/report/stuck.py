@@ -8,6 +8,8 @@ from rl4text.types import Completion, Sample
 
 def sign_of_no_learning(run: Run) -> Sign | None:
     """Where no completion was better than another in nine iterations of ten."""
+    if "teacher_kl" in run.curves:  # A teacher teaches without a reward.
+        return None
     if groups := run.curves.get("reward/flat_groups"):
         flat, among = [share == 1 for share in groups.values], "within any group"
     elif (spread := run.curves.get("reward/std")) and run.setting("env", "n_envs") != 1:
