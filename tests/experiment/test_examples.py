@@ -22,6 +22,12 @@ LOCAL = {
     "guessing-game": [],
     "gsm8k": ["data.train={data}/gsm8k/train.jsonl", "data.eval={data}/gsm8k/test.jsonl"],
 }
+CHAIN = {
+    "reviews-sft": [],
+    "reviews-reward-model": ["model=reviews-sft/model"],
+    "reviews-ppo": ["model=reviews-sft/model", "rewards.0.args.model=reviews-reward-model/model"],
+    "reviews-dpo": ["model=reviews-sft/model"],
+}
 SMALL = ["env.n_envs=8", "env.n_workers=0", "env.max_prompt_length=56", "env.max_episode_length=5", "eval.limit=2"]
 
 
@@ -30,6 +36,7 @@ def test_every_config_is_tried():
         *LOCAL,
         "rl4lms-increasing-numbers",
         "image-questions",
+        *CHAIN,
     }
 
 
@@ -46,6 +53,18 @@ def test_a_config_takes_a_local_file_and_trains(name, project, tiny_folder, shar
     last = project.read("metrics.jsonl")[-1]
     assert (last["step"], last["reward/failed"], last["eval/failed"]) == (1, 0, 0)
     assert last["eval/reward"] is not None
+
+
+def test_each_stage_of_the_chains_starts_from_those_before(project, tiny_folder):
+    subprocess.check_call([sys.executable, ROOT / "configs/reviews.py", "."])
+    for name, own in CHAIN.items():
+        keys = [f"model={tiny_folder}", "data.train=train.jsonl", "data.eval=eval.jsonl", "run.iterations=1", *SMALL]
+        status, _, errors = project.run("train", ROOT / f"configs/{name}.yaml", *keys, *own, f"run.output={name}")
+        assert status == 0, errors
+        last = project.read(Path(name, "metrics.jsonl").absolute())[-1]
+        assert (
+            last["eval/failed"] == 0 and last["eval/accuracy" if "reward-model" in name else "eval/praise"] is not None
+        )
 
 
 def test_the_readmes_example_trains(project, tiny_folder):
