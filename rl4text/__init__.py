@@ -9,6 +9,7 @@ from rl4text.support.imports import lazy_exports
 from rl4text.types import Completion, Reply, Sample, Score
 
 if TYPE_CHECKING:
+    from rl4text.data.curricula import Curriculum
     from rl4text.envs.python import python_tool
     from rl4text.envs.text_gen import TextGenEnv
     from rl4text.experiment.runner import train
@@ -23,6 +24,7 @@ __all__ = [
     "NLPO",
     "PPO",
     "Completion",
+    "Curriculum",
     "Reply",
     "RewardError",
     "Rollouts",
@@ -40,6 +42,7 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     {
+        "data.curricula": ["Curriculum"],
         "sb3.named": ["A2C", "GRPO", "NLPO", "PPO"],
         "sb3.policy": ["TextPolicy"],
         "models.rollouts": ["Rollouts"],

@@ -32,6 +32,8 @@ class Sample:
     id: str | int | None = None
     images: Sequence[Any] = ()
     """For a vision-language model: paths, bytes or PIL images, in the order in which the prompt shows them."""
+    source: str | None = field(default=None, repr=False, compare=False)
+    """Where `data.train` has several sources, the name of its own."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.images, list | tuple):

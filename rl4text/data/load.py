@@ -62,7 +62,11 @@ def load_data(settings: DataSettings, seed: int, *, split_by_row: bool = False, 
     """
     if form == "pairs" and settings.merge_references:
         raise SettingError(["data", "merge_references"], "{key} does not apply to pairs.")
-    train = [sample for samples in _load(settings, "train", form).values() for sample in samples]
+    by_source = _load(settings, "train", form)
+    for name, samples in by_source.items() if len(by_source) > 1 else ():
+        for sample in samples:
+            sample.source = name
+    train = [sample for samples in by_source.values() for sample in samples]
     # Beside prompts with ground truths, held-out messages that have none are prompts too.
     are_prompts = form == "answers" and train and not any(isinstance(sample, Transcript) for sample in train)
     held_out = _load(settings, "eval", "prompts" if are_prompts else form)
@@ -74,6 +78,14 @@ def load_data(settings: DataSettings, seed: int, *, split_by_row: bool = False, 
     else:
         warn_of_overlap(train, held_out)
     return Data(train, held_out)
+
+
+def source_weights(settings: DataSettings) -> dict[str, float]:
+    """By the short name of each source of training, if there are several and any has a weight."""
+    sources = sources_in(settings.train)
+    if len(sources) < 2 or all(source.weight is None for source in sources):
+        return {}
+    return {name: source.weight or 1.0 for name, source in zip(_short_names(sources), sources, strict=True)}
 
 
 def _load(settings: DataSettings, key: str, form: Form) -> dict[str, list[Sample]]:

@@ -15,7 +15,7 @@ from rl4text.data.files import READERS
 from rl4text.data.rows import fold, is_chat
 from rl4text.data.template import placeholders
 from rl4text.support.environ import VARIABLE
-from rl4text.support.settings import Section, SettingError, listed
+from rl4text.support.settings import Positive, Section, SettingError, listed
 
 HUB = "hf:"
 # We cannot read these, but their names are no prompts either.
@@ -50,6 +50,8 @@ class Source(Section):
     revision: str | None = None
     name: str | None = None
     """What results call it, instead of its short name."""
+    weight: Positive | None = None
+    """Its share of the draws in training, whatever its size."""
 
 
 def lists_sources(items: Sequence[Any]) -> bool:
@@ -149,6 +151,16 @@ InMemory = Annotated[object, GetPydanticSchema(lambda *_: _UNTOUCHED)]
 Given = Annotated[str | Source | list[Source] | InMemory | None, WrapValidator(_sources_or_rows)]
 
 
+class CurriculumSettings(Section):
+    id: Any
+    args: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_id(cls, value: Any) -> Any:
+        return value if isinstance(value, Mapping | cls) else {"id": value}
+
+
 class DataSettings(Section):
     """Where the rows are, and how they become samples."""
 
@@ -170,6 +182,7 @@ class DataSettings(Section):
     """A column, or whether to take the usual ones."""
     merge_references: bool = False
     shuffle: bool = True
+    curriculum: CurriculumSettings | None = None
 
     chat: bool = False
     system: str | None = None
@@ -185,6 +198,8 @@ class DataSettings(Section):
             raise SettingError(["eval_size"], "{key} holds samples out of train, in place of eval. Keep only one.")
         if self.eval_size is not None and self.train is None:
             raise SettingError(["eval_size"], "{key} holds samples out of train, which is not given.")
+        if any(source.weight is not None for source in sources_in(self.eval)):
+            raise SettingError(["eval"], "{key} cannot have weights, as each of its samples is evaluated once.")
         if self.map_args and self.map is None:
             raise SettingError(["map_args"], "{key} is for map, which is not given.")
         if self.columns and len(set(self.columns)) < len(self.columns):

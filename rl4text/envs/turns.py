@@ -38,6 +38,8 @@ class Task:
     seed: int
     sample: Sample | None = None
     prompt_ids: Sequence[int] | None = None
+    origin: tuple[int, int] | None = None
+    """The deck that the sample was dealt from, and its place there."""
 
     def reset(self, env: Any) -> list[int]:
         """Resets `env`, and returns the prompt's ids, with any images that the environment prepared."""

@@ -1,12 +1,16 @@
 """From a plan to the objects of a run: its environments, trainer and callbacks."""
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Iterator
 
 from huggingface_hub.utils import enable_progress_bars
 from stable_baselines3.common.callbacks import BaseCallback
 from transformers.utils import logging as transformers_logging
 
+from rl4text.data.load import source_weights
+from rl4text.experiment.checks import at_key, curriculum_class
 from rl4text.experiment.config import CallbackSettings
 from rl4text.experiment.plan import Plan
 from rl4text.sb3.named import trainer_class
@@ -17,6 +21,7 @@ from rl4text.support.environ import expand
 from rl4text.support.settings import SettingError
 from rl4text.support.user_code import load_object
 from rl4text.training import ranks
+from rl4text.training.decks import Deck, decks_of
 
 
 @contextlib.contextmanager
@@ -45,9 +50,21 @@ def make_trainer(plan: Plan, env: TextVecEnv) -> Trainer:
     ranks.copy_from_first(trainer.loop.parameters())  # A script may have given each rank other random ones.
     trainer.loop.policy.chat_template_kwargs = config.data.chat_template_kwargs
     tasks = trainer.loop.tasks
-    tasks.samples, tasks.encode, tasks.shuffle = plan.train, plan.encoder, config.data.shuffle
-    tasks.stored = plan.stored
+    tasks.decks, tasks.encode, tasks.stored = make_decks(plan), plan.encoder, plan.stored
     return trainer
+
+
+def make_decks(plan: Plan) -> list[Deck]:
+    settings, make = plan.config.data, None
+    if (given := settings.curriculum) is not None:
+        make = functools.partial(curriculum_class(given.id), **expand(given.args))
+        try:
+            inspect.signature(make).bind(plan.train)
+        except (TypeError, ValueError):
+            problem = f"does not fit the arguments of {make.func.__name__}{inspect.signature(make.func)}."
+            raise SettingError(["data", "curriculum", "args"], f"{{key}} {problem}") from None
+    with at_key("data"):
+        return decks_of(plan.train, source_weights(settings), settings.shuffle, make)
 
 
 def make_callbacks(plan: Plan) -> list[BaseCallback]:

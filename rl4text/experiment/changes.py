@@ -95,7 +95,13 @@ def _names(key: Key) -> list[str]:
     return [*(part for part in key if isinstance(part, str)), "", ""]
 
 
+def _is_weight(key: Key) -> bool:
+    return _names(key)[:3] == ["data", "train", "weight"]
+
+
 def _is_harmless(key: Key) -> bool:
+    if _is_weight(key):
+        return False
     section, name, *_ = _names(key)
     if (section, name) == ("eval", "sampling"):
         return _is_harmless(key[1:])
@@ -107,6 +113,8 @@ def _is_remedy(key: Key, config: Config) -> bool:
     if (section, name) == ("rewards", "args"):
         id = config.rewards[int(key[1])].id
         return not (isinstance(id, str) and id.lower() in BUILT_IN) or argument in _HOW_BUILT_INS_RUN
+    if _is_weight(key) or (section, name, argument) == ("data", "curriculum", "args"):
+        return True
     if section == "algorithm":
         return name not in _FIXED_IN_ALGORITHM
     return section == "sampling" or name in _REMEDIES.get(section, "").split()

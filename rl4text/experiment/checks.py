@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+from rl4text.data.curricula import Curriculum, Difficulty
 from rl4text.data.images import chat_with_images, open_images
 from rl4text.envs.text_gen import ONE_TURN_ONLY, TextGenEnv, has_replies
 from rl4text.envs.tools import Tool
@@ -43,6 +44,29 @@ def checked_env_class(config: Config) -> type[TextGenEnv]:
     for name in settings.args.keys() - known:
         raise SettingError(["env", "args", name], f"unknown key {{key}}: {found.__name__} takes no such argument.")
     return found
+
+
+def curriculum_class(id: Any) -> type[Curriculum]:
+    key = "data", "curriculum"
+    if isinstance(id, str) and id.lower() == "difficulty":
+        return Difficulty
+    with at_key(*key):
+        found = load_object(id) if isinstance(id, str) and ":" in id else id
+    if not (isinstance(found, type) and issubclass(found, Curriculum)):
+        problem = f"should be difficulty, or a subclass of rl4text.Curriculum as file.py:Class, not {found!r}."
+        raise SettingError(key, f"{{key}} {problem}")
+    return found
+
+
+def check_curriculum(config: Config) -> None:
+    if (given := config.data.curriculum) is None:
+        return
+    algorithm, key = config.algorithm, ("data", "curriculum")
+    if config.data.train is None:
+        raise SettingError(key, "{key} chooses among the samples of data.train, which is not given.")
+    if curriculum_class(given.id) is Difficulty and not (algorithm.is_sampled and algorithm.rows_per_prompt > 1):
+        problem = f"difficulty compares a prompt's completions, and {algorithm.display_name} samples no groups."
+        raise SettingError(key, f"{{key}}: {problem} Use an algorithm such as grpo.")
 
 
 def check_code(config: Config) -> None:

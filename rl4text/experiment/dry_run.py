@@ -38,9 +38,11 @@ def describe(source: ConfigSource, *, resume: bool) -> Iterator[str]:
     if resume:
         yield from _resume(source, plan)
 
-    from rl4text.experiment.build import make_callbacks  # SB3 loads only once the checks have passed.
+    from rl4text.experiment.build import make_callbacks, make_decks  # SB3 loads only once the checks have passed.
 
     make_callbacks(plan)
+    for deck in make_decks(plan):
+        deck.try_out()
     yield from _data(plan)
     # Two of a group show whether one seed gives them one prompt.
     env_fns = plan.env_fns()[: min(2, config.algorithm.rows_per_prompt)]
@@ -94,7 +96,7 @@ def _episode(plan: Plan, envs: PooledEnvironments) -> Iterator[str]:
     if (ids := rollouts.completions[0].episode_ids) is not None:
         yield from _shown(plan, "A trial episode after it, with turns from a script", ids)
     yield from _reward(plan, rollouts)
-    Tasks(0, filter_metric=plan.config.algorithm.group_filter[0]).observe(rollouts)
+    Tasks(0, filter_metric=plan.config.algorithm.group_filter[0]).observe([_first_task(plan)], rollouts)
     if rollouts.scored_B[0]:
         try_update(plan.config, rollouts)
 

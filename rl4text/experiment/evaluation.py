@@ -26,6 +26,7 @@ from rl4text.sampling.builtin import BuiltinSampler
 from rl4text.support.settings import SettingError
 from rl4text.training import distributed, ranks
 from rl4text.training.collect import Collector
+from rl4text.training.decks import decks_of
 from rl4text.training.failures import Failures
 from rl4text.training.passes import Passes
 from rl4text.training.summary import Clock, Metrics, describe_extras, mean, numeric_extras
@@ -63,7 +64,7 @@ class Evaluation:
         self.files = [name for name, samples in plan.eval.items() for _ in samples]
         samples = [sample for samples in plan.eval.values() for sample in samples]
         own = (self.config.eval.limit or OWN_SAMPLES) if plan.env_makes_samples and not plan.train else 0
-        tasks = Tasks(self.config.run.seed, "eval", samples, plan.encoder, shuffle=False)
+        tasks = Tasks(self.config.run.seed, "eval", decks_of(samples, {}, False, None), plan.encoder)
         self.tasks = [tasks.next() for _ in range(len(samples) or own)]
         self.metrics = [(part, Scorer.of(envs.pool, part.reward, envs.timeout)) for part in plan.metrics._parts]
         for _, scorer in self.metrics if self.tasks and ranks.is_first() else ():

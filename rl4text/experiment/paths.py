@@ -18,6 +18,7 @@ from rl4text.support.user_code import absolute_spec
 _CODE = (
     *("rewards", "rewards.id", "metrics", "metrics.id", "env.id", "run.callbacks", "run.callbacks.id"),
     *("data.map", "env.tools", "algorithm", "algorithm.id", "algorithm.advantage", "algorithm.loss"),
+    *("data.curriculum", "data.curriculum.id"),
 )
 _DATA = ("data.train", "data.train.source", "data.eval", "data.eval.source")
 _NAME_OR_PATH = (

@@ -20,7 +20,14 @@ from rl4text.data.transcripts import Transcript
 from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.text_gen import TextGenEnv
 from rl4text.envs.tools import Toolbox
-from rl4text.experiment.checks import at_key, check_code, check_images, check_one_turn, checked_env_class
+from rl4text.experiment.checks import (
+    at_key,
+    check_code,
+    check_curriculum,
+    check_images,
+    check_one_turn,
+    checked_env_class,
+)
 from rl4text.experiment.config import Config
 from rl4text.experiment.lengths import THE_SUM, fit_whole
 from rl4text.models.tokenizer import (
@@ -58,6 +65,7 @@ class Plan:
         self.metrics = _mixture(config.metrics, "metrics")
         self.env_class = checked_env_class(config)
         check_code(config)
+        check_curriculum(config)
 
         from rl4text.models.load import check_lora, choose_device
 

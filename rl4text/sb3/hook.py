@@ -35,7 +35,7 @@ class TrainerHook(Hook):
         self.trainer, self.log_interval, self.ends_on_error = trainer, log_interval, ends_on_error
         self._unlogged: Metrics | None = None
         self._has_callback = bool(callback or progress_bar)
-        if trainer.loop.tasks.samples:  # SB3 would reset the environments, which then have no samples of their own.
+        if trainer.loop.tasks.decks:  # SB3 would reset the environments, which then have no samples of their own.
             trainer._last_obs = {}
         _, self.callback = trainer._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar

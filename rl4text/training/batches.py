@@ -3,10 +3,11 @@
 from collections import deque
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.references import stored_rollouts
+from rl4text.envs.turns import Task
 from rl4text.errors import UsageError
 from rl4text.models.rollouts import Rollouts
 from rl4text.rewards.progress import at_step
@@ -34,11 +35,18 @@ class Batch:
     """Whether timing decided which rows were sampled together, and so how the sampler's columns were rounded."""
 
 
+class _Begun(NamedTuple):
+    tasks: list[Task]
+    finish: distributed.Finish
+    position: dict[str, Any]
+    """Of `Tasks`, after these."""
+
+
 class Batches:
     def __init__(self, collector: Collector, tasks: Tasks, algorithm: Algorithm, passes: Passes, size: int) -> None:
         self.collector, self.tasks, self.algorithm, self.passes, self.size = collector, tasks, algorithm, passes, size
         self._n_groups = size // algorithm.rows_per_prompt
-        self._begun: deque[tuple[distributed.Finish, dict[str, Any]]] = deque()
+        self._begun: deque[_Begun] = deque()
         if algorithm.iterations_ahead and not collector.envs.plays_unattended:
             raise UsageError("max_staleness needs vec_env_cls=rl4text.TextVecEnv, whose episodes go on by themselves.")
 
@@ -51,34 +59,35 @@ class Batches:
             with self._at(step, position, len(self._begun)):
                 self._begun.append(self._begin(self._n_groups))
         with self._at(step, position):
-            return self._finish(*self._begun.popleft())
+            return self._finish(self._begun.popleft())
 
-    def _begin(self, n_groups: int) -> tuple[distributed.Finish, dict[str, Any]]:
+    def _begin(self, n_groups: int) -> _Begun:
         tasks, algorithm = [self.tasks.next() for _ in range(n_groups)], self.algorithm
         params = self.collector.params(self.passes.policy.sampling, algorithm.sampling_mask(self.passes))
-        return distributed.begin(self.collector, tasks, algorithm.rows_per_prompt, params), self.tasks.state()
+        finish = distributed.begin(self.collector, tasks, algorithm.rows_per_prompt, params)
+        return _Begun(tasks, finish, self.tasks.position())
 
-    def _finish(self, finish: distributed.Finish, state: dict[str, Any]) -> Batch:
+    def _finish(self, begun: _Begun) -> Batch:
         """Groups that the tasks do not keep are replaced, for some rounds."""
         size, n_rounds = self.algorithm.rows_per_prompt, self.algorithm.group_filter[1]
         sampled, kept, infos, clock = list[Rollouts](), [], Infos(), Clock(sample=0, env=0, reward=0)
         while True:
-            rollouts, new_infos = finish(clock)
+            rollouts, new_infos = begun.finish(clock)
             rollouts = replace(rollouts, group_B=rollouts.group_B + len(infos) // size)
-            kept_B = self.tasks.observe(rollouts)
+            kept_B = self.tasks.observe(begun.tasks, rollouts)
             sampled.append(rollouts)
             kept.append(rollouts.select(kept_B & rollouts.scored_B))
             infos += new_infos
             if kept_B.all() or not rollouts.scored_B.any() or len(sampled) == n_rounds:
                 break
-            finish, state = self._begin(int((~kept_B).sum()) // size)
-        state = state if self._begun else self.tasks.state()
+            begun = self._begin(int((~kept_B).sum()) // size)
+        state = self.tasks.state() | begun.position
         return Batch(
             Rollouts.concat(sampled), Rollouts.concat(kept), infos, state, clock, self.collector.rules.converses
         )
 
     def _stored(self) -> Batch:
-        if not self.tasks.samples or self.tasks.stored is None:
+        if not self.tasks.decks or self.tasks.stored is None:
             raise UsageError(f"{self.algorithm.display_name} learns from data.train. Run it through rl4text.train.")
         rollouts = stored_rollouts(
             self.algorithm, [self.tasks.next() for _ in range(self._n_groups)], self.tasks.stored
@@ -87,4 +96,4 @@ class Batches:
 
     def _at(self, step: int, position: Position, ahead: int = 0) -> AbstractContextManager[None]:
         """Rewards see the step at which their batch is trained on."""
-        return at_step(step + ahead, step - position.done + position.total, len(self.tasks.samples) / self._n_groups)
+        return at_step(step + ahead, step - position.done + position.total, self.tasks.n_samples / self._n_groups)

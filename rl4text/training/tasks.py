@@ -1,11 +1,13 @@
 """Which prompt comes next, and which groups are worth training on."""
 
-import functools
+import bisect
+import copy
+import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,56 +19,78 @@ from rl4text.errors import suggestion
 from rl4text.models.rollouts import Rollouts
 from rl4text.support.seeds import derive_seed
 from rl4text.support.settings import SettingError
-from rl4text.training.summary import as_number
+from rl4text.training.decks import Deck
+from rl4text.training.summary import as_number, returns
 from rl4text.types import Sample
+
+_GOLDEN = (5**0.5 - 1) / 2
+"""Its multiples, less their whole parts, are spread evenly over any stretch."""
 
 
 @dataclass
 class Tasks:
-    """Deals samples out an epoch at a time. Without any, the environment draws each from its task's seed."""
+    """Deals samples from decks, each by its share. Without any, the environment draws each from its task's seed."""
 
     seed: int
     purpose: str = "train"
-    samples: Sequence[Sample] = ()
+    decks: Sequence[Deck] = ()
     encode: Callable[[Sample], EncodedPrompt] | None = None
-    shuffle: bool = True
     filter_metric: str | None = None
     drawn: int = 0
     stored: StoredEncoder | None = None
     """For an algorithm that learns from the samples' own answers."""
+    _dealt: Counter[int] = field(default_factory=Counter)
+    """From each deck but the first, which has the rest of `drawn`."""
+
+    @property
+    def n_samples(self) -> int:
+        return sum(len(deck.samples) for deck in self.decks)
 
     def next(self) -> Task:
         count, self.drawn = self.drawn, self.drawn + 1
         seed = derive_seed(self.seed, self.purpose, count)
-        if not self.samples or self.encode is None:
+        if not self.decks or self.encode is None:
             return Task(seed)
-        epoch, place = divmod(count, len(self.samples))
-        sample = self.samples[_order(len(self.samples), self.seed, epoch)[place] if self.shuffle else place]
-        return Task(seed, sample, self.encode(sample).ids)
+        bounds = list(itertools.accumulate(deck.weight for deck in self.decks))
+        if number := bisect.bisect(bounds, count * _GOLDEN % 1 * bounds[-1]):
+            count, self._dealt[number] = self._dealt[number], self._dealt[number] + 1
+        else:
+            count -= self._dealt.total()
+        place = self.decks[number].place(count, derive_seed(self.seed, "deck", number) if number else self.seed)
+        sample = self.decks[number].samples[place]
+        return Task(seed, sample, self.encode(sample).ids, (number, place))
 
-    def observe(self, groups: Rollouts) -> Tensor:
+    def observe(self, tasks: Sequence[Task], groups: Rollouts) -> Tensor:
         """Sees how tasks turned out. Returns B: whether the row's group is kept, or is to be replaced by another.
 
         With DAPO's filter, it is kept if the metric differs among its scored completions.
         """
+        returns_B = returns(groups)
+        by_task = (column_B.view(len(tasks), -1) for column_B in (returns_B, groups.scored_B))
+        for task, returns_G, scored_G in zip(tasks, *by_task, strict=True):
+            if task.origin and (curriculum := self.decks[task.origin[0]].curriculum):
+                curriculum.observe(task.origin[1], returns_G[scored_G].tolist())
         if not (metric := self.filter_metric):
             return torch.ones(len(groups), dtype=torch.bool)
-        values_B = groups.rewards_BT.double().sum(1) if metric == "reward" else _extra(groups, metric)
+        values_B = returns_B if metric == "reward" else _extra(groups, metric)
         known_B = groups.scored_B & ~values_B.isnan()
         known_groups = groups.group_B[known_B]
         return torch.isin(groups.group_B, known_groups[varies(values_B[known_B], known_groups)])
 
+    def position(self) -> dict[str, Any]:
+        """How far the dealing has come."""
+        return {"seed": self.seed, "drawn": self.drawn, "dealt": [self._dealt[n] for n in range(1, len(self.decks))]}
+
     def state(self) -> dict[str, Any]:
         """As JSON, for a checkpoint."""
-        return {"seed": self.seed, "drawn": self.drawn}
+        return self.position() | {"curricula": [deck.learned() for deck in self.decks]}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.seed, self.drawn = state["seed"], state["drawn"]
-
-
-@functools.lru_cache(maxsize=2)
-def _order(size: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng(derive_seed(seed, "order", epoch)).permutation(size)
+        self._dealt = Counter(dict(enumerate(state.get("dealt", ()), 1)))
+        for deck, learned in zip(self.decks, state.get("curricula", ()), strict=False):
+            if deck.curriculum is not None and learned is not None:
+                deck.curriculum.state = copy.deepcopy(learned)
 
 
 def _extra(rollouts: Rollouts, metric: str) -> Tensor:

@@ -330,7 +330,7 @@ def test_any_mix_of_options_trains_and_logs_every_core_metric(seed):
     trainer = tiny.trainer(id, net, tiny.vec_env(16, reward_function=Scripted(0, 1, 3)), model_keys, sampling, **keys)
     before = weights(trainer.policy.lm)
     absent = {"reward/group_std", "reward/flat_groups"} if algorithm.has_critic else {"value_loss"}
-    absent |= {"clip_fraction"} if id == "sapo" else set()
+    absent |= {"sampler/kl", "clip_fraction"} if id == "sapo" else {"sampler/kl"}
     for metrics in iterate(trainer, 2):
         assert {key for key in summary.CORE if metrics[key] is None} == absent | (
             set() if trainer.algorithm.kl_coef else {"kl"}
