@@ -61,24 +61,25 @@ class _Chosen(torch.autograd.Function):
     def forward(
         ctx: Any, hidden_NH: Tensor, weight_VH: Tensor, tokens_N: Tensor, temperature: float, in_place: bool
     ) -> Tensor:
-        logits_NV, tokens_N1 = (hidden_NH @ weight_VH.T).float(), tokens_N[:, None]
+        # This way round, a CPU's product does not rearrange the large matrix.
+        logits_VN, tokens_1N = (weight_VH @ hidden_NH.T).float(), tokens_N[None]
         if temperature != 1:
-            logits_NV /= temperature
-        chosen_N1 = logits_NV.sub_(logits_NV.amax(1, keepdim=True)).gather(1, tokens_N1)
-        total_N1 = logits_NV.exp_().sum(1, keepdim=True)
+            logits_VN /= temperature
+        chosen_N = logits_VN.sub_(logits_VN.amax(0)).gather(0, tokens_1N)[0]
+        total_N = logits_VN.exp_().sum(0)
         # The derivative by the logits is `one_hot - softmax`, which is this over `-total`.
-        slope_NV = logits_NV.scatter_add_(1, tokens_N1, -total_N1).to(weight_VH.dtype)
-        ctx.save_for_backward(hidden_NH, weight_VH, slope_NV, total_N1 * temperature)
+        slope_VN = logits_VN.scatter_add_(0, tokens_1N, -total_N[None]).to(weight_VH.dtype)
+        ctx.save_for_backward(hidden_NH, weight_VH, slope_VN, total_N * temperature)
         ctx.owner = weight_VH if in_place and weight_VH.is_leaf else None
-        return (chosen_N1 - total_N1.log())[:, 0]
+        return chosen_N - total_N.log()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
-        hidden_NH, weight_VH, slope_NV, divisor_N1 = ctx.saved_tensors
-        factor_N1 = gradients[0][:, None] / -divisor_N1
-        by_hidden, by_weight = (slope_NV @ weight_VH) * factor_N1, None
+        hidden_NH, weight_VH, slope_VN, divisor_N = ctx.saved_tensors
+        factor_N1 = (gradients[0] / -divisor_N)[:, None]
+        by_hidden, by_weight = (slope_VN.T @ weight_VH) * factor_N1, None
         if ctx.needs_input_grad[1]:
-            factors = slope_NV.T, (hidden_NH * factor_N1).to(slope_NV.dtype)
+            factors = slope_VN, (hidden_NH * factor_N1).to(slope_VN.dtype)
             if ctx.owner is None:
                 by_weight = torch.mm(*factors)
             elif ctx.owner.grad is None:

@@ -18,7 +18,7 @@ from rl4text.models.lm import LanguageModel
 from rl4text.models.load import choose_device, copy_sharing_frozen, load_model
 from rl4text.models.logprobs import token_logprobs
 from rl4text.models.memory import is_out_of_memory
-from rl4text.models.rollouts import Rollouts, spread
+from rl4text.models.rollouts import Rollouts
 from rl4text.models.save import save_adapter, save_model
 from rl4text.models.settings import ModelSettings, Sampling
 from rl4text.models.tokenizer import (
@@ -62,19 +62,24 @@ class Model(nn.Module):
         values: bool = False,
     ) -> Outputs:
         """At the trained tokens of a micro-batch that is on the model's device. Every pass of training comes here."""
-        mask_BT, zeros_BT = rollouts.trained_BT, rollouts.trained_BT.new_zeros(rollouts.trained_BT.shape).float()
+        zeros_BT = torch.zeros_like(rollouts.trained_BT, dtype=torch.float32)
         outputs, states_NH = Outputs(zeros_BT, zeros_BT, zeros_BT), None
+        places = rollouts.trained_BT.nonzero(as_tuple=True)  # Each use of the mask itself would wait for the device.
+
+        def states_of(lm: LanguageModel) -> Tensor:
+            return lm.hidden(rollouts.prompt_ids, rollouts.token_ids_BT, rollouts.length_B.tolist())[places]
+
         if logp:
-            states_NH, tokens_N = _trained_states(self.lm, rollouts), rollouts.token_ids_BT[mask_BT]
-            allowed_NW = None if rollouts.allowed_BTW is None else rollouts.allowed_BTW[mask_BT]
+            states_NH, tokens_N = states_of(self.lm), rollouts.token_ids_BT[places]
+            allowed_NW = None if rollouts.allowed_BTW is None else rollouts.allowed_BTW[places]
             logp_N, entropy_N = token_logprobs(
                 self.lm, states_NH, tokens_N, temperature, allowed_NW=allowed_NW, with_entropy=entropy
             )
-            outputs = Outputs(spread(logp_N, mask_BT), spread(entropy_N, mask_BT), zeros_BT)
+            outputs = Outputs(zeros_BT.index_put(places, logp_N), zeros_BT.index_put(places, entropy_N), zeros_BT)
         if values:
             if states_NH is None or self.critic is not None:
-                states_NH = _trained_states(self.critic or self.lm, rollouts)
-            outputs = outputs._replace(values_BT=spread(self.values_of(states_NH), mask_BT))
+                states_NH = states_of(self.critic or self.lm)
+            outputs = outputs._replace(values_BT=zeros_BT.index_put(places, self.values_of(states_NH)))
         return outputs
 
     def values_of(self, hidden_NH: Tensor) -> Tensor:
@@ -170,11 +175,6 @@ class Models(Protocol):
 
     def values(self, rollouts: Rollouts) -> Tensor:
         """BT, by the policy's scalar head."""
-
-
-def _trained_states(lm: LanguageModel, rollouts: Rollouts) -> Tensor:
-    """NH: the hidden state that predicts each trained token."""
-    return lm.hidden(rollouts.prompt_ids, rollouts.token_ids_BT, rollouts.length_B.tolist())[rollouts.trained_BT]
 
 
 def _zero_linear(size: int, device: torch.device) -> nn.Linear:

@@ -5,6 +5,7 @@ a stretch's queries and keys, A attention heads, D a head's size.
 """
 
 import contextlib
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,11 +14,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from rl4text.models.inputs import Ids
+from rl4text.models.inputs import Ids, Side
 
 _NAME = "rl4text_packed"
+
+KEYS_IN_ONE_MASK = 1024
+"""Longer stretches that need a mask are computed `QUERIES_AT_ONCE` at a time, and again in the backward pass."""
+QUERIES_AT_ONCE = 256
 
 
 class Packing:
@@ -26,14 +32,14 @@ class Packing:
     def __init__(self, prompts: Sequence[Ids], completions: Sequence[Ids], width: int, device: torch.device) -> None:
         ids: list[int] = []
         positions: list[int] = []
-        stretches: dict[tuple[bool, int], list[tuple[range, range]]] = defaultdict(list)
+        stretches: dict[tuple[int, int], list[tuple[range, range]]] = defaultdict(list)
 
         def append(tokens: Ids, after: range = range(0)) -> range:
             own = range(len(ids), len(ids) + len(tokens))
             ids.extend(tokens)
             positions.extend(range(len(after), len(after) + len(tokens)))
             if own:  # Attention pads a block to its longest, so a block's lengths are within a factor of two.
-                stretches[bool(after), (len(own) - 1).bit_length()].append((after, own))
+                stretches[len(after).bit_length(), (len(own) - 1).bit_length()].append((after, own))
             return own
 
         shared = {prompt: append(prompt) for prompt, n in Counter(map(tuple, prompts)).items() if n > 1}
@@ -44,51 +50,65 @@ class Packing:
             else:
                 states.append(append([*prompt, *completion[:-1]])[len(prompt) - 1 :])
 
-        self.ids_N, self.positions_N = torch.tensor(ids, device=device), torch.tensor(positions, device=device)
+        self.ids_N, self.positions_N = torch.tensor([ids, positions]).to(device, non_blocking=True)
         self.states_BT = _padded([*states, range(width)], device)[:-1].clamp(min=0)
-        self.blocks = [_Block(alike, self.positions_N) for alike in stretches.values()]
+        self.blocks = [_Block(alike, device) for alike in stretches.values()]
         # Padding is -1, and so sorts first.
         self.back_N = torch.cat([block.queries_RQ.flatten() for block in self.blocks]).argsort()[-len(ids) :]
         self.windows: list[int | None] = []
         """The sliding window that each layer has asked for."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        """From 1AND each, to 1NAD."""
+        """From NAD each, to NAD."""
         self.windows.append(window)
-        parts = [part[0].transpose(0, 1) for part in (query, key, value)]
-        outputs = [block.attend(*parts, scale=scale, window=window).flatten(0, 1) for block in self.blocks]
-        return torch.cat(outputs).index_select(0, self.back_N)[None]
+        outputs = [block.attend(query, key, value, scale, window).flatten(0, 1) for block in self.blocks]
+        return (torch.cat(outputs) if outputs[1:] else outputs[0]).index_select(0, self.back_N)
 
 
 class _Block:
-    """Stretches of the row as a padded batch. Each sees its own tokens, and the prompt that it comes after."""
+    """Stretches of the row as a padded batch. Each sees its own tokens, and the prompt that it comes after.
 
-    def __init__(self, stretches: Sequence[tuple[range, range]], positions_N: Tensor) -> None:
-        self.positions_N = positions_N
-        self.queries_RQ = _padded([own for _, own in stretches], positions_N.device)
-        self.keys_RK = _padded([[*after, *own] for after, own in stretches], positions_N.device)
-        self.masks: dict[tuple[Any, ...], Tensor] = {}
+    The prompts are padded on the left, so that every stretch's own keys begin at `start`.
+    """
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, *, scale: float | None, window: int | None) -> Tensor:
+    def __init__(self, stretches: Sequence[tuple[range, range]], device: torch.device) -> None:
+        prompts, own = zip(*stretches, strict=True)
+        self.queries_RQ, prompts_RK = _padded(own, device), _padded(prompts, device, "left")
+        self.keys_RK, self.start = torch.cat([prompts_RK, self.queries_RQ], 1), prompts_RK.shape[1]
+        self.is_ragged = len(set(map(len, prompts))) > 1
+        self.masks: dict[tuple[int, torch.dtype], Tensor] = {}
+        """Made once, or the backward pass would keep one for each layer."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         """From NAD each, to RQAD."""
-        query, key, value = _take(query, self.queries_RQ), _take(key, self.keys_RK), _take(value, self.keys_RK)
-        if window is None and self.queries_RQ.shape == self.keys_RK.shape and self.queries_RQ.equal(self.keys_RK):
-            output = scaled_dot_product_attention(query, key, value, is_causal=True, scale=scale, enable_gqa=True)
-            return output.transpose(1, 2)
-        # Heads that share their keys become further queries, which every kernel takes together with a mask.
-        sharing = query.shape[1] // key.shape[1]
-        folded = query.unflatten(1, (-1, sharing)).flatten(2, 3)
-        output = scaled_dot_product_attention(folded, key, value, self._mask(sharing, window, value.dtype), scale=scale)
-        return output.unflatten(2, (sharing, -1)).flatten(1, 2).transpose(1, 2)
+        query_RQAD, n_keys = _take(query, self.queries_RQ), self.keys_RK.shape[1]
+        window = min(window or n_keys, n_keys)
+        if not self.start and window == n_keys:
+            return _attend(query_RQAD, _take(key, self.keys_RK), _take(value, self.keys_RK), None, scale)
+        if n_keys <= KEYS_IN_ONE_MASK:
+            if (window, value.dtype) not in self.masks:
+                self.masks[window, value.dtype] = self._mask(range(self.start, n_keys), 0, window, value.dtype)
+            mask = self.masks[window, value.dtype]
+            return _attend(query_RQAD, _take(key, self.keys_RK), _take(value, self.keys_RK), mask, scale)
 
-    def _mask(self, repeats: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        """Made once, or the backward pass would keep one for each layer. A stretch's keys are in order of position."""
-        if (repeats, window, dtype) not in self.masks:
-            own_RQ = torch.where(self.queries_RQ < 0, 0, self.positions_N[self.queries_RQ]).repeat(1, repeats)
-            back_RQK = own_RQ[..., None] - torch.arange(self.keys_RK.shape[1], device=own_RQ.device)
-            hidden_RQK = (back_RQK < 0) | (back_RQK >= (window or self.keys_RK.shape[1]))
-            self.masks[repeats, window, dtype] = torch.where(hidden_RQK, -torch.inf, 0).to(dtype)[:, None]
-        return self.masks[repeats, window, dtype]
+        def tile(start: int, part_RQAD: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            queries, first = range(start, start + part_RQAD.shape[1]), max(0, start - window + 1)
+            keys_RK, mask = self.keys_RK[:, first : queries.stop], self._mask(queries, first, window, value.dtype)
+            return _attend(part_RQAD, _take(key, keys_RK), _take(value, keys_RK), mask, scale)
+
+        run = functools.partial(checkpoint, tile, use_reentrant=False, preserve_rng_state=False)
+        parts = zip(range(self.start, n_keys, QUERIES_AT_ONCE), query_RQAD.split(QUERIES_AT_ONCE, 1), strict=True)
+        # The largest come first, so that each fits in the memory that the last one freed.
+        return torch.cat([run(start, part, key, value) for start, part in reversed(list(parts))][::-1], 1)
+
+    def _mask(self, queries: range, first_key: int, window: int, dtype: torch.dtype) -> Tensor:
+        """R1QK, or 11QK, to add to the scores. Both count columns of `keys_RK`. Padding too sees itself."""
+        shape, own = (1, 1, len(queries), queries.stop - first_key), queries.start - first_key
+        seen = self.keys_RK.new_ones(shape, dtype=torch.bool).tril_(own).triu_(own - window + 1)
+        if self.is_ragged and first_key < self.start:
+            seen = seen.repeat(len(self.keys_RK), 1, 1, 1)
+            seen[..., : self.start - first_key] &= self.keys_RK[:, None, None, first_key : self.start] >= 0
+        return torch.full_like(seen, -torch.inf, dtype=dtype).masked_fill_(seen, 0)
 
 
 @contextlib.contextmanager
@@ -103,16 +123,29 @@ def packed_attention(config: Any) -> Iterator[None]:
 
 
 def _attention(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, packing: Packing, **given: Any) -> Any:
-    return packing.attend(query, key, value, given.get("scaling"), given.get("sliding_window")), None
+    """From 1AND each, to 1NAD."""
+    query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+    return packing.attend(query, key, value, given.get("scaling"), given.get("sliding_window"))[None], None
 
 
-def _padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=-1).to(device)
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """RQAD, from RQAD and RKAD. Without a mask it is causal."""
+    sharing = query.shape[2] // key.shape[2]
+    if sharing > 1 and not key.is_cpu:  # CUDA would leave shared keys to the kernel that holds all the scores.
+        key, value, sharing = key.repeat_interleave(sharing, 2), value.repeat_interleave(sharing, 2), 1
+    query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+    output = scaled_dot_product_attention(query, key, value, mask, 0, mask is None, scale=scale, enable_gqa=sharing > 1)
+    return output.transpose(1, 2)
+
+
+def _padded(rows: Sequence[Sequence[int]], device: torch.device, side: Side = "right") -> Tensor:
+    places_RK = pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], True, -1, side)
+    return places_RK.to(device, non_blocking=True)
 
 
 def _take(states_NAD: Tensor, places_RK: Tensor) -> Tensor:
-    """RAKD."""
-    return states_NAD.index_select(0, places_RK.flatten().clamp(min=0)).unflatten(0, places_RK.shape).transpose(1, 2)
+    """RKAD."""
+    return states_NAD.index_select(0, places_RK.flatten().clamp(min=0)).unflatten(0, places_RK.shape)
 
 
 AttentionInterface.register(_NAME, _attention)

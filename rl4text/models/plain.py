@@ -16,6 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rl4text.data.images import Pictured, followed_by
 from rl4text.errors import UsageError
 from rl4text.models.fast import other_forward
+from rl4text.models.heads import scaled, scaling_of
 from rl4text.models.inputs import Ids, distinct, image_inputs, pad
 
 Context = contextlib.AbstractContextManager[Any]
@@ -39,10 +40,17 @@ class PlainModel(nn.Module):
         """Tokens that stand for pixels."""
         configs = net.config, net.config.get_text_config()
         self._unwanted = {key: False for key in _EXTRA_OUTPUTS if any(getattr(c, key, False) for c in configs)}
-        self.autocasts, self.bare_head = bfloat16, False
+        self.autocasts = bfloat16
+        self.scaling: dict[str, float] | None = None
+        """What follows the output layer, if that is known."""
         self.eval()
         with torch.no_grad(), self.autocast():
-            self.bare_head = self._head_is_bare()
+            self.scaling = next(filter(self._gives_the_logits, [{}, scaling_of(net.config)]), None)
+
+    @property
+    def bare_head(self) -> bool:
+        """Whether the output layer's results are the logits."""
+        return self.scaling == {}
 
     @property
     def name(self) -> str:
@@ -86,10 +94,10 @@ class PlainModel(nn.Module):
 
     def logits(self, hidden_NH: Tensor) -> Tensor:
         """NV, in float32."""
-        if self.bare_head:
+        if self.scaling is not None:
             with self.autocast():
-                return self.net.get_output_embeddings()(hidden_NH).float()
-        # The model caps, scales or shifts its logits. Its own code does that, after a pass over one dummy token.
+                return scaled(self.net.get_output_embeddings()(hidden_NH), self.scaling).float()
+        # The model's own code changes its logits, after a pass over one dummy token.
         dummy = torch.zeros(1, 1, dtype=torch.long, device=self.device)
         inputs = {
             "input_ids": dummy,
@@ -145,10 +153,11 @@ class PlainModel(nn.Module):
         options: dict[str, Any] = {"use_reentrant": False, "context_fn": lambda: (contextlib.nullcontext(), again())}
         return other_forward(layers, lambda layer: functools.partial(checkpoint, layer.forward, **options))
 
-    def _head_is_bare(self) -> bool:
-        head = self.net.get_output_embeddings()
-        large_NH = 1000 * torch.arange(2 * self.hidden_size).sin().view(2, -1).to(head.weight)
-        return torch.equal(self.logits(large_NH), head(large_NH[None])[0].float())
+    def _gives_the_logits(self, scaling: dict[str, float]) -> bool:
+        """Only large states show a cap, and only small ones what it hides."""
+        head, sizes_N1 = self.net.get_output_embeddings(), torch.tensor([[1], [30], [1000]])
+        hidden_NH = (sizes_N1 * torch.arange(3 * self.hidden_size).sin().view(3, -1)).to(head.weight)
+        return torch.equal(self.logits(hidden_NH), scaled(head(hidden_NH[None])[0], scaling).float())
 
 
 def encoded_rows(encoded: Any, rows: Tensor) -> Any:

@@ -129,11 +129,6 @@ def padded(rows: Sequence[Sequence[Any]], dtype: torch.dtype) -> Tensor:
     return torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], dtype=dtype)
 
 
-def spread(values_N: Tensor, mask_BT: Tensor) -> Tensor:
-    """BT: the values, row after row, where the mask is set, and 0 elsewhere."""
-    return values_N.new_zeros(*mask_BT.shape, *values_N.shape[1:]).index_put((mask_BT,), values_N)
-
-
 def _lengths(mask_BT: Tensor) -> Tensor:
     is_set_B, from_end_B = mask_BT.flip(1).max(1)
     return (mask_BT.shape[1] - from_end_B) * is_set_B

@@ -49,18 +49,18 @@ class Update:
         n_tokens = int(minibatch.trained_BT.sum())
         aggregation = Aggregation.of(algorithm.loss_aggregation, len(minibatch), n_tokens, policy.max_episode_length)
 
-        def add_gradient(part: Rollouts) -> float:
+        def add_gradient(part: Rollouts) -> Tensor:
             with policy.learning():
                 share = aggregation.share(algorithm.total_loss(part, self.passes), part.trained_BT)
                 share.backward()
-            return share.item()
+            return share.detach()
 
         def undo() -> None:
             policy.zero_grad()
             algorithm.take_logged()
 
         own = distributed.own_share(minibatch.select(algorithm.rows_with_gradient(minibatch)))
-        loss = sum(share for _, share in self.passes.map(policy, own, add_gradient, undo))
+        loss = sum(float(share) for _, share in self.passes.map(policy, own, add_gradient, undo))
         distributed.add_gradients(policy.parameters())
         losses, logs = zip(*ranks.gather((loss, algorithm.take_logged())), strict=True)
         return summary.pooled_means(entry for log in logs for entry in log) | {"loss": float(sum(losses))}
