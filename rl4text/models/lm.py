@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from rl4text.data.images import Pictured
 from rl4text.errors import UsageError
-from rl4text.models.cpu import fused, prepacked
+from rl4text.models.cpu import fused, layers, prepacked
 from rl4text.models.decoder import Decoder, decoding_mode
 from rl4text.models.decoding import CachedDecoding, PlainDecoding, ShortCachedDecoding
 from rl4text.models.fast import PreallocatedCacheLayer, other_forward, sparse_embedding_gradients
@@ -32,7 +32,7 @@ class LanguageModel(PlainModel):
         # The trials are stricter in float32, but weights of several types may meet only under autocast.
         mixed = len({weight.dtype for weight in net.parameters()}) > 1
         super().__init__(net, bfloat16=bfloat16 and mixed, checkpointing=checkpointing)
-        self.cached = self.trains_with_cache = self.packs = self.pages = self.fuses = False
+        self.cached = self.trains_with_cache = self.packs = self.pages = self.fuses = self.fuses_layers = False
         self.cache_limit: int | None = None
         """The length from which the KV cache is wrong, if there is one."""
         self.adds_in_place = False
@@ -68,7 +68,7 @@ class LanguageModel(PlainModel):
     def hidden(self, prompts: Sequence[Ids], tokens_BT: Tensor, lengths: Sequence[int] | None = None) -> Tensor:
         """BTH: the state from which each token is predicted. Past a row's length, it may be any."""
         if self.is_packed(prompts):
-            return self._hidden_of_one_row(prompts, tokens_BT, lengths)[0]
+            return self._hidden_of_one_row(prompts, tokens_BT, lengths, fuses=self.fuses_layers)[0]
         if not self.encoder_decoder and self.shares(prompts) and len(distinct(prompts, self.device)[0]) < len(prompts):
             return self._hidden_after_prompts(prompts, tokens_BT)
         return super().hidden(prompts, tokens_BT)
@@ -90,13 +90,19 @@ class LanguageModel(PlainModel):
         return first_B1H if tokens_BT.shape[1] == 1 else torch.cat([first_B1H, decoding.feed(tokens_BT[:, :-1])], 1)
 
     def _hidden_of_one_row(
-        self, prompts: Sequence[Ids], tokens_BT: Tensor, lengths: Sequence[int] | None = None
+        self, prompts: Sequence[Ids], tokens_BT: Tensor, lengths: Sequence[int] | None = None, *, fuses: bool
     ) -> tuple[Tensor, Packing]:
         completions = [tokens[: lengths[row]] if lengths else tokens for row, tokens in enumerate(tokens_BT.tolist())]
         packing = Packing(prompts, completions, tokens_BT.shape[1], self.device)
-        attention = functools.partial(packed_attention, self.net.config)
+        forwards = layers.forwards(self.net, packing) if fuses else {}
+
+        @contextlib.contextmanager
+        def as_packed() -> Iterator[None]:
+            with packed_attention(self.net.config), other_forward(forwards, forwards.__getitem__):
+                yield
+
         inputs = {"input_ids": packing.ids_N[None], "position_ids": packing.positions_N[None]}
-        with attention(), self._recomputing_layers(attention):
+        with as_packed(), self._recomputing_layers(as_packed):
             hidden, _ = self.run(no_states, **inputs, packing=packing, use_cache=False)
         return hidden[0].index_select(0, packing.states_BT.flatten()).unflatten(0, tokens_BT.shape), packing
 
@@ -116,10 +122,10 @@ class LanguageModel(PlainModel):
             self._try_the_cache_on_short_rows()
 
     def _try_what_builds_on_the_cache(self, trial: Trial) -> None:
-        def packed() -> Tensor:
+        def packed(fuses: bool = False) -> Tensor:
             if (attention := self.net.config.get_text_config()._attn_implementation) != "sdpa":
                 raise NotImplementedError(f"its attention is {attention}, and not sdpa")
-            hidden_BTH, packing = self._hidden_of_one_row(trial.prompts, trial.tokens_BT)
+            hidden_BTH, packing = self._hidden_of_one_row(trial.prompts, trial.tokens_BT, fuses=fuses)
             if packing.windows != [getattr(layer, "sliding_window", None) for layer in trial.cache.layers]:
                 raise NotImplementedError("not every layer hands its window to transformers' attention interface")
             return hidden_BTH[:, -1]
@@ -134,6 +140,7 @@ class LanguageModel(PlainModel):
         others = sorted(kind.__name__ for kind in kinds - {PreallocatedCacheLayer, DynamicSlidingWindowLayer})
         self.trains_with_cache = kept("shared prompts", f"no gradient passes its {others[0]}" if others else None)
         self.packs = self.trains_with_cache and kept("packed rows", trial.problem_with(packed))
+        self.fuses_layers = self.packs and kept("fused training", trial.problem_with(lambda: packed(fuses=True)))
         paged, fused_step = (functools.partial(trial.paged, fuses=fuses) for fuses in (False, True))
         self.pages = self.trains_with_cache and kept("continuous batching", trial.problem_with(paged))
         may_fuse = self.pages and fused.suits(self.net, torch.float32)

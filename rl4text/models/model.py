@@ -123,11 +123,11 @@ class Policy(Model):
 
     def step(self, loss: float, max_grad_norm: float | None) -> float:
         """Applies the gradient of `loss`, unless either is not finite. Returns its norm before clipping."""
-        parameters = [parameter for parameter in self.parameters() if parameter.grad is not None]
-        norm = float(torch.nn.utils.clip_grad_norm_(parameters, max_grad_norm or math.inf, foreach=True))
-        if math.isfinite(loss) and math.isfinite(norm):
+        total = nn.utils.get_total_norm([weight.grad for weight in self.parameters() if weight.grad is not None])
+        if math.isfinite(norm := float(total)) and math.isfinite(loss):
             try:
-                self.optimizer.step()
+                with self._clipping(total, max_grad_norm if norm > (max_grad_norm or math.inf) else None):
+                    self.optimizer.step()
             except (MemoryError, RuntimeError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -149,6 +149,19 @@ class Policy(Model):
     def save_adapter(self, folder: Path) -> None:
         """Writes what peft loads on the base model."""
         save_adapter(self.lm, self.tokenizer, folder)
+
+    @contextlib.contextmanager
+    def _clipping(self, norm: Tensor, limit: float | None) -> Iterator[None]:
+        """A fused optimiser divides as it reads the gradient, as it does for `GradScaler`. That saves a pass."""
+        is_fused = all(group.get("fused") for group in self.optimizer.param_groups) and type(norm) is Tensor
+        if limit and is_fused and type(self.optimizer) in (torch.optim.Adam, torch.optim.AdamW):
+            vars(self.optimizer)["grad_scale"] = (norm + 1e-6) / limit
+        elif limit:
+            nn.utils.clip_grads_with_norm_(self.parameters(), limit, norm)
+        try:
+            yield
+        finally:
+            vars(self.optimizer).pop("grad_scale", None)
 
     def _vocabulary(self, n_actions: int) -> Vocabulary:
         size = self.lm.vocabulary_size

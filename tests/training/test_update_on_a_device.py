@@ -12,7 +12,7 @@ SAMPLES = [Sample(prompt, ["good a", "b"]) for prompt in tiny.PROMPTS]
 
 
 def update(id, architecture, layers=2, model_keys=None, **keys):
-    """The gradient's relative error, the waits for one micro-batch and a step, and the attention's kernels."""
+    """The gradient's relative error, and the waits for one micro-batch and a step."""
     import pretend_gpu
 
     def trainer(device):
@@ -25,7 +25,7 @@ def update(id, architecture, layers=2, model_keys=None, **keys):
         return torch.cat([p.grad.flatten().cpu() for p in trainer.policy.parameters() if p.grad is not None])
 
     here, there = trainer("cpu"), trainer(pretend_gpu.NAME)
-    batch = tiny.gather(here)
+    batch = tiny.gather(here if here.algorithm.is_sampled else tiny.trainer())
     expected, rollouts = gradient(here), tiny.annotated(here, batch)
     error = (gradient(there) - expected).norm() / expected.norm()
     with pretend_gpu.counting() as seen:
