@@ -20,7 +20,7 @@ def attend(query_RQAD: Tensor, states_RKW: Tensor, n_heads: int, mask_R1QK: Tens
     rows, n_queries, all_heads, size = query_RQAD.shape
     key, value = _keys_and_values(states_RKW, n_heads, size)
     if options.softcap is not None or options.sinks_A is not None:
-        return _spelled_out(query_RQAD.transpose(1, 2), key, value, mask_R1QK, options).transpose(1, 2)
+        return spelled_out(query_RQAD.transpose(1, 2), key, value, mask_R1QK, options).transpose(1, 2)
     sharing = all_heads // n_heads
     if n_queries == 1:  # Heads that share their keys become further queries.
         query = _in_fours(query_RQAD.view(rows, n_heads, sharing, size))
@@ -46,14 +46,14 @@ def _in_fours(query_RAQD: Tensor) -> Tensor:
     return pad(query_RAQD, (0, 0, 0, missing)) if missing and query_RAQD.is_cpu else query_RAQD
 
 
-def _spelled_out(query_RAQD: Tensor, key: Tensor, value: Tensor, mask_R1QK: Tensor, options: Options) -> Tensor:
+def spelled_out(query_RAQD: Tensor, key: Tensor, value: Tensor, mask_R1QK: Tensor, options: Options) -> Tensor:
     """RAQD, for what torch's kernels lack."""
     rows, all_heads, n_queries, size = query_RAQD.shape
     n_heads, n_keys = key.shape[1:3]
     scores = (query_RAQD.reshape(rows, n_heads, -1, size) @ key.mT).view(rows, all_heads, n_queries, n_keys).float()
     scores *= options.scale or size**-0.5
     if options.softcap is not None:
-        scores.div_(options.softcap).tanh_().mul_(options.softcap)
+        scores = scores.div_(options.softcap).tanh_() * options.softcap
     scores += mask_R1QK
     if options.sinks_A is not None:
         scores = torch.cat([scores, options.sinks_A.view(-1, 1, 1).expand(rows, -1, n_queries, 1)], 3)

@@ -123,9 +123,10 @@ class LanguageModel(PlainModel):
 
     def _try_what_builds_on_the_cache(self, trial: Trial) -> None:
         def packed(fuses: bool = False) -> Tensor:
-            if (attention := self.net.config.get_text_config()._attn_implementation) != "sdpa":
-                raise NotImplementedError(f"its attention is {attention}, and not sdpa")
             hidden_BTH, packing = self._hidden_of_one_row(trial.prompts, trial.tokens_BT, fuses=fuses)
+            expected = "sdpa" if packing.suits_kernels else "eager"  # sdpa passes over a cap on the scores.
+            if (attention := self.net.config.get_text_config()._attn_implementation) != expected:
+                raise NotImplementedError(f"its attention is {attention}, and not {expected}")
             if packing.windows != [getattr(layer, "sliding_window", None) for layer in trial.cache.layers]:
                 raise NotImplementedError("not every layer hands its window to transformers' attention interface")
             return hidden_BTH[:, -1]

@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from rl4text.models.attention import Options, spelled_out
 from rl4text.models.inputs import Ids, Side
 
 _NAME = "rl4text_packed"
@@ -57,11 +58,14 @@ class Packing:
         self.back_N = torch.cat([block.queries_RQ.flatten() for block in self.blocks]).argsort()[-len(ids) :]
         self.windows: list[int | None] = []
         """The sliding window that each layer has asked for."""
+        self.suits_kernels = True
+        """Whether torch's attention could do what every layer has asked for."""
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options, window: int | None) -> Tensor:
         """From NAD each, to NAD."""
         self.windows.append(window)
-        outputs = [block.attend(query, key, value, scale, window).flatten(0, 1) for block in self.blocks]
+        self.suits_kernels &= _suits_kernels(options)
+        outputs = [block.attend(query, key, value, options, window).flatten(0, 1) for block in self.blocks]
         return (torch.cat(outputs) if outputs[1:] else outputs[0]).index_select(0, self.back_N)
 
 
@@ -79,22 +83,22 @@ class _Block:
         self.masks: dict[tuple[int, torch.dtype], Tensor] = {}
         """Made once, or the backward pass would keep one for each layer."""
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options, window: int | None) -> Tensor:
         """From NAD each, to RQAD."""
         query_RQAD, n_keys = _take(query, self.queries_RQ), self.keys_RK.shape[1]
         window = min(window or n_keys, n_keys)
-        if not self.start and window == n_keys:
-            return _attend(query_RQAD, _take(key, self.keys_RK), _take(value, self.keys_RK), None, scale)
+        if not self.start and window == n_keys and _suits_kernels(options):
+            return _attend(query_RQAD, _take(key, self.keys_RK), _take(value, self.keys_RK), None, options)
         if n_keys <= KEYS_IN_ONE_MASK:
             if (window, value.dtype) not in self.masks:
                 self.masks[window, value.dtype] = self._mask(range(self.start, n_keys), 0, window, value.dtype)
             mask = self.masks[window, value.dtype]
-            return _attend(query_RQAD, _take(key, self.keys_RK), _take(value, self.keys_RK), mask, scale)
+            return _attend(query_RQAD, _take(key, self.keys_RK), _take(value, self.keys_RK), mask, options)
 
         def tile(start: int, part_RQAD: Tensor, key: Tensor, value: Tensor) -> Tensor:
             queries, first = range(start, start + part_RQAD.shape[1]), max(0, start - window + 1)
             keys_RK, mask = self.keys_RK[:, first : queries.stop], self._mask(queries, first, window, value.dtype)
-            return _attend(part_RQAD, _take(key, keys_RK), _take(value, keys_RK), mask, scale)
+            return _attend(part_RQAD, _take(key, keys_RK), _take(value, keys_RK), mask, options)
 
         run = functools.partial(checkpoint, tile, use_reentrant=False, preserve_rng_state=False)
         parts = zip(range(self.start, n_keys, QUERIES_AT_ONCE), query_RQAD.split(QUERIES_AT_ONCE, 1), strict=True)
@@ -125,17 +129,25 @@ def packed_attention(config: Any) -> Iterator[None]:
 def _attention(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, packing: Packing, **given: Any) -> Any:
     """From 1AND each, to 1NAD."""
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    return packing.attend(query, key, value, given.get("scaling"), given.get("sliding_window"))[None], None
+    options = Options(given.get("scaling"), given.get("softcap"), given.get("s_aux"))
+    return packing.attend(query, key, value, options, given.get("sliding_window"))[None], None
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+def _suits_kernels(options: Options) -> bool:
+    return options.softcap is None and options.sinks_A is None
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> Tensor:
     """RQAD, from RQAD and RKAD. Without a mask it is causal."""
-    sharing = query.shape[2] // key.shape[2]
-    if sharing > 1 and not key.is_cpu:  # CUDA would leave shared keys to the kernel that holds all the scores.
-        key, value, sharing = key.repeat_interleave(sharing, 2), value.repeat_interleave(sharing, 2), 1
     query, key, value = (part.transpose(1, 2) for part in (query, key, value))
-    output = scaled_dot_product_attention(query, key, value, mask, 0, mask is None, scale=scale, enable_gqa=sharing > 1)
-    return output.transpose(1, 2)
+    if mask is not None and not _suits_kernels(options):
+        return spelled_out(query, key, value, mask, options).transpose(1, 2)
+    sharing = query.shape[1] // key.shape[1]
+    if sharing > 1 and not key.is_cpu:  # CUDA would leave shared keys to the kernel that holds all the scores.
+        key, value, sharing = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1), 1
+    return scaled_dot_product_attention(
+        query, key, value, mask, is_causal=mask is None, scale=options.scale, enable_gqa=sharing > 1
+    ).transpose(1, 2)
 
 
 def _padded(rows: Sequence[Sequence[int]], device: torch.device, side: Side = "right") -> Tensor:

@@ -13,29 +13,42 @@ from torch.utils._pytree import tree_leaves
 
 from rl4text.models import packed
 from tests import tiny
-from tests.models.test_architectures import TEXT
-from tests.models.test_lm import bytes_kept_for_backward, gradients, load, logp_of
+from tests.models.test_architectures import EXPERTS, TEXT
+from tests.models.test_lm import bytes_kept_for_backward, gradients, load, logp_of, nudge
 
 PROMPTS = [[4], [5, 6, 7, 8], [9, 8, 7, 6, 5, 4, 5], [4, 5, 6, 7, 8]]
 
 
 @functools.cache
-def pair(window):
-    """Only the second layer has the window."""
-    net = tiny.model("qwen", use_sliding_window=True, sliding_window=window, max_window_layers=1).eval()
+def pair(architecture, window):
+    """One layer of two has the window."""
+    if architecture == "gpt_oss":
+        net = from_config("gpt_oss", **EXPERTS, sliding_window=window)
+    else:
+        keys = {"qwen": {"use_sliding_window": True, "max_window_layers": 1}, "gemma": {"attn_logit_softcapping": 0.1}}
+        net = tiny.model(architecture, sliding_window=window, **keys[architecture]).eval()
+    nudge(net)
     return copy.deepcopy(net), load(net)
 
 
-@settings(max_examples=30)
+def from_config(model_type, **keys):
+    torch.manual_seed(0)
+    return hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(model_type, **TEXT, **keys)).eval()
+
+
+@settings(max_examples=40)
 @given(
+    architecture=st.sampled_from(["qwen", "gemma", "gpt_oss"]),
     rows=st.lists(st.tuples(st.sampled_from(PROMPTS), st.integers(1, 12)), min_size=1, max_size=6),
     window=st.sampled_from([2, 5, 40]),
     queries=st.integers(1, 5),
     keys=st.sampled_from([0, 10, 100]),
     checkpointing=st.booleans(),
 )
-def test_attention_in_tiles_gives_the_plain_results_and_gradients(rows, window, queries, keys, checkpointing):
-    (plain, model), (prompts, lengths) = pair(window), zip(*rows, strict=True)
+def test_attention_in_tiles_gives_the_plain_results_and_gradients(
+    architecture, rows, window, queries, keys, checkpointing
+):
+    (plain, model), (prompts, lengths) = pair(architecture, window), zip(*rows, strict=True)
     tokens = torch.randint(4, 20, (len(rows), 12), generator=torch.Generator().manual_seed(0))
     expected = torch.cat([tiny.plain_logits(plain, p, t[:n]) for (p, n), t in zip(rows, tokens.tolist(), strict=True)])
     model.checkpointing = checkpointing
@@ -80,7 +93,7 @@ def test_twice_the_tokens_take_twice_the_memory(window, n_rows):
     ],
 )
 def test_capped_or_scaled_logits_need_only_the_head(model_type, keys):
-    net = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(model_type, **TEXT, **keys)).eval()
+    net = from_config(model_type, **keys)
     expected, model, passes = tiny.plain_logp(net, [4, 5], [6, 7, 8], 0.7), load(net), []
     net.get_input_embeddings().register_forward_pre_hook(lambda *_: passes.append(1))
     torch.testing.assert_close(logp_of(model, [[4, 5]], torch.tensor([[6, 7, 8]])), expected, atol=1e-5, rtol=0)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from rl4text.models.attention import Options
 from rl4text.models.cpu.prepacked import is_intercepted
 from rl4text.models.packed import Packing
 
@@ -60,7 +61,7 @@ def _attention(
     cos_N1D, sin_N1D = (part.transpose(0, 1) for part in position_embeddings)
     query, key = _Rotary.apply(query, cos_N1D, sin_N1D), _Rotary.apply(key, cos_N1D, sin_N1D)
     window = getattr(own, "sliding_window", getattr(own.config, "sliding_window", None))
-    return own.o_proj(packing.attend(query, key, value, own.scaling, window).flatten(1)[None]), None
+    return own.o_proj(packing.attend(query, key, value, Options(own.scaling), window).flatten(1)[None]), None
 
 
 _BY_CLASS: dict[str, Callable[..., Any]] = {
