@@ -15,6 +15,7 @@ import pytest
 from rl4text import UsageError, python_tool
 from rl4text.envs.tools import Tool
 from rl4text.support.sandbox.usage import Usage
+from tests.envs.talk import call, make, play
 
 pytestmark = pytest.mark.usefixtures("bwrap")
 
@@ -41,6 +42,11 @@ def test_it_is_named_in_a_config_and_reaches_a_worker():
     assert pickle.loads(cloudpickle.dumps(tool.function))("1 + 1") == "2"
     with pytest.raises(UsageError, match="time_limit"):
         python_tool(time_limit=0)
+
+
+def test_the_model_calls_it_in_an_episode():
+    episode = play(make(tools=["python"], tool_timeout=200), call("python", code="print(6 * 7)"), "It is 42.")
+    assert episode.results == ["42"] and "Runs a Python script" in episode.prompt
 
 
 def test_calls_at_once_share_nothing():

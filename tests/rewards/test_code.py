@@ -90,6 +90,9 @@ def test_half_right_is_0_unless_the_share_is_asked_for():
         ("assert 1 + 1 == 2", "uses nothing"),
         (CHECK, "no entry_point"),
         ("def verify():\n    assert add(1, 1) == 2", "has no assert"),
+        ("def check(f):\n    return f(1, 1) == 2\nprint(check(add))", "has no assert"),
+        ("try:\n    assert add(1, 1) == 2\nexcept AssertionError:\n    print('failed')", "has no assert"),
+        ("assert (add(1, 1) == 2, 'wrong')", "has no assert"),
         ("import not_installed\nassert add(1, 1) == 2", "imports not_installed"),
         ("import unittest\nclass T(unittest.TestCase):\n    def test(self): assert add(1, 1)", "class of tests"),
         ("def test_add(case):\n    assert add(*case)", "without a test framework"),
@@ -152,6 +155,18 @@ def test_no_solution_scores_0(text):
         ("def check(n): return n > 1", "assert check(2)\nassert not check(0)"),
         ("import math\ndef root(x): return x ** 0.5", "assert math.isclose(root(2), 1.414, rel_tol=1e-3)"),
         ("def sort(a): a.sort(); return a", "a = [2, 1]\nassert sort(a) is a and a == [1, 2]"),
+        (
+            "def double(a, q): a *= 2; q.pop()",
+            "import collections\na, q = np.ones(1), collections.deque([1])\ndouble(a, q)\nassert a[0] == 2 and not q",
+        ),
+        (
+            "from json import loads",
+            "import json\ntry: loads('')\nexcept json.JSONDecodeError as error: assert error.pos == 0",
+        ),
+        (
+            "def run(f): f()",
+            "class My(Exception): pass\ndef fail(): raise My\ntry: run(fail)\nexcept My: pass\nelse: assert False",
+        ),
         ("def up(n): yield from range(n)", "assert list(up(3)) == [0, 1, 2] and 1 in up(2)"),
         ("def twice(f, *, x): return f(f(x))", "assert twice(lambda n: n * 3, x=2) == 18"),
         ("import re\ndef find(s): return re.search('a+', s)", "assert find('baa').span() == (1, 3) and not find('b')"),

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import sys
+from collections.abc import Sequence
 from importlib.machinery import PathFinder
 from types import CodeType
 
@@ -24,34 +25,34 @@ def split_tests(source: str, entry_point: str | None, starter: str) -> tuple[Cod
     nodes = [node for node in _unguarded(syntax.statements(source) or []) if not _is_needless_import(node)]
     _check_runnable(nodes)
     nodes = _with_test_functions_called(_with_check_inlined(nodes, entry_point))
-    own = syntax.defined_names(nodes)
+    asserting = _asserting_functions(nodes)
     tests: list[list[ast.stmt]] = [[]]
     for node in nodes:
         tests[-1].append(node)
-        if _is_test(node, own):
+        if not isinstance(node, DEFINITIONS) and _can_fail(node, asserting):
             tests.append([])
     after_the_last = tests.pop()
     if not tests:
-        raise UsageError("has no assert that would run")
+        raise UsageError("has no assert that could fail")
     tests[-1] += after_the_last
 
-    entry_names = syntax.undefined_names(syntax.statements(entry_point or "") or []) & _names(nodes) - own
+    entry_names = _names(syntax.statements(entry_point or "") or []) & (_names(nodes) - syntax.defined_names(nodes))
     helpers = _helpers(starter, entry_names) if entry_point else []
     undefined = syntax.undefined_names([*helpers, *nodes])
     dotted = {ast.unparse(node.value) for node in _walk(nodes) if isinstance(node, ast.Attribute)}
-    modules = sorted(undefined & dotted & _MODULES.keys() - entry_names)
-    wanted = entry_names | undefined - {*modules, *vars(builtins)} or undefined & _called_on_literals(nodes)
+    modules = sorted((undefined - entry_names) & dotted & _MODULES.keys())
+    wanted = (entry_names | (undefined - {*modules, *vars(builtins)})) or (undefined & _called_on_literals(nodes))
     if not wanted:
         raise UsageError("uses nothing that the completion would define")
     imports = [ast.Import([ast.alias(_MODULES[name], name)]) for name in modules]
     return syntax.compiled([*imports, *helpers]), [syntax.compiled(test) for test in tests], sorted(wanted)
 
 
-def _walk(nodes: list[ast.stmt]) -> list:
+def _walk(nodes: Sequence[ast.AST]) -> list[ast.AST]:
     return [inner for node in nodes for inner in ast.walk(node)]
 
 
-def _names(nodes: list[ast.stmt]) -> set[str]:
+def _names(nodes: Sequence[ast.AST]) -> set[str]:
     return {node.id for node in _walk(nodes) if isinstance(node, ast.Name)}
 
 
@@ -112,16 +113,33 @@ def _with_test_functions_called(nodes: list[ast.stmt]) -> list[ast.stmt]:
     return [*nodes, *(syntax.statements("\n".join(f"{function.name}()" for function in functions)) or [])]
 
 
-def _is_test(node: ast.stmt, own_functions: set[str]) -> bool:
-    """`assert True` is none, as it would pay a share for nothing."""
-    return not isinstance(node, DEFINITIONS) and any(
-        (isinstance(inner, ast.Assert) and not (isinstance(inner.test, ast.Constant) and inner.test.value))
-        or isinstance(inner, ast.Raise)
-        or (isinstance(inner, ast.withitem) and "raises(" in ast.unparse(inner))
-        or _called(inner) in own_functions
-        or "assert" in _called(inner)
-        for inner in ast.walk(node)
-    )
+def _asserting_functions(nodes: list[ast.stmt]) -> set[str]:
+    """Those of the tests' own that assert, themselves or through each other."""
+    functions = [node for node in nodes if isinstance(node, FUNCTIONS)]
+    found: set[str] = set()
+    while more := {function.name for function in functions if _can_fail(function, found)} - found:
+        found |= more
+    return found
+
+
+def _can_fail(node: ast.AST, asserting: set[str]) -> bool:
+    """`assert True` cannot, nor can an assert whose error is caught. They would pay for nothing."""
+    if isinstance(node, ast.Assert):
+        return not isinstance(node.test, ast.Tuple) and not (isinstance(node.test, ast.Constant) and node.test.value)
+    if isinstance(node, ast.Raise):
+        return True
+    if isinstance(node, ast.Call):
+        name = ast.unparse(node.func).rpartition(".")[2]
+        if name in asserting or name.startswith("assert") or name == "raises":
+            return True
+    children = list(ast.iter_child_nodes(node))
+    if isinstance(node, ast.Try) and any(map(_catches_assertions, node.handlers)):
+        children = children[len(node.body) :]
+    return any(_can_fail(child, asserting) for child in children)
+
+
+def _catches_assertions(handler: ast.ExceptHandler) -> bool:
+    return not handler.type or bool(_names([handler.type]) & {"AssertionError", "Exception", "BaseException"})
 
 
 def _helpers(starter: str, entry_names: set[str]) -> list[ast.stmt]:

@@ -6,6 +6,7 @@ expected, change a test, or print a verdict.
 
 from __future__ import annotations
 
+import gc
 import marshal
 import math
 import os
@@ -155,6 +156,7 @@ def _be_the_solution(link: Link) -> None:
 
 def _fork_for_each_input(link: Link) -> None:
     """Returns in each new process. Its input and output are files, as on the judges that programs are written for."""
+    gc.freeze()  # Or each process would copy this one's memory, to collect it at exit.
     while True:
         text = link.receive()
         with _unnamed_file() as stdin, _unnamed_file() as stdout:

@@ -27,6 +27,7 @@ _BINARY = {
     for name in ("eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or")
 }
 _ACTIONS = {**_FORWARDED, **_BINARY, "plain": plain, "exit": lambda value, *error: value.__exit__(*error, None)}
+_MUTABLE = {"list", "bytearray", "ndarray", "deque", "set", "dict", "defaultdict", "Counter", "OrderedDict"}
 _INTERNALS = {"frame", "module", "code", "traceback"}
 
 
@@ -84,7 +85,7 @@ class Link(Codec):
         target, given = self._lent[number], self.decode(data)
         args = given[: len(given) - len(keywords)]
         kwargs = dict(zip(keywords, given[len(args) :], strict=True))
-        mutable = {i: self.encode(value) for i, value in enumerate(given) if isinstance(value, list | dict | set)}
+        mutable = {i: self.encode(value) for i, value in enumerate(given) if type(value).__name__ in _MUTABLE}
         try:
             if self._guarded and action in ("getattr", "setattr") and args[0].startswith("_") and args[0] != "__name__":
                 raise AttributeError(args[0])
@@ -153,8 +154,9 @@ for _name in _BINARY:
 
 
 def _overwrite(container: Any, contents: Any) -> None:
-    if isinstance(container, list):
+    kind = type(container).__name__
+    if kind in ("list", "bytearray", "ndarray"):
         container[:] = contents
-    elif isinstance(container, dict | set):
+    elif kind in _MUTABLE:
         container.clear()
-        container.update(contents)
+        (container.extend if kind == "deque" else container.update)(contents)

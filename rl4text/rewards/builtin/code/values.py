@@ -35,7 +35,7 @@ class Codec:
     """An atom is itself, and anything else a pair of a tag and its parts. A subclass takes what cannot be copied."""
 
     def __init__(self) -> None:
-        self._errors: dict[tuple[str, type], type] = {}
+        self._errors: dict[tuple[str, str], type] = {}
 
     def encode_reference(self, value: Any) -> Any:
         raise NotImplementedError
@@ -49,6 +49,8 @@ class Codec:
         tag, parts = _taken_apart(value)
         if tag is None:
             return self.encode_reference(value)
+        if tag == "error_type":  # If it comes back, it is to be the same class.
+            self._errors.setdefault((value.__module__, value.__name__), value)
         return tag, [part if type(part) in _ATOMS else self.encode(part) for part in parts]
 
     def decode(self, data: Any) -> Any:
@@ -76,15 +78,16 @@ class Codec:
             raise TypeError(name)
         return kind
 
-    def _build_error_type(self, name: str, base: type) -> type:
-        if not issubclass(base, Exception):
+    def _build_error_type(self, module: str, name: str, base: type) -> type:
+        kind = getattr(sys.modules.get(module), name, None) or type(name, (base,), {"__module__": module})
+        if not issubclass(kind, Exception):
             raise TypeError(name)
-        return self._errors.setdefault((name, base), type(name, (base,), {}))
+        return self._errors.setdefault((module, name), kind)
 
     def _build_error(self, kind: type, args: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
         if not issubclass(kind, Exception):
             raise TypeError(kind)
-        error = kind(*args)
+        error = kind(*args) if kind.__module__ == "builtins" else kind.__new__(kind, *args)
         vars(error).update(attributes)
         return error
 
@@ -104,7 +107,8 @@ def _taken_apart(value: Any) -> tuple[str | None, Any]:
     if isinstance(value, type) and value in vars(builtins).values():
         return "type", [value.__name__]
     if isinstance(value, type) and issubclass(value, Exception):
-        return "error_type", [value.__name__, next(base for base in value.__bases__ if issubclass(base, Exception))]
+        base = next(base for base in value.__bases__ if issubclass(base, Exception))
+        return "error_type", [value.__module__, value.__name__, base]
     return None, None
 
 
