@@ -3,72 +3,60 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import gymnasium
 import numpy as np
 
+from rl4text.envs.history import History, Reset
 from rl4text.envs.text_gen import TextGenEnv
 from rl4text.envs.turns import Rules, Task, TurnResult
 from rl4text.envs.whole_turns import ignores_rewards, play_turn, wrappers_of
 from rl4text.errors import UsageError
 from rl4text.rewards.base import Progress
-from rl4text.rewards.progress import at_step
-from rl4text.support.seeds import derive_seed, seeded
+from rl4text.rewards.progress import of_this_call
+from rl4text.support.seeds import derive_seed, seeded, seeded_apart
 from rl4text.workers import pickling
-
-
-class Reset(NamedTuple):
-    observation: Any
-    info: dict[str, Any]
-    again: Any
-    """The item that makes `Host.reset` do the same once more."""
-
-
-@dataclass
-class History:
-    """The calls that bring an environment in a new worker to where it was in the old one. Each is a method and item."""
-
-    settings: dict[str, tuple[str, Any]] = field(default_factory=dict)
-    episode: list[tuple[str, Any]] = field(default_factory=list)
+from rl4text.workers.main_thread import call_aside, on_main
 
 
 class Host:
-    def __init__(
-        self,
-        env_fns: Sequence[Callable[[], gymnasium.Env]],
-        histories: Mapping[int, History],
-        n_workers: int,
-        slot: int,
-    ) -> None:
-        self.n_envs = len(env_fns)
-        self.envs = {index: env_fns[index]() for index in range(slot, len(env_fns), n_workers)}
+    def __init__(self, env_fns: Sequence[Callable[[], gymnasium.Env]]) -> None:
+        self.n_envs, self._env_fns = len(env_fns), env_fns
+        self.envs: dict[int, gymnasium.Env] = {}
         self.pickled_rewards: dict[int, bytes | None] = {}
         self._context: dict[int, tuple[int | None, Progress]] = {}
-        for index, env in list(self.envs.items()):
+
+    def build(self, index: int, history: History) -> None:
+        """From `n_envs` on, an environment is the copy that its episode's `start` makes."""
+        if index < self.n_envs:
+            if index in self.envs:  # Its reward's id may be used again.
+                self.pickled_rewards.clear()
+            env = self.envs[index] = self._env_fns[index]()
             if not isinstance(env.unwrapped, TextGenEnv):
                 raise UsageError(f"TextVecEnv holds TextGenEnv and its subclasses, not {type(env.unwrapped).__name__}.")
-            for method, item in [*histories[index].settings.values(), *histories[index].episode]:
-                getattr(self, method)(item)
-            reward = self._core(index).reward_function
-            if reward._has_per_token() or self.pickled_reward(index) is None:
-                reward._load()  # Here no deadline runs.
-        for index, history in histories.items():
-            if index >= self.n_envs and index % self.n_envs in self.envs:
-                for method, item in history.episode:
-                    getattr(self, method)(item)
+        for method, item in [*history.settings.values(), *history.episode]:
+            getattr(self, method)(item)
+        if index < self.n_envs and on_main(self.scores_in_step, index):
+            on_main(self._core(index).reward_function._load)  # Here no deadline runs.
+
+    def scores_in_step(self, index: int) -> bool:
+        index %= self.n_envs
+        return self._core(index).reward_function._has_per_token() or self.pickled_reward(index) is None
 
     def pickled_reward(self, index: int) -> bytes | None:
         """The environment's reward, pickled. None where `step` must score by itself."""
         if not ignores_rewards(self.envs[index]):
             return None
         reward = self._core(index).reward_function
-        if id(reward) not in self.pickled_rewards:
-            self.pickled_rewards[id(reward)] = None
-            with contextlib.suppress(pickling.PicklingError):  # It was built here, and here it stays.
-                self.pickled_rewards[id(reward)] = pickling.dumps(reward, reward.name)
-        return self.pickled_rewards[id(reward)]
+        if (pickled := self.pickled_rewards.get(id(reward), b"")) == b"":
+            try:
+                pickled = pickling.dumps(reward, reward.name)
+            except pickling.PicklingError:  # It was built here, and here it stays.
+                pickled = None
+            self.pickled_rewards[id(reward)] = pickled
+        return pickled
 
     def rules(self, item: tuple[int, Sequence[int], Sequence[str]]) -> Rules:
         return replace(self._core(item[0])._rules(*item[1:]), can_be_copied=type(self.envs[item[0]]) is TextGenEnv)
@@ -139,8 +127,12 @@ class Host:
         """Tools, replies and rewards get random numbers that follow from the episode's seed, and the run's progress."""
         seed, now = self._context[index]
         self._context[index] = None if seed is None else derive_seed(seed, "next call", 0), now
-        with seeded(seed), at_step(now.step, now.max_steps, now.steps_per_epoch):
-            yield
+        token = of_this_call.set(now)
+        try:
+            with seeded_apart(seed) if call_aside() else seeded(seed):
+                yield
+        finally:
+            of_this_call.reset(token)
 
     @contextlib.contextmanager
     def _scoring_later(self, index: int, *, raises_failures: bool = True) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Environments shared out over supervised workers, which also do the scoring."""
 
+import asyncio
 import contextlib
 import functools
 import pickle
@@ -9,13 +10,13 @@ from typing import Any
 
 import gymnasium
 
-from rl4text.envs.host import History, Host, Reset
+from rl4text.envs.history import History, env_of
+from rl4text.envs.threads import ThreadedHost
 from rl4text.envs.turns import Rules, Task, TurnResult
 from rl4text.errors import RunError, UsageError
 from rl4text.rewards.base import Progress
-from rl4text.rewards.progress import at_step
 from rl4text.rewards.scoring import Scorer
-from rl4text.support.event_loop import on_caller
+from rl4text.support.event_loop import on_caller, together
 from rl4text.types import Completion, Score
 from rl4text.workers.jobs import Call, Failure, Service
 from rl4text.workers.pool import Pool
@@ -41,16 +42,17 @@ class PooledEnvironments:
         self.pool = Pool(min(self.n_envs, default_workers()) if n_workers is None else n_workers, settings)
         self._n_slots = max(1, self.pool.n_workers)
         self._histories = defaultdict[int, History](History)
-        self._hosts = Service(functools.partial(Host, list(env_fns), self._histories, self._n_slots), "The environment")
+        build = functools.partial(ThreadedHost, list(env_fns), self._histories, self._n_slots)
+        self._hosts = Service(build, "The environment")
         self._scorers: dict[bytes, Scorer] = {}
-        self._pickled_rewards: list[bytes | None] | None = None
+        self._env_scorers: list[Scorer | None] | None = None
 
     def ask(self, method: str, items: Sequence[Any]) -> list[Any]:
         """Each item's answer from the `Host` of its environment. Any failure is raised."""
-        results = self._try(method, items)
+        results = self._send(self.pool.map, method, items)
         for item, result in zip(items, results, strict=True):
             if isinstance(result, Failure):
-                where = f"Environment {_env_of(item)} failed: " if result.kind is RunError else ""
+                where = f"Environment {env_of(item)} failed: " if result.kind is RunError else ""
                 raise result.kind(where + result.message)
         return results
 
@@ -58,10 +60,10 @@ class PooledEnvironments:
         return Rules.of_all(self.ask("rules", [(env, tuple(eos_ids), tuple(stop)) for env in range(self.n_envs)]))
 
     async def start(self, env: int, task: Task, seed: int, now: Progress) -> list[int] | Failure:
-        return (await on_caller(self._try, "start", [(env, task, seed, now)]))[0]
+        return (await self._send(self.pool.submit, "start", [(env, task, seed, now)]))[0]
 
     async def play(self, env: int, tokens: Sequence[int]) -> TurnResult | Failure:
-        return (await on_caller(self._try, "play", [(env, tokens)]))[0]
+        return (await self._send(self.pool.submit, "play", [(env, tokens)]))[0]
 
     async def score(
         self,
@@ -70,78 +72,66 @@ class PooledEnvironments:
         groups: Sequence[Hashable] | None,
         now: Progress,
     ) -> list[Score | None]:
-        ready = {row: one for row, coming in enumerate(completions) if (one := await coming) is not None}
+        async def score(scorer: Scorer, rows: list[int]) -> None:
+            own = [asyncio.ensure_future(completions[row]) for row in rows]
+            scores.update(
+                zip(rows, await scorer.submit(own, groups and [groups[row] for row in rows], now), strict=True)
+            )
 
-        def score() -> list[Score]:
-            with at_step(now.step, now.max_steps, now.steps_per_epoch):
-                own = [envs[row] for row in ready], list(ready.values()), groups and [groups[row] for row in ready]
-                return self.score_now(*own)
-
-        scores = dict(zip(ready, await on_caller(score), strict=True))
+        scores: dict[int, Score | None] = {}
+        scorers = self._env_scorers or await on_caller(self.scorers)
+        await together(*(score(*share) for share in _rows_by_scorer(scorers, envs).items()))
+        for row, coming in enumerate(completions):
+            if row not in scores and await coming is not None:
+                raise UsageError("A wrapper took `score` out of the last info, where the trainer needs it.")
         return [scores.get(row) for row in range(len(completions))]
 
     def score_now(
         self, envs: Sequence[int], completions: Sequence[Completion], groups: Sequence[Hashable] | None
     ) -> list[Score]:
-        scorers = self.scorers()
         scores: dict[int, Score] = {}
-        for scorer in dict.fromkeys(scorers[env] for env in envs):
-            assert scorer is not None
-            rows = [row for row, env in enumerate(envs) if scorers[env] is scorer]
+        for scorer, rows in _rows_by_scorer(self.scorers(), envs).items():
             own = scorer.score([completions[row] for row in rows], groups and [groups[row] for row in rows])
             scores.update(zip(rows, own, strict=True))
         return [scores[row] for row in range(len(envs))]
 
     def scorers(self) -> list[Scorer | None]:
         """Each environment's, or None where it scores by itself. Equal rewards have the same one."""
-        if self._pickled_rewards is None:
-            self._pickled_rewards = self.ask("pickled_reward", range(self.n_envs))
-        for pickled in self._pickled_rewards:
-            if pickled is not None and pickled not in self._scorers:
-                self._scorers[pickled] = Scorer.of(self.pool, pickle.loads(pickled), self.timeout)
-        return [None if pickled is None else self._scorers[pickled] for pickled in self._pickled_rewards]
+        if self._env_scorers is None:
+            rewards = self.ask("pickled_reward", range(self.n_envs))
+            for pickled in rewards:
+                if pickled is not None and pickled not in self._scorers:
+                    self._scorers[pickled] = Scorer.of(self.pool, pickle.loads(pickled), self.timeout)
+            self._env_scorers = [self._scorers.get(pickled) for pickled in rewards]
+        return self._env_scorers
 
     def close(self) -> None:
         holders = self.pool.holders(self._hosts)  # No worker is started only to be closed.
         envs = [env for env in range(self.n_envs) if env % self._n_slots in holders]
         with contextlib.suppress(RunError, UsageError):
-            self.pool.map(self._hosts, Call("close"), envs, timeout=2, slots=[env % self._n_slots for env in envs])
+            self._send(self.pool.map, "close", envs, timeout=2)
         self.pool.close()
         self._scorers.clear()
+        self._env_scorers = None
 
-    def _try(self, method: str, items: Sequence[Any]) -> list[Any]:
-        """Each answer is remembered as it comes, since the next item may end its worker."""
+    def _send(self, send: Callable[..., Any], method: str, items: Sequence[Any], timeout: float | None = None) -> Any:
+        """By the pool's `map` or `submit`. Each answer is remembered as it comes, since the next may end its worker."""
 
         def remember(position: int, result: Any) -> None:
-            self._remember(self._histories[_env_of(items[position])], method, items[position], result)
+            self._histories[env_of(items[position])].remember(method, items[position], result)
 
         if method in ("assign", "call"):
-            self._pickled_rewards = None
-        slots = [_env_of(item) % self.n_envs % self._n_slots for item in items]
-        return self.pool.map(self._hosts, Call(method), items, timeout=self.timeout, slots=slots, on_result=remember)
-
-    @staticmethod
-    def _remember(history: History, method: str, item: Any, result: Any) -> None:
-        match method, result:
-            case "start" | "play", Failure():
-                history.episode = []
-            case _, Failure():
-                pass
-            case "rules", _:
-                history.settings[method] = method, item
-            case "assign", _:
-                history.settings[f"attribute {item[1]}"] = method, item
-            case "start", _:
-                history.episode = [(method, item)]
-            case ("reset", Reset() as reset) | ("step", (*_, Reset() as reset)):
-                history.episode = [("reset", reset.again)]
-            case "step", _:
-                history.episode.append((method, item))
-            case "play", TurnResult(info=None, answers=answers):
-                history.episode += [("recall", (item[0], answers)), (method, item)]
-            case "play", _:
-                history.episode = []
+            self._env_scorers = None
+        call, slots = (
+            Call("do", (method,), on="threads"),
+            [env_of(item) % self.n_envs % self._n_slots for item in items],
+        )
+        return send(self._hosts, call, items, timeout=timeout or self.timeout, slots=slots, on_result=remember)
 
 
-def _env_of(item: Any) -> int:
-    return item if isinstance(item, int) else item[0]
+def _rows_by_scorer(scorers: Sequence[Scorer | None], envs: Sequence[int]) -> dict[Scorer, list[int]]:
+    rows = defaultdict[Scorer, list[int]](list)
+    for row, env in enumerate(envs):
+        if (scorer := scorers[env]) is not None:
+            rows[scorer].append(row)
+    return rows

@@ -16,7 +16,7 @@ from rl4text.data.prompts import PromptEncoder
 from rl4text.envs.raw_turns import decoded_alone, raw_turns, trl_parses_thinking
 from rl4text.envs.spaces import spaces_for
 from rl4text.envs.tokenizer import is_for_encoder_decoder, open_tokenizer
-from rl4text.envs.tools import Toolbox
+from rl4text.envs.tools import CONCURRENCY, Toolbox
 from rl4text.envs.transcript import Transcript, shortened
 from rl4text.envs.turns import PIXELS, Rules
 from rl4text.errors import UsageError
@@ -26,6 +26,7 @@ from rl4text.rewards.load import load_reward
 from rl4text.rewards.scoring import Scorer, number
 from rl4text.support.settings import Count, Positive, Section, listed
 from rl4text.types import Completion, Message, Prompt, Reply, Sample, Score
+from rl4text.workers.main_thread import on_main
 from rl4text.workers.pool import Pool
 
 Observation = dict[str, np.ndarray]
@@ -41,6 +42,7 @@ class _Limits(Section):
     max_turns: Count | None
     max_tool_output: Count
     tool_timeout: Positive
+    tool_concurrency: Count
 
 
 class TextGenEnv(gymnasium.Env[Observation, int]):
@@ -55,7 +57,8 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
     A turn ends on the tokenizer's or its model's EOS ids, on `eos_token_ids`, or on a `stop` text. If it calls
     `tools`, it gets their results, each within `tool_timeout` seconds and cut to `max_tool_output` tokens. Any other
     turn goes to `reply`, which by default ends the episode. So do `max_turns` turns, and `max_episode_length` tokens
-    after the prompt, whoever wrote them.
+    after the prompt, whoever wrote them. In a worker, up to `tool_concurrency` calls overlap. With 1, tools and replies
+    stay on its main thread.
 
     A subclass may override `make_sample` and `reply`, and keep an episode's notes in `state`.
     """
@@ -78,6 +81,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         max_turns: int | None = None,
         max_tool_output: int = 256,
         tool_timeout: float = 10,
+        tool_concurrency: int = CONCURRENCY,
     ) -> None:
         limits = _Limits.parse(
             {
@@ -86,6 +90,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
                 "max_turns": max_turns,
                 "max_tool_output": max_tool_output,
                 "tool_timeout": tool_timeout,
+                "tool_concurrency": tool_concurrency,
             }
         )
         self.max_prompt_length, self.max_episode_length = limits.max_prompt_length, limits.max_episode_length
@@ -97,7 +102,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             (None, tokenizer) if isinstance(tokenizer, Vocabulary) else open_tokenizer(tokenizer)
         )
         self.vocabulary = vocabulary.ending_on(eos_token_ids, listed(stop))
-        self._toolbox = Toolbox(listed(tools), limits.tool_timeout)
+        self._toolbox = Toolbox(listed(tools), limits.tool_timeout, limits.tool_concurrency)
         self._converses = bool(self._toolbox.tools) or has_replies(type(self))
         if self._converses and is_for_encoder_decoder(self.tokenizer.name_or_path):
             raise UsageError(ONE_TURN_ONLY.format(name=self.tokenizer.name_or_path))
@@ -122,7 +127,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
 
         self.observation_space, self.action_space = spaces_for(vocabulary.size, max_prompt_length, max_episode_length)
         self.state: dict[str, Any] = {}
-        self._scores_itself = True
+        self._scores_itself = self._copies_observations = True
         self._raises_failures = True  # Our trainers leave a failed completion out instead.
         self._over = True
         self._scorer: tuple[Reward, Scorer] | None = None
@@ -218,11 +223,8 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self._tokens, self._transcript = [], Transcript("")
 
     def _observe(self) -> Observation:
-        return {
-            "input_ids": self._ids.copy(),
-            "attention_mask": self._mask.copy(),
-            "prompt_length": self._prompt_length.copy(),
-        }
+        own = {"input_ids": self._ids, "attention_mask": self._mask, "prompt_length": self._prompt_length}
+        return {key: array.copy() for key, array in own.items()} if self._copies_observations else own
 
     def _answer_turn(self) -> float:
         """Records the turn that has ended, appends the answer to it if the episode goes on, and returns its reward."""
@@ -316,7 +318,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         """Once it has failed it pays nothing more, and that failure is the completion's score."""
         if self._failure is not None:
             return 0.0
-        score = self.reward_function._per_token(completion)
+        score = on_main(self.reward_function._per_token, completion)
         if score.error is None:
             return number(completion, score)
         self._failure = Score(score.value, error=score.error)
@@ -327,7 +329,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
     def _score(self, completion: Completion) -> Score:
         if self._scorer is None or self._scorer[0] is not self.reward_function:
             self._scorer = self.reward_function, Scorer.of(Pool(0), self.reward_function, None)
-        return self._scorer[1].score([completion])[0]
+        return on_main(self._scorer[1].score, [completion])[0]
 
     def _encode(self, sample: Sample) -> list[int]:
         """Prompts are encoded once, up to as many as the environment has samples of its own."""

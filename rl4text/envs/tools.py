@@ -1,27 +1,32 @@
 """Plain functions as tools: their schemas, and running the model's calls. No call ever raises."""
 
-import asyncio
 import contextlib
-import ctypes
 import functools
 import inspect
 import json
-import os
-import signal
+import math
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import gymnasium
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from rl4text.data.chats.calls import ToolCall
 from rl4text.envs.python import python_tool
 from rl4text.errors import UsageError
 from rl4text.rewards.functions import name_of
+from rl4text.support.seeds import undone_by
 from rl4text.support.user_code import load_object, make_portable
 from rl4text.types import Message
+from rl4text.workers.deadlines import Overdue, call_within, shared_clock
+from rl4text.workers.main_thread import NeedsMainThread, ThreadedCall, call_aside, on_main, on_trial
+
+CONCURRENCY = 64
+
+_kept_on_main: set[str] = set()
+"""The names of the tools that have shown, in this worker, that they cannot leave its main thread."""
 
 
 class Tool:
@@ -35,6 +40,12 @@ class Tool:
         make_portable(self.function)
         self.name, self.signature = name_of(self.function), _signature(self.function)
         self.types = {name: _adapter(p.annotation) for name, p in self.signature.parameters.items()}
+
+    @property
+    def is_method(self) -> bool:
+        """Of an environment, on whose thread it must then run."""
+        function = self.function.func if isinstance(self.function, functools.partial) else self.function
+        return isinstance(getattr(function, "__self__", None), gymnasium.Env)
 
     @property
     def schema(self) -> dict[str, Any]:
@@ -94,8 +105,8 @@ def _adapter(hint: Any) -> TypeAdapter[Any]:
 
 
 class Toolbox:
-    def __init__(self, sources: Iterable[Any], timeout: float) -> None:
-        self.timeout = timeout
+    def __init__(self, sources: Iterable[Any], timeout: float, concurrency: int = CONCURRENCY) -> None:
+        self.timeout, self.concurrency = timeout, concurrency
         self.tools: dict[str, Tool] = {}
         for tool in map(Tool, sources):
             if self.tools.setdefault(tool.name, tool) is not tool:
@@ -109,111 +120,82 @@ class Toolbox:
     def answer(self, calls: Sequence[ToolCall | None], advice: str) -> list[Message]:
         """A message for each call. None starts once a timeout has passed, so a turn waits for two at most."""
         messages: list[Message] = []
-        deadline = time.monotonic() + self.timeout
+        seconds: list[float] = []
         for call in calls:
             if call is None:
                 messages.append({"role": "tool", "name": "error", "content": f"Error: malformed call.{advice}"})
-                continue
-            try:
-                late = time.monotonic() >= deadline
-                content = "Error: not run, as earlier calls took too long." if late else self._run(call)
-            except _Overdue:
-                content = f"Error: {call.name} timed out after {self.timeout:g} s."
-            messages.append(call.result(content))
+            elif sum(seconds) >= self.timeout:
+                messages.append(call.result("Error: not run, as earlier calls took too long."))
+            else:
+                messages.append(call.result(self._run(call, seconds)))
         return messages
 
-    def _run(self, call: ToolCall) -> str:
+    def _run(self, call: ToolCall, seconds: list[float]) -> str:
+        """It adds the time that it ran for, without queueing, to `seconds`."""
         if call.name not in self.tools:
             return f"Error: there is no tool {call.name}. Choose from: {', '.join(self.tools)}."
         try:
             bound = self.tools[call.name].bind(call.arguments)
         except Exception as error:  # A hint's own validator may raise anything.
             return f"Error: bad arguments for {call.name}: {error}."
+
+        def timed(*how: Any, **more: Any) -> str:
+            start = shared_clock.now()
+            try:
+                result = call_within(self.timeout, bound, *how, **more)
+                return result if isinstance(result, str) else _as_text(result)
+            finally:
+                seconds.append(shared_clock.now() - start)
+
         try:
-            result = _within(self.timeout, bound)
-            return result if isinstance(result, str) else _as_text(result)
-        except (_Overdue, KeyboardInterrupt):
+            return timed() if (aside := call_aside()) is None else self._overlap(self.tools[call.name], timed, aside)
+        except Overdue:
+            seconds.append(self.timeout)
+            return f"Error: {call.name} timed out after {self.timeout:g} s."
+        except (KeyboardInterrupt, NeedsMainThread):
             raise
         except BaseException as error:
             return f"Error: {call.name} raised {type(error).__name__}: {error}"
+
+    def _overlap(self, tool: Tool, timed: Callable[..., str], aside: ThreadedCall) -> str:
+        """Off the main thread nothing stops a tool that holds the GIL. The pool then tries the turn again, alone."""
+
+        def under_alarm() -> str:
+            start = time.thread_time()
+            try:
+                return timed()
+            except Overdue:
+                if time.thread_time() - start > self.timeout / 4:  # It computes, and would cost another worker.
+                    _kept_on_main.add(tool.name)
+                raise
+
+        with contextlib.ExitStack() as stack:
+            slots = _slots(self.concurrency)
+            if not slots.acquire(blocking=False):
+                with aside.deadline.replaced(math.inf):
+                    slots.acquire()
+            stack.callback(slots.release)
+            if not aside.is_alone and tool.name not in _kept_on_main:
+                with (
+                    contextlib.suppress(NeedsMainThread),
+                    undone_by(NeedsMainThread),
+                    aside.deadline.replaced(self.timeout),
+                    on_trial(keeps_its_thread=tool.is_method),
+                ):
+                    return timed(aside.deadline, stays=tool.is_method)
+                _kept_on_main.add(tool.name)
+            if tool.is_method and not aside.is_alone:
+                raise NeedsMainThread(tool.name)  # Its environment moves with it.
+            return on_main(under_alarm)
+
+
+@functools.cache
+def _slots(concurrency: int) -> threading.Semaphore:
+    """For all of a worker's environments."""
+    return threading.Semaphore(concurrency)
 
 
 def _as_text(result: Any) -> str:
     with contextlib.suppress(TypeError, ValueError):
         return json.dumps(result, ensure_ascii=False)
     return str(result)
-
-
-class _Overdue(BaseException):
-    """Not an Exception, which the tool might catch."""
-
-
-def _within(seconds: float, function: Callable[[], Any]) -> Any:
-    deadline = time.monotonic() + seconds
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    result = (_under_alarm if on_main_thread else _on_thread)(seconds, function)
-    return _awaited(deadline - time.monotonic(), result) if inspect.isawaitable(result) else result
-
-
-def _under_alarm(seconds: float, function: Callable[[], Any]) -> Any:
-    """A signal also stops what holds the GIL, such as 9**9**9 or a regular expression, which no thread could."""
-    running = True
-
-    def ring(*_: Any) -> None:
-        if running:
-            raise _Overdue
-
-    handler, start = signal.signal(signal.SIGALRM, ring), time.monotonic()
-    delay, interval = signal.setitimer(signal.ITIMER_REAL, 0)
-    try:
-        signal.setitimer(signal.ITIMER_REAL, seconds, 0.1)  # It rings again for a tool that swallows everything.
-        return function()
-    finally:
-        running = False
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)
-        if delay:
-            signal.setitimer(signal.ITIMER_REAL, max(delay - (time.monotonic() - start), 1e-3), interval)
-
-
-def _on_thread(seconds: float, function: Callable[[], Any]) -> Any:
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    thread = threading.Thread(target=run, name="rl4text-tool", daemon=True)
-    thread.start()
-    if not wait([future], seconds).done:
-        # Left alone, an endless loop would take its share of the GIL for the rest of the run.
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(_Overdue))
-        raise _Overdue
-    return future.result()
-
-
-def _awaited(seconds: float, awaitable: Awaitable[Any]) -> Any:
-    async def outcome() -> Any:
-        try:
-            return await awaitable
-        except (SystemExit, asyncio.CancelledError) as error:  # The first would end the loop.
-            raise RuntimeError(repr(error)) from None
-
-    loop = _event_loop(os.getpid())
-    future = asyncio.run_coroutine_threadsafe(outcome(), loop)
-    if wait([future], seconds).done:
-        return future.result()
-    future.cancel()
-    if not wait([asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop)], 0.5).done:  # The tool blocks it.
-        _event_loop.cache_clear()
-    raise _Overdue
-
-
-@functools.cache
-def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
-    """One for all of a process's calls, so that they may share a client."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="rl4text-tools", daemon=True).start()
-    return loop

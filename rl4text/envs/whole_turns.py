@@ -7,14 +7,33 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, RecordEpisodeStatistics, TimeLimit
 
 from rl4text.envs.text_gen import TextGenEnv
 from rl4text.envs.turns import TurnResult, replay
 
+_BLIND_STEPS = {
+    kind.step
+    for kind in (
+        gymnasium.Wrapper,
+        gymnasium.RewardWrapper,
+        gymnasium.ActionWrapper,
+        TimeLimit,
+        RecordEpisodeStatistics,
+    )
+}
+
 
 def play_turn(env: gymnasium.Env, tokens: Sequence[int]) -> TurnResult:
     core: Any = env.unwrapped
+    core._copies_observations = not _ignores_observations(env)
+    try:
+        return _play(env, core, tokens)
+    finally:
+        core._copies_observations = True
+
+
+def _play(env: gymnasium.Env, core: TextGenEnv, tokens: Sequence[int]) -> TurnResult:
     if not (is_plain(env) and core._write(tokens[:-1])):
         return replay(env.step, core._completion, tokens)
     for monitor in filter(_is_monitor, wrappers_of(env)):
@@ -28,8 +47,7 @@ def play_turn(env: gymnasium.Env, tokens: Sequence[int]) -> TurnResult:
 
 def is_plain(env: gymnasium.Env) -> bool:
     """Whether `step` is ours, and its wrappers at most count the steps."""
-    counts = (_is_monitor(one) or type(one) in (OrderEnforcing, PassiveEnvChecker) for one in wrappers_of(env))
-    return type(env.unwrapped).step is TextGenEnv.step and "step" not in vars(env.unwrapped) and all(counts)
+    return _step_of(env.unwrapped) is TextGenEnv.step and all(map(_only_counts, wrappers_of(env)))
 
 
 def ignores_rewards(env: gymnasium.Env) -> bool:
@@ -42,6 +60,20 @@ def wrappers_of(env: gymnasium.Env) -> Iterator[Any]:
     while isinstance(env, gymnasium.Wrapper):
         yield env
         env = env.env
+
+
+def _ignores_observations(env: gymnasium.Env) -> bool:
+    """Whether no code of the user's gets them. Such code may keep or change one, and so needs a copy."""
+    blind = (_only_counts(one) or _step_of(one) in _BLIND_STEPS for one in wrappers_of(env))
+    return _step_of(env.unwrapped) is TextGenEnv.step and all(blind)
+
+
+def _step_of(env: gymnasium.Env) -> Any:
+    return vars(env).get("step", type(env).step)
+
+
+def _only_counts(wrapper: gymnasium.Wrapper) -> bool:
+    return _is_monitor(wrapper) or type(wrapper) in (OrderEnforcing, PassiveEnvChecker)
 
 
 def _is_monitor(wrapper: gymnasium.Wrapper) -> bool:

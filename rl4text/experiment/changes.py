@@ -14,7 +14,8 @@ from rl4text.training import ranks
 
 _HARMLESS = {
     "run": "iterations epochs output eval_every save_every dump_rollouts max_failure_rate tensorboard callbacks",
-    "env": "n_workers timeout tool_timeout backend address cpus_per_worker gpus_per_worker runtime_env dispatch_size",
+    "env": "n_workers timeout tool_timeout tool_concurrency dispatch_size "
+    "backend address cpus_per_worker gpus_per_worker runtime_env",
     "model": "device gradient_checkpointing",
     "algorithm": "micro_batch_size",
     "sampling": "max_batch max_cache_tokens",

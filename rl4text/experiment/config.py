@@ -36,6 +36,7 @@ class EnvSettings(WorkerSettings):
     max_turns: Count | None = None
     max_tool_output: Count = 256
     tool_timeout: Positive = 10
+    tool_concurrency: Count = 64
     timeout: Positive = 60
 
     @model_validator(mode="after")

@@ -52,7 +52,7 @@ logger = logging.getLogger("rl4text")
 DEFAULT_ITERATIONS = 20
 REFERENCE_PERPLEXITY = "reference_perplexity"
 """The one metric that needs the policy, and so is no reward."""
-_TURN_KEYS = {"max_turns", "max_tool_output", "tool_timeout"}
+_TURN_KEYS = {"max_turns", "max_tool_output", "tool_timeout", "tool_concurrency"}
 
 
 class Plan:

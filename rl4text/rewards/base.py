@@ -55,7 +55,7 @@ class Progress:
 
 
 progress = Progress()
-"""This process's view, brought up to date before each batch is scored."""
+"""The trainer's. A reward's call has its own copy."""
 
 
 class Reward:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -10,8 +10,10 @@ from pydantic import model_validator
 
 from rl4text.errors import UsageError
 from rl4text.models.tokenizer import Vocabulary
+from rl4text.rewards.asynchronous import AsyncReward
 from rl4text.rewards.base import Options, Reward, as_scores, fits_float32, out_of_range
 from rl4text.rewards.load import load_reward
+from rl4text.support import event_loop
 from rl4text.support.seeds import branch_seed
 from rl4text.support.settings import Number, listed
 from rl4text.support.values import as_text
@@ -71,11 +73,24 @@ class Mixture(Reward):
             self._parts.append(Part(reward, settings.weight, settings.when))
 
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
-        def score(part: int, rows: list[int]) -> list[Score]:
-            reward = self._parts[part].reward
-            return as_scores(reward([self._seeded_for(part, completions[row]) for row in rows]), len(rows), reward)
+        """Its `def` parts take turns on this thread, and then its async parts overlap."""
 
-        return self._combine(completions, score)
+        async def score_async() -> list[list[Score]]:
+            return await event_loop.together(*(reward._call_all(shown[part]) for part, reward in waiting.items()))
+
+        views = [[self._shown_to(part, one) for one in completions] for part in range(len(self._parts))]
+        shown = {part: own for part, view in enumerate(views) if (own := [one for one in view if one is not None])}
+        rewards = {part: self._parts[part].reward for part in shown}
+        loaded = {part: reward._load() for part, reward in rewards.items()}
+        waiting: dict[int, Any] = {
+            part: one for part, one in loaded.items() if type(one).__call__ is AsyncReward.__call__
+        }
+        results = {part: reward(shown[part]) for part, reward in rewards.items() if part not in waiting}
+        if waiting:
+            results.update(zip(waiting, event_loop.run(score_async()), strict=True))
+        scores = {part: iter(as_scores(results[part], len(shown[part]), rewards[part])) for part in shown}
+        by_part = [[None if one is None else next(scores[part]) for one in view] for part, view in enumerate(views)]
+        return [self._total_of([own[row] for own in by_part]) for row in range(len(completions))]
 
     def prepare(self, samples: Sequence[Sample]) -> None:
         for part in self._parts:
@@ -99,16 +114,15 @@ class Mixture(Reward):
         changed._parts = [Part(part.reward.with_options(**options), part.weight, part.when) for part in self._parts]
         return changed
 
-    def _combine(
-        self, completions: Sequence[Completion], score: Callable[[int, list[int]], list[Score]]
-    ) -> list[Score]:
-        """The totals, given `score(part, rows)`: one part's scores for some of the completions."""
-        verdicts: list[list[tuple[Part, Score]]] = [[] for _ in completions]
-        for index, part in enumerate(self._parts):
-            rows = [row for row, completion in enumerate(completions) if part.applies(completion.sample)]
-            for row, verdict in zip(rows, score(index, rows) if rows else [], strict=True):
-                verdicts[row].append((part, verdict))
-        return [_total(verdict) for verdict in verdicts]
+    def _total_of(self, scores: Sequence[Score | None]) -> Score:
+        """From each part's score, or None where it was not asked."""
+        return _total([(part, score) for part, score in zip(self._parts, scores, strict=True) if score is not None])
+
+    def _shown_to(self, part: int, completion: Completion | None) -> Completion | None:
+        """None if the part does not apply."""
+        if completion is None or not self._parts[part].applies(completion.sample):
+            return None
+        return self._seeded_for(part, completion)
 
     def _seeded_for(self, part: int, completion: Completion) -> Completion:
         """With a seed of the part's own, so that no two parts draw the same numbers."""

@@ -2,8 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
+from contextvars import ContextVar
 
-from rl4text.rewards.base import progress
+from rl4text.rewards.base import Progress, progress
+
+of_this_call: ContextVar[Progress] = ContextVar("progress", default=progress)
+"""Calls of two iterations may be in flight at once."""
 
 
 @contextlib.contextmanager

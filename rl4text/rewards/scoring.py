@@ -1,57 +1,29 @@
 """Scoring in a pool of workers: what each call sees, and what becomes of one that fails."""
 
+import asyncio
 import functools
 import itertools
 import math
 import reprlib
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Hashable, Iterator, Sequence
 from typing import Any
 
-from rl4text.errors import RewardError, RunError, UsageError, printable
-from rl4text.rewards import extras
-from rl4text.rewards.asynchronous import AsyncReward, Overdue
-from rl4text.rewards.base import (
-    Progress,
-    Reward,
-    Scope,
-    as_score,
-    as_scores,
-    failed,
-    fits_float32,
-    out_of_range,
-    progress,
-    seed_of,
-)
+from rl4text.errors import RewardError, RunError, printable
+from rl4text.rewards.base import Progress, Reward, Scope, failed, seed_of
+from rl4text.rewards.loaded import LoadedReward, Traits, unpacked
 from rl4text.rewards.mixture import Mixture
-from rl4text.support.seeds import reseed, seeded
-from rl4text.support.values import as_text
+from rl4text.rewards.progress import of_this_call
+from rl4text.support.event_loop import run, run_inline, together
 from rl4text.types import Completion, Score
-from rl4text.workers.jobs import Call, Failure, Result, Service, attempt
+from rl4text.workers.jobs import Call, Failure, Service
 from rl4text.workers.pool import Pool
 
 _BATCH_SHARE = 2 / 3
 """Of the timeout, after which a batch is split. One that hides a hang is then late by under twice the timeout."""
 
-_ASYNC_GRACE = 0.5
-"""Seconds that an async reward's worker gets to report its own time-outs, before it counts as hung."""
-
-_Fields = tuple[float | None, extras.Packed, str | None]
-"""A `Score` on its way back. As a tuple it pickles several times faster."""
-
-
-@dataclass(frozen=True)
-class _Traits:
-    """How a reward wants to be called. For a lazy one, only a worker that has built it can say."""
-
-    scope: Scope
-    batch_size: int
-    timeout: float | None
-    on_failure: float | None
-    concurrency: int | None
-    """None unless the reward is async."""
-    max_wait: float
-    """Seconds for which an async call may go on retrying, apart from its timeout."""
+Groups = Sequence[Hashable] | None
+"""A key for each completion, under the group algorithms."""
+_Row = Completion | None | asyncio.Future[Completion | None]
 
 
 class Scorer:
@@ -59,10 +31,11 @@ class Scorer:
 
     def __init__(self, pool: Pool, reward: Reward, timeout: float | None) -> None:
         self.pool, self.reward, self.timeout = pool, reward, timeout
-        self._service = Service(functools.partial(_LoadedReward, reward), f"The reward {reward.name}")
+        self._service = Service(functools.partial(LoadedReward, reward), f"The reward {reward.name}")
         is_mixture = isinstance(reward, Mixture) and type(reward).__call__ is Mixture.__call__
         self._mixture = reward if isinstance(reward, Mixture) and is_mixture else None
         self.parts = [Scorer.of(pool, part.reward, timeout) for part in self._mixture._parts] if self._mixture else []
+        self._known: Traits | None = None
 
     @classmethod
     def of(cls, pool: Pool, reward: Reward, timeout: float | None) -> "Scorer":
@@ -75,106 +48,134 @@ class Scorer:
         for part in self.parts:
             part.load()
         if self._mixture is None:
-            slots = range(max(1, self.pool.n_workers))
-            self._ask_traits(slots, slots=slots)
+            run(self._ask_traits(range(max(1, self.pool.n_workers))))
 
-    def score(self, completions: Sequence[Completion], groups: Sequence[Hashable] | None = None) -> list[Score]:
-        """A score each, in order, and no exception for a call that fails. `groups` is given by group algorithms."""
-        if (mixture := self._mixture) is not None:
+    def score(self, completions: Sequence[Completion], groups: Groups = None) -> list[Score]:
+        """A score each, in order, and no exception for a call that fails."""
+        scoring: Any = self.submit(completions, groups, of_this_call.get())
+        return run_inline(scoring) if self._never_waits else run(scoring)
 
-            def score_part(part: int, rows: list[int]) -> list[Score]:
-                own = [mixture._seeded_for(part, completions[row]) for row in rows]
-                return self.parts[part].score(own, groups and [groups[row] for row in rows])
-
-            return mixture._combine(completions, score_part)
-        if not completions:
-            return []
-        traits = self._traits
+    async def submit(self, rows: Sequence[_Row], groups: Groups, now: Progress) -> list[Score | None]:
+        """As `score`, but rows may be futures. A call starts when its own rows have come. None needs no score."""
+        if self._mixture is not None:
+            return await self._submit_parts(self._mixture, rows, groups, now)
+        if not await _has_any(rows):
+            return [None] * len(rows)
+        traits = self._known or await self._ask_traits()
         scope = traits.scope if traits.scope != "auto" else "group" if groups else "completion"
-        timeout = traits.timeout or self.timeout
-        # Without workers the calls reseed this process's generators, which must then go on where they were.
-        with seeded(None if self.pool.n_workers else seed_of(completions)):
-            if scope == "completion":
-                scores = self._score_batches(completions, groups, timeout)
-            else:
-                scores = self._score_scopes(completions, _scopes(completions, scope, groups), timeout)
-        if traits.on_failure is None:
-            return scores
-        return [failed(score.error, traits.on_failure, score.extras) if score.error else score for score in scores]
+
+        async def score(own: Sequence[range]) -> None:
+            arrived = {row: one for span in own for row in span if (one := await _arrival(rows[row])) is not None}
+            calls = [call for span in own if (call := [row for row in span if row in arrived])]
+            if scope == "group" and not groups:
+                calls = [list(call) for _, call in itertools.groupby(arrived, lambda row: arrived[row].sample.prompt)]
+            shares = _dispatches(calls, groups, size) if (size := self.pool.settings.dispatch_size) and calls else None
+            results = await self._score([[arrived[row] for row in call] for call in calls], scope, now, shares)
+            for row, result in zip(itertools.chain(*calls), results, strict=True):
+                scores[row] = result
+
+        scores: list[Score | None] = [None] * len(rows)
+        spans = _spans(len(rows), scope, groups, traits.batch_size)
+        if not (self.pool.n_workers and any(map(asyncio.isfuture, rows))):
+            await score(spans)  # With no workers, each call would hold up the sampling.
+        elif size := self.pool.settings.dispatch_size:
+            await together(*(score(spans[share.start : share.stop]) for share in _dispatches(spans, groups, size)))
+        else:
+            await together(*(score([span]) for span in spans))
+        return scores
 
     def corpus(self, completions: Sequence[Completion]) -> Score:
         """The reward's figure for a whole evaluation. Its value is None where it has none, or failed."""
-        (result,) = self._map(Call("corpus"), [completions], timeout=self._corpus_timeout(len(completions)))
-        return Score(None, error=result.message) if isinstance(result, Failure) else _unpacked(result)
-
-    def _corpus_timeout(self, count: int) -> float | None:
         timeout = self._traits.timeout or self.timeout
-        return timeout and timeout * math.ceil(count / self._traits.batch_size)
+        timeout = timeout and timeout * math.ceil(len(completions) / self._traits.batch_size)
+        (result,) = run(self._submit(Call("corpus", (of_this_call.get(),)), [completions], timeout=timeout))
+        return Score(None, error=result.message) if isinstance(result, Failure) else unpacked(result)
+
+    @property
+    def _traits(self) -> Traits:
+        """On the event loop, only once they are known."""
+        return self._known or run(self._ask_traits())
+
+    @property
+    def _never_waits(self) -> bool:
+        if self._mixture is not None:
+            return all(part._never_waits for part in self.parts)
+        return not self.pool.n_workers and self._known is not None and not self._known.concurrency
 
     @functools.cached_property
-    def _traits(self) -> _Traits:
-        return self._ask_traits([None])
+    def _in_flight(self) -> asyncio.Semaphore:
+        return asyncio.Semaphore(self._traits.concurrency or 0)
 
-    def _ask_traits(self, items: Sequence[Any], **how: Any) -> _Traits:
-        answers = self._map(Call("traits"), items, **how)
+    async def _ask_traits(self, slots: Sequence[int] | None = None) -> Traits:
+        answers = await self._submit(Call("traits"), slots or [None], slots=slots)
         for failure in filter(_failed, answers):
             raise RewardError(f"{self._service.name} cannot load: {failure.message}")
+        self._known = answers[0]
         return answers[0]
 
-    def _score_batches(
-        self, completions: Sequence[Completion], groups: Sequence[Hashable] | None, timeout: float | None
-    ) -> list[Score]:
-        """The batches do not depend on the number of workers. One that fails is scored again, a completion a call."""
-        size = self._traits.batch_size
-        if size == 1 or len(completions) == 1:
-            return [scores[0] for scores in self._call([[completion] for completion in completions], timeout, groups)]
-        batches = [completions[start : start + size] for start in range(0, len(completions), size)]
-        results = self._send(batches, timeout and timeout * _BATCH_SHARE, groups)
-        again = [[one] for batch, result in zip(batches, results, strict=True) if _failed(result) for one in batch]
-        retried = (scores[0] for scores in self._call(again, timeout))
+    async def _submit_parts(
+        self, mixture: Mixture, rows: Sequence[_Row], groups: Groups, now: Progress
+    ) -> list[Score | None]:
+        async def later(part: int, row: Awaitable[Completion | None]) -> Completion | None:
+            return mixture._shown_to(part, await row)
+
+        def shown_to(part: int, row: Any) -> _Row:
+            return asyncio.create_task(later(part, row)) if asyncio.isfuture(row) else mixture._shown_to(part, row)
+
+        views = [[shown_to(part, row) for row in rows] for part in range(len(self.parts))]
+        by_part = await together(*(one.submit(view, groups, now) for one, view in zip(self.parts, views, strict=True)))
         return [
-            score
-            for batch, result in zip(batches, results, strict=True)
-            for score in (itertools.islice(retried, len(batch)) if _failed(result) else result)
+            None if await _arrival(row) is None else mixture._total_of([scores[index] for scores in by_part])
+            for index, row in enumerate(rows)
         ]
 
-    def _score_scopes(
-        self, completions: Sequence[Completion], scopes: list[list[int]], timeout: float | None
+    async def _score(
+        self, calls: Sequence[Sequence[Completion]], scope: Scope, now: Progress, shares: Iterator[range] | None
     ) -> list[Score]:
-        by_row: dict[int, Score] = {}
-        results = self._call([[completions[row] for row in rows] for rows in scopes], timeout)
-        for rows, scores in zip(scopes, results, strict=True):
-            error = next((score.error for score in scores if score.error), None)
-            by_row.update(zip(rows, [Score(None, error=error) for _ in rows] if error else scores, strict=True))
-        return [by_row[row] for row in range(len(completions))]
-
-    def _call(
-        self, calls: Sequence[Sequence[Completion]], timeout: float | None, groups: Sequence[Hashable] | None = None
-    ) -> list[list[Score]]:
-        return [
-            [Score(None, error=result.message) for _ in call] if _failed(result) else result
-            for call, result in zip(calls, self._send(calls, timeout, groups), strict=True)
+        """A failure is that of its whole group or iteration. A mere batch is scored again, a completion a call."""
+        timeout, on_failure = self._traits.timeout or self.timeout, self._traits.on_failure
+        splits = scope == "completion" and any(len(call) > 1 for call in calls)
+        results = await self._send(calls, timeout and timeout * (_BATCH_SHARE if splits else 1), now, shares)
+        again = [
+            [one] for call, result in zip(calls, results, strict=True) if splits and _failed(result) for one in call
         ]
+        retried = iter(await self._send(again, timeout, now, None))
+        scores: list[Score] = []
+        for call, result in zip(calls, results, strict=True):
+            if _failed(result):
+                for own in itertools.islice(retried, len(call)) if splits else [result] * len(call):
+                    scores.append(Score(None, error=own.message) if _failed(own) else unpacked(own[0]))
+            elif scope != "completion" and (error := next((error for _, _, error in result if error), None)):
+                scores += [Score(None, error=error) for _ in call]
+            else:
+                scores += map(unpacked, result)
+        if on_failure is None:
+            return scores
+        return [failed(score.error, on_failure, score.extras) if score.error else score for score in scores]
 
-    def _send(
-        self, calls: Sequence[Sequence[Completion]], timeout: float | None, groups: Sequence[Hashable] | None
+    async def _send(
+        self,
+        calls: Sequence[Sequence[Completion]],
+        timeout: float | None,
+        now: Progress,
+        shares: Iterator[range] | None,
     ) -> list[Any]:
-        """Each call's scores, or its `Failure`. `groups` has a key a completion, where calls may part a group."""
-        concurrency, size = self._traits.concurrency, self.pool.settings.dispatch_size
-        shares = _dispatches(calls, groups, size) if size else None
-        if concurrency is None:
-            results = self._map(Call("score", (progress,)), calls, timeout=timeout, shares=shares)
-        else:
-            lanes = max(1, min(self.pool.n_workers, concurrency))
-            call = Call("overlap", (progress, concurrency // lanes, timeout), overlap=concurrency // lanes)
-            if timeout and self._traits.max_wait:
-                timeout += self._traits.max_wait + timeout  # The first try, the waiting, and the last try.
-            results = self._map(call, calls, timeout=timeout and timeout + _ASYNC_GRACE, lanes=lanes, shares=shares)
-        return [rows if _failed(rows) else [_unpacked(row) for row in rows] for rows in results]
+        """Each call's scores, or its `Failure`."""
 
-    def _map(self, call: Call, items: Sequence[Any], **how: Any) -> list[Any]:
+        async def send_async(call: Sequence[Completion]) -> Any:
+            async with self._in_flight:
+                return (await self._submit(Call("score_async", (now,), on="loop"), [call], timeout=timeout))[0]
+
+        if not calls:
+            return []
+        if self._traits.concurrency:
+            return await together(*map(send_async, calls))
+        method = Call("score", (now,), reseeds=seed_of(calls[0]) is not None)
+        return await self._submit(method, calls, timeout=timeout, shares=shares)
+
+    async def _submit(self, call: Call, items: Sequence[Any], **how: Any) -> list[Any]:
         try:
-            return self.pool.map(self._service, call, items, **how)
+            return await self.pool.submit(self._service, call, items, **how)
         except RunError as error:
             raise RewardError(str(error)) from None
 
@@ -207,76 +208,39 @@ def _failed(result: Any) -> bool:
     return isinstance(result, Failure)
 
 
-def _unpacked(fields: _Fields) -> Score:
-    value, packed, error = fields
-    return Score(value, extras=extras.unpack(packed), error=error)
+async def _arrival(row: _Row) -> Completion | None:
+    return await row if isinstance(row, asyncio.Future) else row
 
 
-def _scopes(completions: Sequence[Completion], scope: Scope, groups: Sequence[Hashable] | None) -> list[list[int]]:
-    """The rows of each call. Where no groups are given, neighbours with the same prompt are one."""
-    rows = range(len(completions))
-    if scope == "iteration":
-        return [list(rows)]
-    keys: Sequence[Any] = groups or [completion.sample.prompt for completion in completions]
-    return [list(group) for _, group in itertools.groupby(rows, keys.__getitem__)]
+async def _has_any(rows: Sequence[_Row]) -> bool:
+    """Known at the first completion to arrive. A reward that gets none is not loaded."""
+    if any(isinstance(row, Completion) for row in rows):
+        return True
+    for coming in asyncio.as_completed([row for row in rows if isinstance(row, asyncio.Future)]):
+        if await coming is not None:
+            return True
+    return False
 
 
-def _dispatches(calls: Sequence[Sequence[Completion]], groups: Sequence[Hashable] | None, size: int) -> Iterator[range]:
-    """The calls that go to a worker together: at most `size` completions, unless that would part a call or a group."""
-    rows = [0, *itertools.accumulate(map(len, calls))]
-    cuts = [i for i in range(1, len(calls)) if not groups or groups[rows[i] - 1] != groups[rows[i]]]
+def _spans(count: int, scope: Scope, groups: Groups, batch_size: int) -> list[range]:
+    """The rows that each call waits for. They depend neither on timing nor on the number of workers."""
+    if scope == "completion":
+        starts = list(range(0, count, batch_size))
+    else:
+        starts = [
+            0,
+            *(row for row in range(1, count) if scope == "group" and groups and groups[row - 1] != groups[row]),
+        ]
+    return list(itertools.starmap(range, itertools.pairwise([*starts, count])))
+
+
+def _dispatches(calls: Sequence[Sequence[int]], groups: Groups, size: int) -> Iterator[range]:
+    """The calls that go to a worker together: at most `size` rows, unless that would part a call or a group."""
+    n_before = [0, *itertools.accumulate(map(len, calls))]
+    cuts = [i for i in range(1, len(calls)) if not groups or groups[calls[i - 1][-1]] != groups[calls[i][0]]]
     start = 0
     for cut, following in itertools.pairwise([*cuts, len(calls)]):
-        if rows[following] - rows[start] > size:
+        if n_before[following] - n_before[start] > size:
             yield range(start, cut)
             start = cut
     yield range(start, len(calls))
-
-
-class _LoadedReward:
-    """The worker's side."""
-
-    def __init__(self, reward: Reward, _slot: int) -> None:
-        self.reward = reward._load()
-        self._recipe = reward  # While it lives, equal lazy rewards in this worker share its model.
-        for part in self.reward._parts if isinstance(self.reward, Mixture) else ():
-            inner = part.reward._load()
-            if inner.scope in ("group", "iteration") or inner.timeout or inner.on_failure is not None:
-                raise UsageError(
-                    f"The scope, timeout and on_failure of {inner.name} cannot act inside a mixture that a factory or "
-                    "a subclass runs. Give the mixture itself, with the factory as its part."
-                )
-
-    def traits(self, _: Any) -> _Traits:
-        reward = self.reward
-        concurrency, max_wait = (reward.concurrency, reward._max_wait) if isinstance(reward, AsyncReward) else (None, 0)
-        return _Traits(reward.scope, reward.batch_size, reward.timeout, reward.on_failure, concurrency, max_wait)
-
-    def score(self, completions: Sequence[Completion], now: Progress) -> list[_Fields]:
-        vars(progress).update(vars(now))
-        reseed(seed_of(completions))
-        return self._checked(self.reward(completions), len(completions))
-
-    def overlap(
-        self, calls: Sequence[Sequence[Completion]], now: Progress, concurrency: int, timeout: float | None
-    ) -> Iterator[Result]:
-        assert isinstance(self.reward, AsyncReward)
-        vars(progress).update(vars(now))
-        for position, future in self.reward._as_completed(calls, concurrency, timeout):
-            result = attempt(future.result)
-            if not future.cancelled() and isinstance(future.exception(), Overdue):
-                result = Failure(str(future.exception()), lingers=True)
-            yield position, result if _failed(result) else attempt(self._checked, result, len(calls[position]))
-
-    def corpus(self, completions: Sequence[Completion]) -> _Fields:
-        with seeded(seed_of(completions)):
-            score = as_score(self.reward.corpus(completions), self.reward)
-        return score.value, extras.pack(score.extras), score.error
-
-    def _checked(self, results: Any, count: int) -> list[_Fields]:
-        return [
-            (score.value, extras.pack(score.extras), score.error and as_text(score.error))
-            if score.value is None or fits_float32(score.value)
-            else (None, extras.pack(score.extras), out_of_range(f"{self.reward.name} returned", score.value))
-            for score in as_scores(results, count, self.reward)
-        ]

@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rl4text.rewards.base import Progress, progress
+from rl4text.rewards.base import Progress
+from rl4text.rewards.progress import of_this_call
 from rl4text.rewards.trl_chats import prompt_with_images
 from rl4text.types import Sample, Score
 
@@ -79,7 +80,7 @@ class Log:
 
     def hooks(self) -> dict[str, Any]:
         return {
-            "trainer_state": TrainerState(progress),
+            "trainer_state": TrainerState(of_this_call.get()),
             "log_metric": lambda name, value: self.metrics[name].append(value),
             "log_extra": lambda column, values: self.columns[column].extend(values),
         }

@@ -1,16 +1,21 @@
 """Every random choice follows from the run's seed and a count, so a checkpoint needs no generator's state."""
 
 import contextlib
+import copy
+import functools
 import hashlib
 import random
 import sys
 import types
-from collections.abc import Coroutine, Generator, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterator
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import numpy as np
 
 T = TypeVar("T")
+
+_own: ContextVar["_Generators | None"] = ContextVar("own_generators", default=None)
 
 
 def derive_seed(seed: int, purpose: str, count: int) -> int:
@@ -72,6 +77,58 @@ def seeded_coroutine(coroutine: Coroutine[Any, Any, T], seed: int | None) -> Gen
             resume, answer = coroutine.send, (yield awaited)
         except BaseException as error:
             resume, answer = coroutine.throw, error
+
+
+@contextlib.contextmanager
+def seeded_apart(seed: int | None) -> Iterator[None]:
+    """As `seeded`, for a worker's threads: the functions of `random` and `np.random` draw from the block's own
+    generators, also in the tasks that it starts. torch has no such way."""
+    token = _own.set(None if seed is None else _Generators(int(seed) % 2**32))
+    try:
+        yield
+    finally:
+        _own.reset(token)
+
+
+@contextlib.contextmanager
+def undone_by(kind: type[BaseException]) -> Iterator[None]:
+    """Inside `seeded_apart`: if the block raises a `kind`, its draws are taken back, for a second try."""
+    before = copy.deepcopy(_own.get())
+    try:
+        yield
+    except kind:
+        _own.set(before)
+        raise
+
+
+def install() -> None:
+    """Prepares a worker for `seeded_apart`. It comes before users' code, which may import functions by name."""
+    for module, kind, shared in (random, "python", random._inst), (np.random, "numpy", np.random.mtrand._rand):  # type: ignore[attr-defined]
+        for name in module.__all__:
+            if getattr(function := getattr(module, name), "__self__", None) is shared or name == "seed":
+                setattr(
+                    module, name, functools.update_wrapper(functools.partial(_draw, function, kind, name), function)
+                )
+
+
+def _draw(function: Callable[..., Any], kind: str, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    own = _own.get()
+    return (function if own is None else getattr(getattr(own, kind), name))(*args, **kwargs)
+
+
+class _Generators:
+    """Each is made on first use, as that costs more than most turns."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    @functools.cached_property
+    def python(self) -> random.Random:
+        return random.Random(self._seed)
+
+    @functools.cached_property
+    def numpy(self) -> np.random.RandomState:
+        return np.random.RandomState(self._seed)
 
 
 class _States:

@@ -7,45 +7,52 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from rl4text.workers import pickling
-from rl4text.workers.jobs import Order, RawResult
+from rl4text.workers.jobs import Failure, Order
 
-HEADER = struct.Struct("<qQ")
-"""A result's position, and the length of the pickle that follows."""
+_LENGTH = struct.Struct("<Q")
+_HEADER = struct.Struct("<qqd?Q")
+"""An order's id, an item's position, its deadline in seconds, whether that is final, and the length of its result.
 
+With no result, the frame says that the item has started, or moves its deadline.
+"""
 
-_ORDER_HEADER = struct.Struct("<qqQQQ")
-"""An order's key and slot, and the lengths of the sources, the builder and the body that follow."""
+Frame = tuple[int, int, float, bool, bytes]
 
 
 def pack_order(order: Order, sources: Mapping[Path, bytes] | None) -> bytes:
     """`sources` are the user's code, where the worker does not yet have it all."""
-    parts = [pickle.dumps(sources) if sources else b"", order.builder or b"", order.body]
-    return b"".join([_ORDER_HEADER.pack(order.key, order.slot, *map(len, parts)), *parts])
+    body = pickle.dumps((tuple(order), sources), pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(body)) + body
 
 
-def read_orders(file: BinaryIO) -> Iterator[tuple[int, int, bytes, bytes, bytes]]:
-    """Each one's key, slot, sources, builder and body, until the file ends."""
-    while header := file.read(_ORDER_HEADER.size):
-        key, slot, *lengths = _ORDER_HEADER.unpack(header)
-        sources, builder, body = map(file.read, lengths)
-        yield key, slot, sources, builder, body
+def read_orders(file: BinaryIO) -> Iterator[tuple[Order, Mapping[Path, bytes] | None]]:
+    while header := file.read(_LENGTH.size):
+        fields, sources = pickle.loads(file.read(*_LENGTH.unpack(header)))
+        yield Order(*fields), sources
 
 
-def pack(position: int, value: Any, name: str) -> bytes:
+def pack_deadline(order: int, position: int, seconds: float, is_final: bool) -> bytes:
+    return _HEADER.pack(order, position, seconds, is_final, 0)
+
+
+def pack_result(order: int, position: int, result: Any) -> bytes:
     try:
-        body = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)  # Twice cloudpickle's speed, and enough for most results.
+        body = pickle.dumps(result, pickle.HIGHEST_PROTOCOL)  # Twice cloudpickle's speed, and enough for most results.
     except Exception:
-        body = pickling.dumps(value, name)
-    return HEADER.pack(position, len(body)) + body
+        try:
+            body = pickling.dumps(result, "The result")
+        except Exception as error:
+            body = pickle.dumps(Failure.of(error))
+    return _HEADER.pack(order, position, 0, False, len(body)) + body
 
 
-def take(buffer: bytearray) -> Iterator[RawResult]:
-    """Removes the whole frames from the front of `buffer`, and yields each one's position and pickle."""
-    while len(buffer) >= HEADER.size:
-        position, length = HEADER.unpack_from(buffer)
-        end = HEADER.size + length
+def take(buffer: bytearray) -> Iterator[Frame]:
+    """Removes the whole frames from the front of `buffer`."""
+    while len(buffer) >= _HEADER.size:
+        order, position, seconds, is_final, length = _HEADER.unpack_from(buffer)
+        end = _HEADER.size + length
         if len(buffer) < end:
             return
-        body = bytes(buffer[HEADER.size : end])
+        body = bytes(buffer[_HEADER.size : end]) if length else b""
         del buffer[:end]
-        yield position, body
+        yield order, position, seconds, is_final, body

@@ -2,22 +2,20 @@
 
 import itertools
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from rl4text.errors import RewardError, RunError, UsageError
 from rl4text.workers import pickling
+from rl4text.workers.deadlines import Deadline, Overdue, await_within
 
-READY = -1
-"""The position of a job's first result: None once the service is built, or the `Failure` to build it."""
+BUILD = -1
+"""The position of a job's service, where that has to be built. Its result is None, or the `Failure` to build it."""
 
-Result = tuple[int, Any]
-"""An item's position in its job, and its result or `Failure`."""
-
-RawResult = tuple[int, bytes]
-"""A result that is still pickled."""
+RawResult = tuple[int, int, bytes]
+"""An order's id, an item's position in it, and its pickled result or `Failure`."""
 
 _PACKAGE = str(Path(__file__).parents[1])
 _keys = itertools.count()
@@ -39,32 +37,41 @@ class Service:
 
 @dataclass(frozen=True)
 class Call:
-    """`method(item, *args)` of a service, for each item in turn.
-
-    With an `overlap`, it is `method(items, *args)` instead, which has so many under way at once, begun in order, and
-    yields results in any order.
-    """
+    """`method(item, *args)` of a service, for each item."""
 
     method: str
     args: tuple[Any, ...] = ()
-    overlap: int = 0
+    on: Literal["main", "loop", "threads"] = "main"
+    """Items take turns on the main thread, overlap as coroutines, or overlap on the service's `thread_for(item)`."""
+    reseeds: bool = False
+    """Whether it seeds the global generators. With no workers they are the caller's, and are put back."""
 
 
-@dataclass(frozen=True)
-class Order:
+class Order(NamedTuple):
     """A job as it travels."""
 
+    id: int
     key: int
     """The service's."""
     slot: int
     """The number that the service is built with."""
-    builder: bytes | None
+    size: int
+    timeout: float
+    """Seconds for each item, from when it starts."""
+    is_alone: bool
+    builder: bytes
     """Given where the service is to be built first."""
     body: bytes
     """The call and its items, pickled."""
-    count: int
-    timeout: float | None
-    """Seconds that the worker may go without a result, once its service is built."""
+
+
+class Died(Exception):
+    """A worker crashed, or one of its calls is overdue."""
+
+    def __init__(self, cause: str, running: Mapping[tuple[int, int], bool], overdue: int | None = None) -> None:
+        """`running` is by order and position, and says whether a deadline was final. `overdue` is an order's id."""
+        super().__init__(cause, running, overdue)
+        self.cause, self.running, self.overdue = cause, running, overdue
 
 
 class Lost(Exception):
@@ -79,7 +86,7 @@ class Failure:
     kind: type[Exception] = RunError
     """What to raise, for a caller that cannot go on without the result."""
     lingers: bool = False
-    """Whether the work may still be going on, so that the worker must be replaced once its job is done."""
+    """Whether the work may still be going on, so that the worker must be replaced once it is idle."""
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
@@ -93,25 +100,6 @@ class Failure:
         return cls("".join(traceback.format_exception(type(error), error, frames)).rstrip())
 
 
-def run(
-    services: dict[Any, Any], key: Hashable, build: Callable[[], Any], call: Call, items: Sequence[Any]
-) -> Iterator[Result]:
-    """A job's results. `services` are those that this worker has built so far."""
-    if key not in services:
-        built = attempt(build)
-        if isinstance(built, Failure):
-            yield READY, built
-            return
-        services[key] = built
-    yield READY, None
-    method = getattr(services[key], call.method)
-    if call.overlap:
-        yield from method(items, *call.args)
-    else:
-        for position, item in enumerate(items):
-            yield position, attempt(method, item, *call.args)
-
-
 def attempt(function: Callable[..., Any], *args: Any) -> Any:
     """The result, or the `Failure`. `sys.exit` is a failure too; Ctrl-C is not."""
     try:
@@ -120,3 +108,19 @@ def attempt(function: Callable[..., Any], *args: Any) -> Any:
         raise
     except BaseException as error:
         return Failure.of(error)
+
+
+async def attempt_within(seconds: float | None, awaitable: Awaitable[Any], deadline: Deadline | None = None) -> Any:
+    """As `attempt`. Cancelling a late one does not stop the threads or processes that it started."""
+    try:
+        return await await_within(seconds, awaitable, deadline)
+    except Overdue:
+        return Failure(f"timed out after {seconds:g} s", lingers=True)
+    except Exception as error:
+        return Failure.of(error)
+
+
+def unbuilt(service: Service, failure: Failure) -> Exception:
+    if failure.kind is UsageError:
+        return UsageError(failure.message)
+    return failure.kind(f"{service.name} cannot load: {failure.message}")

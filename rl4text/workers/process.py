@@ -1,10 +1,11 @@
 """A worker in a process of its own."""
 
+import asyncio
 import contextlib
 import functools
 import math
 import os
-import selectors
+import pickle
 import signal
 import socket
 import subprocess
@@ -16,12 +17,13 @@ from pathlib import Path
 import psutil
 
 from rl4text.workers import frames
-from rl4text.workers.jobs import Order, RawResult
+from rl4text.workers.jobs import BUILD, Died, Order, RawResult
 from rl4text.workers.settings import WorkerSettings
 from rl4text.workers.snapshot import Snapshot, Sources
 from rl4text.workers.threads import thread_environment
 
 _STANDARD_ERROR = 2
+_BUILT = pickle.dumps(None, pickle.HIGHEST_PROTOCOL)
 _NAP = 0.001
 """Seconds in which results may pile up while many are still to come. Waking for each costs more than a quick one."""
 
@@ -43,11 +45,15 @@ class ProcessWorker:
         """
         self._sources = sources
         self._sent: Sources | None = None
-        self.owed = 0
-        """The results that its job has still to give."""
-        self._timeout = self._deadline = math.inf
-        self._buffer = bytearray()
+        self._owed: dict[int, int] = {}
+        """By order, the results that are still to come."""
+        self._timeouts: dict[int, float] = {}
+        self._running: dict[tuple[int, int], tuple[float, bool]] = {}
+        """By order and position, a call's deadline and whether that is final."""
+        self._unsent, self._received = bytearray(), bytearray()
+        self._news: asyncio.Future[None] | None = None
         self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(False)
         environment = {
             "PYTHONHASHSEED": "0",
             "TF_FORCE_GPU_ALLOW_GROWTH": "true",
@@ -83,35 +89,29 @@ class ProcessWorker:
         )
 
     def send(self, order: Order) -> None:
-        self.owed, self._timeout = 1 + order.count, order.timeout or math.inf
-        timeout = None if order.builder else order.timeout
+        self._owed[order.id], self._timeouts[order.id] = order.size, order.timeout
         sent, self._sent = self._sent, self._sources(order)
-        self._socket.settimeout(timeout)
-        with contextlib.suppress(OSError):  # `receive` finds that it is dead or stuck.
-            self._socket.sendall(frames.pack_order(order, None if self._sent is sent else self._sent))
-        self._socket.setblocking(False)
-        self._deadline = time.monotonic() + (timeout or math.inf)
+        self._unsent += frames.pack_order(order, None if self._sent is sent else self._sent)
+        self._write()
+        if self._unsent:
+            self._wake()
 
-    @staticmethod
-    def wait(workers: Sequence["ProcessWorker"], until: float = math.inf) -> None:
-        """Returns when one of `workers` has results, has died or is overdue, or else at the time `until`."""
-        if all(worker.owed > 64 for worker in workers):
-            time.sleep(_NAP)
-        seconds = min(until, *(worker._deadline for worker in workers)) - time.monotonic()
-        with selectors.PollSelector() as selector:
-            for worker in workers:
-                selector.register(worker._socket, selectors.EVENT_READ)
-            selector.select(None if seconds == math.inf else max(seconds, 0))
+    async def receive(self) -> list[RawResult]:
+        if self._owed and min(self._owed.values()) > 64:
+            await asyncio.sleep(_NAP)
+        while True:
+            self._write()
+            data = self._read()
+            self._received += data
+            if results := self._take_results():
+                return results
+            due, late = min(((due, order) for (order, _), (due, _) in self._running.items()), default=(math.inf, 0))
+            if not data and time.monotonic() >= due:
+                raise self._died(f"timed out after {self._timeouts.get(late, 0):.3g} s", late)
+            await self._wait(due)
 
-    def receive(self) -> list[RawResult]:
-        self._buffer += self._read()
-        results = list(frames.take(self._buffer))
-        if results:
-            self.owed -= len(results)
-            self._deadline = time.monotonic() + self._timeout
-        elif time.monotonic() >= self._deadline:
-            raise EOFError(f"timed out after {self._timeout:.3g} s")
-        return results
+    def has_finished(self, order: int) -> bool:
+        return order not in self._owed
 
     def stop(self, grace: float = 0) -> None:
         descendants = []
@@ -130,6 +130,45 @@ class ProcessWorker:
         self._process.wait()
         self._guard.communicate()
 
+    def _take_results(self) -> list[RawResult]:
+        results, now = [], time.monotonic()
+        for order, position, seconds, is_final, body in frames.take(self._received):
+            if not body:
+                self._running[order, position] = now + seconds, is_final
+                continue
+            results.append((order, position, body))
+            self._running.pop((order, position), None)
+            if position != BUILD:
+                self._owed[order] -= 1
+            if order in self._owed and (not self._owed[order] or (position == BUILD and body != _BUILT)):
+                del self._owed[order], self._timeouts[order]
+        return results
+
+    async def _wait(self, until: float) -> None:
+        """For something to read, or room to write."""
+        loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
+        self._news = loop.create_future()
+        loop.add_reader(descriptor, self._wake)
+        if self._unsent:
+            loop.add_writer(descriptor, self._wake)
+        try:
+            await asyncio.wait([self._news], timeout=None if until == math.inf else until - time.monotonic())
+        finally:
+            loop.remove_reader(descriptor)
+            loop.remove_writer(descriptor)
+
+    def _wake(self) -> None:
+        if self._news and not self._news.done():
+            self._news.set_result(None)
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):  # There is no room yet, or else `_read` finds that it is dead.
+            while self._unsent:
+                del self._unsent[: self._socket.send(self._unsent)]
+
+    def _died(self, cause: str, overdue: int | None = None) -> Died:
+        return Died(cause, {call: is_final for call, (_, is_final) in self._running.items()}, overdue)
+
     def _read(self) -> bytes:
         try:
             data = self._socket.recv(1 << 18)
@@ -138,7 +177,7 @@ class ProcessWorker:
         except ConnectionError:
             data = b""
         if not data:
-            raise EOFError(self._cause_of_death())
+            raise self._died(self._cause_of_death())
         return data
 
     def _cause_of_death(self) -> str:
@@ -168,10 +207,6 @@ class ProcessBackend:
 
     def present(self) -> Sequence[int]:
         return range(self._n_workers)
-
-    def wait(self, workers: Sequence[ProcessWorker]) -> Sequence[ProcessWorker]:
-        ProcessWorker.wait(workers)
-        return workers
 
     def close(self) -> None:
         """It holds nothing but its workers."""

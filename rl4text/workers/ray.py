@@ -3,7 +3,6 @@
 import contextlib
 import sys
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rl4text.errors import RunError, UsageError
 from rl4text.workers import cluster, side_files
-from rl4text.workers.jobs import Lost, Order, RawResult
+from rl4text.workers.jobs import Died, Lost, Order, RawResult
 from rl4text.workers.relay import Relay, Shipment
 from rl4text.workers.settings import WorkerSettings
 from rl4text.workers.snapshot import Snapshot
@@ -37,6 +36,7 @@ class _Placement:
         }
         self._arguments = [str(Path(entry).absolute()) for entry in sys.path], folder
         self.actor: Any = None
+        self.n_told = 0
         self.arrival: Any = None
         """The answer that is awaited from an actor that has yet to start."""
         self.failure: str | None = None
@@ -46,7 +46,11 @@ class _Placement:
         if self.actor is not None:
             ray.kill(self.actor)  # One that is only unavailable may come back, and would keep the resources.
         self.actor = ray.remote(Relay).options(**self._options).remote(*self._arguments)
-        self.arrival = self.actor.ping.remote()
+        self.arrival, self.n_told = self.actor.ping.remote(), 0
+
+    def tell(self, method: str, *args: Any) -> None:
+        self.actor.tell.remote(self.n_told, method, *args)
+        self.n_told += 1
 
     def greet(self) -> None:
         try:
@@ -79,33 +83,27 @@ class RayWorker:
     def __init__(self, placement: _Placement, shipped: _ShippedFiles) -> None:
         self._placement, self._actor, self._shipped = placement, placement.actor, shipped
         self._sent: Shipment | None = None
-        self._answer: Any = None
 
     def send(self, order: Order) -> None:
         sent, self._sent = self._sent, self._shipped.for_order(order)
-        self._answer = self._actor.begin.remote(order, None if self._sent is sent else self._sent)
+        self._placement.tell("_send", order, None if self._sent is sent else self._sent)
 
-    def answer(self) -> Any:
-        self._answer = self._answer or self._actor.listen.remote()
-        return self._answer
-
-    def receive(self) -> list[RawResult]:
-        answer, self._answer = self._answer, None
+    async def receive(self) -> list[RawResult]:
         try:
-            results = ray.get(answer)
+            results = await self._actor.listen.remote(self._placement.n_told)
         except RayTaskError as error:
             raise RunError(f"A Ray actor cannot run its worker: {error.cause}") from error
         except RayError as error:
             self._placement.renew()
             raise Lost(str(error)) from None
-        if isinstance(results, str):
-            raise EOFError(results)
+        if isinstance(results, Died):
+            raise results
         return results
 
     def stop(self, grace: float = 0) -> None:
-        """The actor stays for the next worker, and takes its calls in order."""
+        """The actor stays for the next worker."""
         if self._actor is self._placement.actor and ray.is_initialized():
-            self._actor.stop.remote(grace)
+            self._placement.tell("_stop", grace)
 
 
 class RayBackend:
@@ -113,6 +111,7 @@ class RayBackend:
         self._resources = {"CPU": settings.cpus_per_worker or 1, "GPU": settings.gpus_per_worker or 0}
         self._shipped = _ShippedFiles()
         self._placements: list[_Placement] = []
+        self._patient_until: float | None = None
         with contextlib.ExitStack() as closing:
             connection = closing.enter_context(cluster.connected(settings.address, settings.runtime_env))
             closing.callback(self._vacate)
@@ -125,22 +124,15 @@ class RayBackend:
     def present(self) -> list[int]:
         if not ray.is_initialized():
             raise RunError("Ray was shut down while its workers were in use.")
-        deadline = time.monotonic() + _PATIENCE
-        present = self._arrived(0)
-        while not present:
-            if any(placement.is_promising() for placement in self._placements):
-                deadline = time.monotonic() + _PATIENCE
-            elif time.monotonic() > deadline:
-                cause = next(
-                    (placement.failure for placement in self._placements if placement.failure), None
-                ) or self._lack(1)
-                raise RunError(f"Every Ray worker is lost, and no new one has started. {cause}")
-            present = self._arrived(0.2)
+        if present := self._arrived(0):
+            self._patient_until = None
+        elif self._patient_until is None or any(placement.is_promising() for placement in self._placements):
+            self._patient_until = time.monotonic() + _PATIENCE
+        elif time.monotonic() > self._patient_until:
+            self._patient_until = None
+            cause = next((placement.failure for placement in self._placements if placement.failure), None)
+            raise RunError(f"Every Ray worker is lost, and no new one has started. {cause or self._lack(1)}")
         return present
-
-    def wait(self, workers: Sequence[RayWorker]) -> Sequence[RayWorker]:
-        by_answer = {worker.answer(): worker for worker in workers}
-        return [by_answer[answer] for answer in ray.wait(list(by_answer))[0]]
 
     def close(self) -> None:
         self._closing.close()
@@ -184,7 +176,7 @@ class RayBackend:
         if not ray.is_initialized():  # Any call would start it again.
             return
         farewells = [
-            placement.actor.close.remote()
+            placement.actor.tell.remote(placement.n_told, "_close")
             for placement in self._placements
             if placement.actor and placement.arrival is None
         ]

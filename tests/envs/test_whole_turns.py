@@ -68,3 +68,24 @@ def test_a_plain_turn_makes_one_observation(monkeypatch):
 def test_whatever_acts_on_each_token_gets_each(make):
     (env := make()).reset()
     np.testing.assert_array_equal(play_turn(env, [tiny.BAD] * 5).rewards, 1)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: tiny.env(reward_function=PerToken()), lambda: gymnasium.wrappers.TransformReward(tiny.env(), abs)]
+)
+def test_a_replayed_token_copies_no_observation(monkeypatch, make):
+    (env := make()).reset()
+    made = []
+    monkeypatch.setattr(
+        TextGenEnv, "_observe", lambda self, own=TextGenEnv._observe: made.append(own(self)) or made[-1]
+    )
+    play_turn(env, [tiny.BAD] * 5)
+    assert len(made) == 5 and len({id(observation["input_ids"]) for observation in made}) == 1
+
+
+def test_a_wrapper_may_keep_its_observations():
+    kept = []
+    env = gymnasium.wrappers.TransformObservation(tiny.env(), lambda one: kept.append(one) or one, None)
+    env.reset()
+    play_turn(env, [tiny.BAD] * 5)
+    assert [one["attention_mask"].sum() - one["prompt_length"][0] for one in kept] == list(range(6))

@@ -78,8 +78,8 @@ def test_no_finished_score_is_computed_again(tmp_path, backend):
 def test_a_batch_that_hides_a_hang_gets_under_twice_the_timeout_in_all():
     """The two deadlines that it runs into are stated in the errors."""
     with RewardPool(unruly.batched, n_workers=1, timeout=0.6) as pool:
-        sent, real = [], pool._scorer.pool.map
-        pool._scorer.pool.map = lambda *args, **how: sent.append(how.get("timeout") or 0) or real(*args, **how)
+        sent, real = [], pool._scorer.pool.submit
+        pool._scorer.pool.submit = lambda *args, **how: sent.append(how.get("timeout") or 0) or real(*args, **how)
         assert values(pool(completions(1, "spin", 2))) == [1, None, 2]
     assert 0.6 < sum(sent) < 1.2
 

@@ -1,6 +1,7 @@
 """A rendered chat as token ids, in which only the chat template can write a special token."""
 
 import re
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -15,10 +16,13 @@ _BREAK = "\ufdd0"
 _TAG = re.compile(r"<.+>|\[.+\]")
 _ASSISTANTS_TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>", "<|tool_call_start|>", "<|tool_call_end|>"}
 """These are the model's to write, even where its tokenizer calls them special."""
+_tokenizing = threading.Lock()
+"""transformers sets a call's options on the tokenizer itself, which a worker's environments share."""
 
 
 def tokenize(tokenizer: Any, texts: list[str], **options: bool) -> list[list[int]]:
-    return tokenizer(texts, return_attention_mask=False, verbose=False, **options)["input_ids"] if texts else []
+    with _tokenizing:
+        return tokenizer(texts, return_attention_mask=False, verbose=False, **options)["input_ids"] if texts else []
 
 
 def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from rl4text.errors import UsageError
-from rl4text.rewards.asynchronous import AsyncReward, pause
+from rl4text.rewards.asynchronous import AsyncReward
 from rl4text.rewards.base import Reward
 from rl4text.rewards.builtin._backoff import Backoff, Outage
 from rl4text.rewards.builtin._checked import checked
@@ -20,6 +20,7 @@ from rl4text.support.environ import expand
 from rl4text.support.imports import require
 from rl4text.support.settings import NonNegative, Number, Whole
 from rl4text.types import Completion, Sample, Score, content_text
+from rl4text.workers.deadlines import pause
 
 if TYPE_CHECKING:
     from openai.resources.chat import AsyncCompletions
