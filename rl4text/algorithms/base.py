@@ -73,6 +73,7 @@ class Algorithm(Section):
     micro_batch_size: Count | None = None
     loss_aggregation: Aggregate = "token"
     loss: OwnFunction = None
+    router_loss_coef: NonNegative = 0.0
 
     unused_keys: ClassVar[tuple[str, ...]] = ()
     """Inherited keys that mean nothing here, and are refused."""

@@ -90,6 +90,13 @@ def check_one_turn(config: Config, env_class: type[TextGenEnv], model_config: An
         raise SettingError(["env", "tools" if config.env.tools else "id"], ONE_TURN_ONLY.format(name=name))
 
 
+def check_routers(config: Config, model_config: Any) -> None:
+    if config.algorithm.router_loss_coef:
+        from rl4text.models.routers import experts_per_token
+
+        experts_per_token(model_config)
+
+
 def check_images(sets: list[list[Sample]], model_config: Any) -> None:
     takes_images = sees_images(model_config) and not model_config.is_encoder_decoder
     for sample in (sample for samples in sets for sample in samples if sample.images or takes_images):

@@ -26,6 +26,7 @@ from rl4text.experiment.checks import (
     check_curriculum,
     check_images,
     check_one_turn,
+    check_routers,
     checked_env_class,
 )
 from rl4text.experiment.config import Config
@@ -67,7 +68,8 @@ class Plan:
         check_code(config)
         check_curriculum(config)
 
-        from rl4text.models.load import check_lora, choose_device
+        from rl4text.models.devices import choose_device
+        from rl4text.models.load import check_lora
 
         choose_device(config.model.device)
         check_lora(config.model)
@@ -79,6 +81,7 @@ class Plan:
         with at_key("algorithm"):
             limits = config.env.max_prompt_length, config.env.max_episode_length
             config.algorithm.check_model(model_config, self.tokenizer, limits)
+        check_routers(config, model_config)
         check_one_turn(config, self.env_class, model_config)
         with at_key("env", "tools"):
             toolbox = Toolbox(config.env.tools, config.env.tool_timeout)

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from rl4text.errors import UsageError, printable
 from rl4text.experiment.changes import Change
 from rl4text.experiment.display import say
@@ -16,17 +18,17 @@ from rl4text.support import user_files
 from rl4text.support.settings import SettingError
 from rl4text.training import checkpoint, ranks
 from rl4text.training.archive import Damaged
+from rl4text.training.loop import Loop
 
 logger = logging.getLogger("rl4text")
 
 
 def restore_last(folder: RunFolder, plan: Plan, trainer: Trainer, changes: Sequence[Change]) -> int | None:
     """Returns the step that the trainer is then at, or None where there is no checkpoint."""
-    notes = trainer.loop.notes = _notes(plan, trainer.loop.policy)
+    trainer.loop.notes = _notes(plan, trainer.loop.policy)
 
     def use(saved: checkpoint.Checkpoint) -> None:
-        if saved.record["notes"].get("weights") != notes.get("weights"):
-            raise SettingError(["model", "name"], "{key} gives other weights than the run began with.")
+        _check_weights(saved.record, trainer.loop)
         restore(trainer, saved)
 
     step, damaged = open_last_whole(folder, plan, use)
@@ -103,7 +105,24 @@ def _check_samples(record: Mapping[str, Any], plan: Plan) -> None:
     )
 
 
-def _weights_digest(policy: Policy) -> str:
-    """Of the start of each pretrained tensor."""
-    starts = [weight.flatten()[:64].tolist() for name, weight in policy.lm.named_parameters() if "lora_" not in name]
+def _check_weights(record: Mapping[str, Any], loop: Loop) -> None:
+    """Version 0.1.0 held an adapter's base in float32, and took the digest of that."""
+    policy, digest = loop.policy, loop.notes.get("weights")
+    if record["format"] == 1 and digest is not None:
+        if "dtype" not in policy.settings.args and any(w.dtype == torch.bfloat16 for w in policy.lm.parameters()):
+            logger.warning(
+                "This run began under rl4text 0.1.0, which held the adapter's base in float32. It goes on with the "
+                "base in bfloat16, and cannot check that model.name still gives the same weights."
+            )
+            return
+        digest = _weights_digest(policy, frozen_as=None)
+    if record["notes"].get("weights") != digest:
+        raise SettingError(["model", "name"], "{key} gives other weights than the run began with.")
+
+
+def _weights_digest(policy: Policy, frozen_as: torch.dtype | None = torch.bfloat16) -> str:
+    """Of the start of each pretrained tensor. A base is rounded, as a run may resume in another precision."""
+    dtype = frozen_as if policy.lm.has_adapter else None
+    weights = (weight for name, weight in policy.lm.named_parameters() if "lora_" not in name)
+    starts = [weight.flatten()[:64].to(dtype=dtype).tolist() for weight in weights]
     return hashlib.sha256(repr(starts).encode()).hexdigest()

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -69,9 +69,9 @@ def with_svd_seed(settings: ModelSettings, seed: int) -> ModelSettings:
     return settings.model_copy(update={"lora": {"seed": seed, **settings.lora}})
 
 
-def moves_base(config: Any) -> bool:
+def moves_base(keys: Mapping[str, Any]) -> bool:
     """Whether its initialisation takes the adapter's first product out of the base's weights, as PiSSA's does."""
-    initialisation = str(getattr(config, "init_lora_weights", "")).lower()
+    initialisation = str(keys.get("init_lora_weights")).lower()
     return initialisation.startswith(("pissa", "olora", "corda", "astra", "lora_ga"))
 
 
@@ -120,7 +120,7 @@ def _with_new_adapter(net: Any, keys: dict[str, Any]) -> Any:
         raise UsageError(f"model.lora does not fit this model: {error}") from None
     if not net.active_peft_config.base_model_name_or_path:  # A model that a checkpoint rebuilt has no name.
         net.active_peft_config.base_model_name_or_path = keys.get("base_model_name_or_path")
-    if moves_base(net.active_peft_config):
+    if moves_base(keys):
         for layer in net.modules():
             if net.active_adapter in getattr(layer, "lora_A", ()):
                 A, B = (factor[net.active_adapter].weight for factor in (layer.lora_A, layer.lora_B))
@@ -145,7 +145,7 @@ def _wrapped(net: Any) -> Any:
     [(name, config)] = net.peft_config.items()
     weights = {key: weight.clone() for key, weight in net.state_dict().items() if name in key.split(".")}
     blank = copy.copy(config)
-    if moves_base(config):
+    if moves_base(vars(config)):
         blank.init_lora_weights = True
     del net.peft_config
     if getattr(net, "_hf_peft_config_loaded", False):  # Or it would be saved as an adapter, by an adapter's names.

@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from rl4text.errors import UsageError
 from rl4text.models import fast
-from rl4text.models.adapters import check_lora_keys, with_adapter, with_svd_seed
+from rl4text.models.adapters import check_lora_keys, moves_base, with_adapter, with_svd_seed
+from rl4text.models.devices import product_dtype
 from rl4text.models.folders import is_checkpoint, record_of, resolve
 from rl4text.models.lm import LanguageModel
 from rl4text.models.settings import ModelSettings
@@ -27,14 +28,14 @@ _LORA_TARGETS = ("target_modules", "target_parameters", "exclude_modules", "laye
 
 def load_model(settings: ModelSettings, device: torch.device, *, trained: bool = True) -> LanguageModel:
     """A loaded model in the settings is trained in place."""
-    net = _network(resolve(settings, "model"))
+    settings, dtype = resolve(settings, "model"), product_dtype(settings, device)
+    net, half = _network(settings, dtype, trained=trained), dtype == torch.bfloat16
     for parameter in net.parameters():
         if trained and parameter.requires_grad:  # An update is too small to change a bfloat16.
             parameter.data = parameter.data.float()
     fast.fuse_activations(net)
     if device.type == "cpu":
         fast.keep_freed_memory()
-    half = settings.precision == "bfloat16" or (settings.precision == "auto" and _has_bfloat16(device))
     net = net.to(device).eval()
     try:
         return LanguageModel(net, bfloat16=half, checkpointing=settings.gradient_checkpointing)
@@ -74,35 +75,31 @@ def auto_class_for(config: Any) -> Any:
     return next((auto for auto, known in choices if type(config) in known or auto.__name__ in own_code), choices[0][0])
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        device = torch.device(name)
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise SettingError(["model", "device"], f"{{key}} {name!r} cannot be used here: {error}") from None
-    return device
-
-
 def copy_sharing_frozen(module: Module) -> Module:
     """A copy with trainable weights of its own. It shares the frozen ones, so under LoRA it costs only the adapter."""
     shared = {id(parameter): parameter for parameter in module.parameters() if not parameter.requires_grad}
     return copy.deepcopy(module, shared)
 
 
-def _network(settings: ModelSettings) -> Any:
+def base_dtype(settings: ModelSettings, products: torch.dtype, *, trained: bool = True) -> torch.dtype:
+    """Frozen weights are held as the products use them, unless they are computed here, as PiSSA's are."""
+    is_frozen = not trained or settings.lora is not None or settings.adapter is not None
+    return products if is_frozen and not moves_base(settings.lora or {}) else torch.float32
+
+
+def _network(settings: ModelSettings, products: torch.dtype, *, trained: bool = True) -> Any:
     if settings.adapter is not None and is_checkpoint(settings.adapter):
-        return _of_checkpoint(settings, Path(settings.adapter))
+        return _of_checkpoint(settings, Path(settings.adapter), products)
     net = settings.name
     if isinstance(net, str):
         auto_class = auto_class_for(load_config(settings))
+        args = {"dtype": base_dtype(settings, products, trained=trained), **expand(settings.args)}
         with explained("model", net):
-            net = auto_class.from_pretrained(net, **{"dtype": torch.float32, **expand(settings.args)})
+            net = auto_class.from_pretrained(net, **args)
     return with_adapter(net, settings)
 
 
-def _of_checkpoint(settings: ModelSettings, checkpoint: Path) -> Any:
+def _of_checkpoint(settings: ModelSettings, checkpoint: Path, products: torch.dtype) -> Any:
     """The model as the checkpoint's run built it, with the weights that it had reached."""
     record = record_of(checkpoint)
     start = {key: record["model"][key] for key in ("lora", "adapter")}
@@ -111,7 +108,7 @@ def _of_checkpoint(settings: ModelSettings, checkpoint: Path) -> Any:
     settings = settings.model_copy(update=start)
     if record["format"] == 1:  # Later ones have the seed among the adapter's keys.
         settings = with_svd_seed(settings, record["counters"]["seed"])
-    net = _network(settings)
+    net = _network(settings, products)
     load_trained_weights(net, checkpoint)
     return net
 
@@ -122,10 +119,3 @@ def _blank(settings: ModelSettings) -> Any:
     net = auto_class_for(config).from_config(config, dtype=torch.float32, attn_implementation=None)
     net.generation_config, net.name_or_path = net.generation_config.from_pretrained(settings.name), ""
     return net
-
-
-def _has_bfloat16(device: torch.device) -> bool:
-    """Without instructions for it, bfloat16 is several times slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -63,6 +63,7 @@ class RowLimit:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, torch raises a plain `RuntimeError`."""
-    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    """On a CPU and on MPS, torch raises a plain `RuntimeError`."""
+    signs = "DefaultCPUAllocator", "MPS backend out of memory"
+    is_plain = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return is_plain or isinstance(error, MemoryError | torch.OutOfMemoryError)

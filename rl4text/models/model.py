@@ -13,9 +13,10 @@ from torch import Tensor, nn
 
 from rl4text.errors import RunError, UsageError
 from rl4text.models.adapters import with_svd_seed
+from rl4text.models.devices import choose_device
 from rl4text.models.folders import resolve
 from rl4text.models.lm import LanguageModel
-from rl4text.models.load import choose_device, copy_sharing_frozen, load_model
+from rl4text.models.load import copy_sharing_frozen, load_model
 from rl4text.models.logprobs import token_logprobs
 from rl4text.models.memory import is_out_of_memory
 from rl4text.models.rollouts import Rollouts
@@ -154,7 +155,7 @@ class Policy(Model):
     def _clipping(self, norm: Tensor, limit: float | None) -> Iterator[None]:
         """A fused optimiser divides as it reads the gradient, as it does for `GradScaler`. That saves a pass."""
         is_fused = all(group.get("fused") for group in self.optimizer.param_groups) and type(norm) is Tensor
-        if limit and is_fused and type(self.optimizer) in (torch.optim.Adam, torch.optim.AdamW):
+        if limit and is_fused and not norm.is_mps and type(self.optimizer) in (torch.optim.Adam, torch.optim.AdamW):
             vars(self.optimizer)["grad_scale"] = (norm + 1e-6) / limit
         elif limit:
             nn.utils.clip_grads_with_norm_(self.parameters(), limit, norm)

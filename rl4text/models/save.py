@@ -1,6 +1,7 @@
 """A trained model as folders that transformers and peft load without rl4text."""
 
 import copy
+import functools
 import logging
 import math
 from pathlib import Path
@@ -85,7 +86,7 @@ def _warn_of_changes_to_base(net: Any, config: Any) -> None:
     outside = [key for key in outside if getattr(config, "bias", "none") == "none" or not key.endswith("bias")]
     if outside:
         why = f"{outside[0]} was trained beside it"
-    elif moves_base(config) and config.init_lora_weights not in ("pissa", "olora"):  # peft repeats these as it loads.
+    elif moves_base(vars(config)) and config.init_lora_weights not in ("pissa", "olora"):  # peft repeats these two.
         why = f"peft cannot repeat what {config.init_lora_weights} took out of the base"
     else:
         return
@@ -93,16 +94,28 @@ def _warn_of_changes_to_base(net: Any, config: Any) -> None:
 
 
 def merged(adapted: Any) -> Any:
-    """A copy on the CPU, in float32, where the adapter's small changes survive being added."""
-    on_cpu = {id(old): nn.Parameter(old.detach().to("cpu", torch.float32, copy=True)) for old in adapted.parameters()}
-    net = copy.deepcopy(adapted, on_cpu)
+    """A copy on the CPU, in the base's type. It may share the weights that the adapter leaves alone."""
+    on_cpu = {id(old): nn.Parameter(old.detach().cpu(), old.requires_grad) for old in adapted.parameters()}
+    return _merge(copy.deepcopy(adapted, on_cpu))
+
+
+def _merge(net: Any) -> Any:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    dtype = max(net.parameters(), key=lambda weight: (not weight.requires_grad, weight.numel())).dtype
     # Merging into one of two layers that share a weight would change both.
     if getattr(net.active_peft_config, "layer_replication", None):
         _untie(net)
     elif any(hasattr(layer, "get_base_layer") for layer in (net.get_input_embeddings(), net.get_output_embeddings())):
         _untie(net.get_output_embeddings())
     tied = getattr(net.config, "tie_word_embeddings", False)
+    trained = [weight for weight in net.parameters() if weight.requires_grad]
+    for layer in net.modules():
+        if isinstance(layer, BaseTunerLayer):
+            vars(layer)["merge"] = functools.partial(_merge_in_float32, layer)
     net = net.merge_and_unload()
+    for weight in trained:
+        weight.data = weight.data.to(dtype)
     head = net.get_output_embeddings().weight
     if sum(weight is head for _, weight in net.named_parameters(remove_duplicate=False)) == 1:
         net.config.tie_word_embeddings = net.config.get_text_config().tie_word_embeddings = False
@@ -111,7 +124,17 @@ def merged(adapted: Any) -> Any:
     return net
 
 
+def _merge_in_float32(layer: Any, *args: Any, **kwargs: Any) -> None:
+    """On a copy of this layer's weights alone. The sum is rounded once."""
+    dtypes = {weight: weight.dtype for weight in layer.get_base_layer().parameters()}
+    for weight in dtypes:
+        weight.data = weight.data.to(torch.float32, copy=True)
+    type(layer).merge(layer, *args, **kwargs)
+    for weight, dtype in dtypes.items():
+        weight.data = weight.data.to(dtype)
+
+
 def _untie(module: nn.Module) -> None:
     for part in module.modules():
         for name, weight in list(part.named_parameters(recurse=False)):
-            setattr(part, name, nn.Parameter(weight.detach().clone()))
+            setattr(part, name, nn.Parameter(weight.detach().clone(), weight.requires_grad))

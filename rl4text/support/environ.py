@@ -1,4 +1,4 @@
-"""`${env:NAME}`, which keeps a secret out of configs, run folders and pickles."""
+"""Environment variables: `${env:NAME}`, which keeps a secret out of configs, run folders and pickles; and our own."""
 
 import os
 import re
@@ -8,6 +8,14 @@ from typing import Any
 from rl4text.errors import UsageError
 
 VARIABLE = re.compile(r"\$\{env:(\w+)\}")
+
+LOCAL_RANK = "RL4TEXT_LOCAL_RANK"
+"""Under torchrun, whose own variables a rank keeps from its workers."""
+
+
+def own_gpu(count: int) -> int | None:
+    """Which of the machine's GPUs is this rank's, if the process is a rank or a worker of one."""
+    return int(os.environ[LOCAL_RANK]) % count if LOCAL_RANK in os.environ else None
 
 
 def expand(value: Any) -> Any:

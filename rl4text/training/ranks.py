@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 import psutil
 
 from rl4text.errors import Diverged, RewardError, RunError, UsageError
+from rl4text.support.environ import LOCAL_RANK
 from rl4text.support.settings import SettingError
 from rl4text.workers import pickling
 from rl4text.workers.threads import cores, default_workers
@@ -164,6 +165,7 @@ def _as_one_of_several(here: Place) -> Iterator[None]:
         os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
     names = [name for name in os.environ if name in _OF_TORCHRUN or name.startswith("TORCHELASTIC_")]
     hidden = {name: os.environ.pop(name) for name in names}
+    os.environ[LOCAL_RANK] = str(here.local_rank)
     logger = logging.getLogger("rl4text")
     level = logger.level
     logger.setLevel(level if here.rank == 0 else logging.ERROR)
@@ -171,6 +173,7 @@ def _as_one_of_several(here: Place) -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
+        del os.environ[LOCAL_RANK]
         os.environ.update(hidden)
 
 

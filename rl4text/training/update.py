@@ -1,5 +1,6 @@
 """From rollouts with advantages to new weights."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from torch import Tensor
 from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.losses import Aggregation
 from rl4text.models.rollouts import Rollouts
+from rl4text.models.routers import Routers
 from rl4text.training import distributed, ranks, summary
 from rl4text.training.passes import Passes
 
@@ -24,6 +26,9 @@ class Update:
     """The statistics of each that was made."""
     in_step: bool = False
     """True while the optimiser is at work, when only some of the weights may have moved."""
+
+    def __post_init__(self) -> None:
+        self._routers = Routers(self.passes.policy.lm) if self.algorithm.router_loss_coef else None
 
     def run(self, rollouts: Rollouts, size: int, seed: int, before_step: Callable[[], None]) -> None:
         """A step for each minibatch of each epoch."""
@@ -50,8 +55,11 @@ class Update:
         aggregation = Aggregation.of(algorithm.loss_aggregation, len(minibatch), n_tokens, policy.max_episode_length)
 
         def add_gradient(part: Rollouts) -> Tensor:
-            with policy.learning():
+            with policy.learning(), self._routers.recording() if self._routers else contextlib.nullcontext():
                 share = aggregation.share(algorithm.total_loss(part, self.passes), part.trained_BT)
+                if self._routers:
+                    algorithm.log("router_loss", loss_B := self._routers.loss(part))
+                    share = share + algorithm.router_loss_coef * loss_B.sum() / len(minibatch)
                 share.backward()
             return share.detach()
 
@@ -59,11 +67,14 @@ class Update:
             policy.zero_grad()
             algorithm.take_logged()
 
-        own = distributed.own_share(minibatch.select(algorithm.rows_with_gradient(minibatch)))
+        own = distributed.own_share(minibatch.select(self._rows_with_gradient(minibatch)))
         loss = sum(float(share) for _, share in self.passes.map(policy, own, add_gradient, undo))
         distributed.add_gradients(policy.parameters())
         losses, logs = zip(*ranks.gather((loss, algorithm.take_logged())), strict=True)
         return summary.pooled_means(entry for log in logs for entry in log) | {"loss": float(sum(losses))}
+
+    def _rows_with_gradient(self, minibatch: Rollouts) -> Tensor:
+        return minibatch.trained_BT.any(1) if self._routers else self.algorithm.rows_with_gradient(minibatch)
 
     def _minibatches(self, rollouts: Rollouts, size: int, generator: torch.Generator) -> Iterable[Rollouts]:
         """Of all epochs, and of near-equal size. Whole groups are shuffled, so a prompt is seldom computed twice."""
@@ -90,7 +101,7 @@ class Update:
         the very passes that the update will make."""
         logp_BT = rollouts.logp_BT.clone()
         for rows in minibatches:
-            needed = rows[self.algorithm.rows_with_gradient(rollouts.select(rows))]
+            needed = rows[self._rows_with_gradient(rollouts.select(rows))]
             own_BT = self.passes.logprobs(self.passes.policy, rollouts.select(needed))
             logp_BT[needed, : own_BT.shape[1]] = own_BT
         return rollouts.with_old_logp(logp_BT)

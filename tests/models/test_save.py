@@ -7,6 +7,7 @@ from dataclasses import replace
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from rl4text import UsageError
@@ -59,7 +60,8 @@ def base_at(folder, architecture="qwen2", **overrides):
 
 @torch.no_grad()
 def logits_of(net):
-    return tiny.plain_logits(net.eval(), SHARED[0], TOKENS[0].tolist())
+    with torch.autocast("cpu", enabled=len({weight.dtype for weight in net.parameters()}) > 1):
+        return tiny.plain_logits(net.eval(), SHARED[0], TOKENS[0].tolist()).float()
 
 
 def trained(model):
@@ -191,3 +193,27 @@ def test_generate_stops_on_our_eos_and_needs_no_tokenizer(stop, lora, tmp_path):
     assert tokenizer.decode(written[0, 1:]) == "<|im_end|>"
     assert GenerationConfig.from_pretrained(tmp_path / "model").temperature == 0.6
     assert model.net.generation_config.eos_token_id == 2
+
+
+@pytest.mark.parametrize("kind", ["lora", "saved head", "adapted embeddings"])
+def test_where_the_products_are_bfloat16_so_are_the_base_and_the_merged_model(kind, tmp_path):
+    base = base_at(tmp_path / "base")
+    model = trained(load(base, lora=LORAS[kind], precision="bfloat16"))
+    assert {(w.requires_grad, w.dtype) for w in model.parameters()} == {(True, torch.float32), (False, torch.bfloat16)}
+    before = copy.deepcopy(model.state_dict())
+    save_model(model, None, tmp_path / "model")
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    saved = load_file(tmp_path / "model" / "model.safetensors")
+    assert {weight.dtype for weight in saved.values()} == {torch.bfloat16}
+    expected = copy.deepcopy(model.net).float().merge_and_unload().state_dict()
+    layers = {name: weight for name, weight in saved.items() if ".layers." in name}
+    torch.testing.assert_close(layers, {name: expected[name].bfloat16() for name in layers}, atol=0, rtol=0)
+    torch.testing.assert_close(logits_of(opened(tmp_path / "model")), logits_of(model.net), atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"lora": {"init_lora_weights": "pissa"}}, {"lora": {}, "args": {"dtype": "float32"}}]
+)
+def test_weights_stay_float32_where_they_are_trained_or_computed_or_the_user_says_so(keys, tmp_path):
+    model = load(base_at(tmp_path), precision="bfloat16", **keys)
+    assert {weight.dtype for weight in model.parameters()} == {torch.float32}

@@ -57,6 +57,13 @@ def test_a_run_whose_rows_now_read_otherwise_resumes_with_a_warning(caplog):
     assert "other samples than it did under rl4text 0.1.0" in caplog.text
 
 
+def test_a_run_whose_base_is_now_bfloat16_resumes_with_a_warning_and_may_go_back(caplog):
+    keys = {"run": {"output": "grpo-lora", "iterations": 3}, "model": {"precision": "bfloat16"}, "resume": True}
+    assert rl4text.train("grpo-lora.yaml", **keys).loop.state.iterations == 3
+    assert "held the adapter's base in float32" in caplog.text
+    assert rl4text.train("grpo-lora.yaml", run={"output": "grpo-lora"}, resume=True).loop.state.iterations == 4
+
+
 def test_a_runs_own_config_resumes_it_and_its_report_is_drawn():
     assert main(["report", *RUNS]) == 0
     assert_has_weights(rl4text.train("nlpo/config.yaml", run={"callbacks": []}, resume=True).policy, "nlpo")

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from rl4text.errors import UsageError
 from rl4text.rewards.builtin._bleurt_pairs import PairEncoder
+from rl4text.support.environ import own_gpu
 from rl4text.support.imports import require
 from rl4text.workers.threads import threads_in_foreign_worker
 
@@ -130,4 +131,4 @@ def _tensorflow_device(name: str) -> str:
     kind, _, index = name.partition(":")
     if kind not in ("auto", "cuda") or int(index or 0) >= len(gpus):
         raise UsageError(f"device is {name}, which TensorFlow does not find on this machine.")
-    return f"/GPU:{index or 0}"
+    return f"/GPU:{index or own_gpu(len(gpus)) or 0}"
