@@ -32,4 +32,5 @@ def python_tool(*, time_limit: float = 3.0, memory_limit: int = 1024, sandbox: b
             return f"Error: the code {_STOPPED[exceeded]}.\n{output}".rstrip()
         return output.rstrip() or "(no output)"
 
+    vars(python)["_takes_a_core"] = True  # More calls than cores would use up each other's timeout, and the memory.
     return python

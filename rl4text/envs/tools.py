@@ -20,13 +20,15 @@ from rl4text.rewards.functions import name_of
 from rl4text.support.seeds import undone_by
 from rl4text.support.user_code import load_object, make_portable
 from rl4text.types import Message
-from rl4text.workers.deadlines import Overdue, call_within, shared_clock
+from rl4text.workers.deadlines import Overdue, Starved, call_within
 from rl4text.workers.main_thread import NeedsMainThread, ThreadedCall, call_aside, on_main, on_trial
+from rl4text.workers.threads import own_cores
 
 CONCURRENCY = 64
 
 _kept_on_main: set[str] = set()
 """The names of the tools that have shown, in this worker, that they cannot leave its main thread."""
+_semaphores: dict[int, threading.Semaphore] = {}
 
 
 class Tool:
@@ -40,6 +42,10 @@ class Tool:
         make_portable(self.function)
         self.name, self.signature = name_of(self.function), _signature(self.function)
         self.types = {name: _adapter(p.annotation) for name, p in self.signature.parameters.items()}
+
+    @property
+    def takes_a_core(self) -> bool:
+        return getattr(self.function, "_takes_a_core", False)
 
     @property
     def is_method(self) -> bool:
@@ -139,13 +145,15 @@ class Toolbox:
         except Exception as error:  # A hint's own validator may raise anything.
             return f"Error: bad arguments for {call.name}: {error}."
 
+        n_before = len(seconds)
+
         def timed(*how: Any, **more: Any) -> str:
-            start = shared_clock.now()
+            start = time.monotonic()
             try:
                 result = call_within(self.timeout, bound, *how, **more)
                 return result if isinstance(result, str) else _as_text(result)
             finally:
-                seconds.append(shared_clock.now() - start)
+                seconds[n_before:] = [time.monotonic() - start]  # A second try takes the place of the first.
 
         try:
             return timed() if (aside := call_aside()) is None else self._overlap(self.tools[call.name], timed, aside)
@@ -170,15 +178,15 @@ class Toolbox:
                 raise
 
         with contextlib.ExitStack() as stack:
-            slots = _slots(self.concurrency)
-            if not slots.acquire(blocking=False):
-                with aside.deadline.replaced(math.inf):
-                    slots.acquire()
-            stack.callback(slots.release)
+            for limit in sorted({self.concurrency, own_cores() if tool.takes_a_core else self.concurrency}):
+                if not _slots(limit).acquire(blocking=False):
+                    with aside.deadline.replaced(math.inf):
+                        _slots(limit).acquire()
+                stack.callback(_slots(limit).release)
             if not aside.is_alone and tool.name not in _kept_on_main:
                 with (
-                    contextlib.suppress(NeedsMainThread),
-                    undone_by(NeedsMainThread),
+                    contextlib.suppress(NeedsMainThread, Starved),
+                    undone_by(NeedsMainThread, Starved),
                     aside.deadline.replaced(self.timeout),
                     on_trial(keeps_its_thread=tool.is_method),
                 ):
@@ -189,10 +197,9 @@ class Toolbox:
             return on_main(under_alarm)
 
 
-@functools.cache
-def _slots(concurrency: int) -> threading.Semaphore:
+def _slots(limit: int) -> threading.Semaphore:
     """For all of a worker's environments."""
-    return threading.Semaphore(concurrency)
+    return _semaphores.setdefault(limit, threading.Semaphore(limit))
 
 
 def _as_text(result: Any) -> str:

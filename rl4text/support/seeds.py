@@ -91,12 +91,12 @@ def seeded_apart(seed: int | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def undone_by(kind: type[BaseException]) -> Iterator[None]:
-    """Inside `seeded_apart`: if the block raises a `kind`, its draws are taken back, for a second try."""
+def undone_by(*kinds: type[BaseException]) -> Iterator[None]:
+    """Inside `seeded_apart`: if the block raises one of these, its draws are taken back, for a second try."""
     before = copy.deepcopy(_own.get())
     try:
         yield
-    except kind:
+    except kinds:
         _own.set(before)
         raise
 

@@ -7,8 +7,11 @@ import ctypes
 import inspect
 import math
 import signal
+import subprocess
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, wait
 from contextvars import ContextVar
@@ -20,6 +23,8 @@ T = TypeVar("T")
 
 GRACE = 0.5
 """Seconds that a worker gets to report a time-out itself, before it counts as hung."""
+_CROWDED_GRACE = 4.0
+"""The same for a call on a thread, whose report may have to wait for the GIL behind dozens of others."""
 _TICK = 0.1
 
 _renewals: ContextVar[list[float]] = ContextVar("renewals")
@@ -29,6 +34,10 @@ _waiting_on_loop: set["Deadline"] = set()
 
 class Overdue(BaseException):
     """Not an Exception, which the code that is being stopped might catch."""
+
+
+class Starved(Overdue):
+    """It might have been in time, had it not taken turns at the GIL with other threads."""
 
 
 class Deadline:
@@ -54,34 +63,6 @@ class Deadline:
         finally:
             self._is_final = is_final
             self.allow(due - start - (0 if seconds == math.inf else min(seconds, time.monotonic() - start)))
-
-
-class _SharedClock:
-    """Threads take turns at the GIL, so the time in which the process computes is divided among the calls on them."""
-
-    def __init__(self) -> None:
-        self._lock, self._calls = threading.Lock(), set[object]()
-        self._last, self._seconds = (time.monotonic(), time.process_time()), 0.0
-
-    def now(self) -> float:
-        with self._lock:
-            before, self._last = self._last, (time.monotonic(), time.process_time())
-            passed = self._last[0] - before[0]
-            computing = min(passed, self._last[1] - before[1])
-            self._seconds += passed - computing + computing / max(1, len(self._calls))
-            return self._seconds
-
-    @contextlib.contextmanager
-    def sharing(self) -> Iterator[None]:
-        self._calls.add(call := object())
-        try:
-            yield
-        finally:
-            self.now()
-            self._calls.remove(call)
-
-
-shared_clock = _SharedClock()
 
 
 @contextlib.contextmanager
@@ -178,25 +159,40 @@ def _alarm(seconds: float) -> Iterator[None]:
 
 
 def _on_new_thread(seconds: float, function: Callable[[], Any], deadline: Deadline | None) -> Any:
-    """A thread that is blocked cannot be stopped, only left behind."""
-    future: Future[Any] = Future()
+    """Only a worker's call, which has a `deadline`, is told that it `Starved`."""
+    future, own_cpu = Future[Any](), list[float]()
 
     def run() -> None:
         try:
             future.set_result(function())
         except BaseException as error:
+            own_cpu.append(time.thread_time())
             future.set_exception(error)
 
     thread = threading.Thread(target=contextvars.copy_context().run, args=[run], name="rl4text-tool", daemon=True)
+    start = time.process_time()
+    if deadline:
+        deadline.allow(seconds + _CROWDED_GRACE)
     thread.start()
-    with shared_clock.sharing():
-        due = shared_clock.now() + seconds
-        while (left := due - shared_clock.now()) > 0 and not future.done():
-            if deadline:
-                deadline.allow(left + GRACE)
-            wait([future], min(left, _TICK))
-    if not future.done():
-        # Left alone, an endless loop would take its share of the GIL for the rest of the run.
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Overdue))
-        raise Overdue
-    return future.result()
+    if wait([future], seconds).done:
+        return future.result()
+    _stop(thread.ident or 0)
+    all_cpu, n_threads = time.process_time() - start, threading.active_count()
+    if deadline and all_cpu > seconds / 10:
+        thread.join(_CROWDED_GRACE / 4)
+        # It was computing, as it had a thread's share of the process's time, and so were others.
+        if all_cpu / n_threads / 2 < sum(own_cpu) < all_cpu * 0.8:
+            raise Starved
+    raise Overdue
+
+
+def _stop(thread: int) -> None:
+    """Ends an endless loop, and a process that the thread waits for. One that is otherwise blocked is left behind."""
+    frame = sys._current_frames().get(thread)
+    stack = traceback.walk_stack(frame) if frame else ()
+    owners = [one.f_locals.get("self") for one, _ in stack if one.f_globals is vars(subprocess)]
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Overdue))
+    for owner in owners:
+        if isinstance(owner, subprocess.Popen):
+            with contextlib.suppress(AttributeError):  # It has yet to start.
+                owner.kill()

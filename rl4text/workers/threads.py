@@ -24,11 +24,15 @@ def default_workers() -> int:
     return max(1, min(cores() // 2, 4))
 
 
+def own_cores() -> int:
+    """Those that this process is to keep busy, and in a worker its share."""
+    total = os.environ.get("OMP_NUM_THREADS", "")
+    return max(1, int(total)) if total.isdigit() else cores()
+
+
 def thread_environment(n_workers: int) -> dict[str, str]:
     """Variables that give one of `n_workers` its share. The user's own `OMP_NUM_THREADS` is the total."""
-    total = os.environ.get("OMP_NUM_THREADS", "")
-    share = max(1, (int(total) if total.isdigit() else cores()) // n_workers)
-    return dict.fromkeys(THREAD_VARIABLES, str(share))
+    return dict.fromkeys(THREAD_VARIABLES, str(max(1, own_cores() // n_workers)))
 
 
 def threads_in_foreign_worker() -> int | None:

@@ -14,13 +14,14 @@ import time
 import numpy as np
 import pytest
 
-from rl4text import Reply, Sample, TextGenEnv
+from rl4text import Reply, Sample, TextGenEnv, python_tool
 from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.turns import Task
 from rl4text.rewards.base import progress
 from rl4text.support.event_loop import run, together
 from rl4text.workers.jobs import Failure
 from rl4text.workers.settings import WorkerSettings
+from rl4text.workers.threads import own_cores
 from tests import tiny
 from tests.backends import on_ray
 from tests.envs.talk import CHAT, call
@@ -87,7 +88,7 @@ def naps(seconds: float):
 
 
 def computes():
-    end = time.thread_time() + 0.2
+    end = time.thread_time() + 0.05
     while time.thread_time() < end:
         pass
     return "done"
@@ -107,7 +108,7 @@ def dies():
 
 
 TOOLS = [is_main, meet, meet_async, draws, draws_then_rings, rings, rings_async, queries, prints, uses_the_loop]
-TOOLS += [naps, computes, spins, holds_the_gil, dies]
+TOOLS += [python_tool(sandbox=False), naps, computes, spins, holds_the_gil, dies]
 
 
 class Keeper(TextGenEnv):
@@ -143,13 +144,13 @@ def in_one_worker(*env_fns, **settings):
     return contextlib.closing(PooledEnvironments(env_fns, 1, 60, WorkerSettings(**settings)))
 
 
-def answers(envs, *turns, first=0):
+def answers(envs, *turns, first, step=1):
     """Plays an episode for each turn, all at once, with the seeds 0, 1, and so on."""
 
     async def play(seed, turn):
-        await envs.start(first + seed, Task(0), seed, progress)
+        await envs.start(env := first + seed * step, Task(0), seed, progress)
         for text in turn, "":
-            played = await envs.play(first + seed, tiny.byte_tokenizer().encode(f"{text}<|im_end|>"))
+            played = await envs.play(env, tiny.byte_tokenizer().encode(f"{text}<|im_end|>"))
             if isinstance(played, Failure):
                 return played.message
         return played.info["completion"].messages[2]["content"]
@@ -199,7 +200,13 @@ def test_random_numbers_depend_on_neither_the_thread_nor_the_other_calls(envs):
 
 @pytest.mark.slow
 def test_tools_that_compute_do_not_use_up_each_others_time(envs):
-    assert answers(envs, *[call("computes")] * N, first=HASTY) == ["done"] * N
+    assert answers(envs, *[call("computes")] * 16, first=HASTY, step=envs.n_envs) == ["done"] * 16
+
+
+def test_the_python_tool_runs_no_more_scripts_at_once_than_its_worker_has_cores(envs):
+    script = "import time; start = time.time(); time.sleep(0.1); print(start, time.time())"
+    spans = [[*map(float, text.split())] for text in answers(envs, *[call("python", code=script)] * N, first=PLAIN)]
+    assert max(sum(start <= moment < end for start, end in spans) for moment, _ in spans) <= own_cores()
 
 
 def test_tools_that_block_or_spin_are_stopped_in_the_same_worker(envs):

@@ -7,6 +7,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -221,6 +222,19 @@ def test_off_the_main_thread_an_endless_loop_is_stopped_too():
         if thread.name == "rl4text-tool":
             thread.join(5)
             assert not thread.is_alive()
+
+
+def test_off_the_main_thread_the_process_that_a_late_tool_waits_for_is_ended():
+    started = []
+
+    def waits_for_a_process():
+        started.append(subprocess.Popen(["sleep", "60"]))
+        started[0].wait()
+
+    with ThreadPoolExecutor(1) as threads:
+        env = make(tools=[waits_for_a_process], tool_timeout=0.5)
+        assert "timed out" in threads.submit(play, env, call("waits_for_a_process"), "").result().results[0]
+    assert started[0].wait(10) is not None
 
 
 def test_the_programs_own_alarm_is_put_back():
