@@ -58,7 +58,8 @@ class _Listener:
     async def _listen(self) -> Died:
         try:
             while True:
-                self._results += (results := await self.worker.receive())
+                results = await self.worker.receive()
+                self._results += results
                 if any(self.worker.has_finished(order) for order, _, _ in results):
                     self._has_news.set()
         except Died as death:
