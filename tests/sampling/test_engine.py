@@ -1,0 +1,264 @@
+"""Continuous batching, against the model's own forward pass over each row alone."""
+
+import functools
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rl4text.errors import Diverged, RunError
+from rl4text.models.cpu import prepacked
+from rl4text.models.decoder import Decoder
+from rl4text.models.model import Model
+from rl4text.models.settings import Sampling
+from rl4text.models.truncation import unpack_bits
+from rl4text.sampling import engine
+from rl4text.sampling.builtin import BuiltinSampler
+from rl4text.sampling.sampler import Request, SamplingParams, TopMask
+from tests import tiny
+from tests.models.test_lm import load, nudge
+from tests.sampling.test_builtin import VOCABULARY
+
+ENDLESS = replace(VOCABULARY, eos_ids=frozenset())
+
+
+@functools.cache
+def model_of(architecture, lora=False, **overrides):
+    lm = load(tiny.model(architecture, **overrides), lora=lora)
+    nudge(lm)
+    assert lm.pages
+    return Model(lm, value_head=torch.nn.Linear(lm.hidden_size, 1))
+
+
+def params_of(vocabulary=VOCABULARY, mask=None, **keys):
+    return SamplingParams(Sampling(**keys), vocabulary, mask)
+
+
+def words(count, seed):
+    return random.Random(seed).choices(range(4, len(tiny.TOKENS)), k=count)
+
+
+def play(sampler, prompts, params, turns=3, timing=0, max_tokens=6, reply=4):
+    """Each episode's requests and turns. `timing` seeds the steps at which its requests arrive."""
+    played, due, pending, clock = [[] for _ in prompts], dict(enumerate(prompts)), {}, random.Random(timing)
+    while due or pending:
+        for row in [row for row in due if not timing or clock.random() < 0.3]:
+            request = Request(
+                due.pop(row), max_tokens, 100 * row + len(played[row]), params, row if turns > 1 else None
+            )
+            pending[row] = request, sampler.submit(request)
+        if sampler.is_busy:
+            sampler.step()
+        for row in [row for row in pending if pending[row][1].done()]:
+            request, future = pending.pop(row)
+            played[row].append((request, future.result()))
+            if len(played[row]) < turns:
+                due[row] = [*request.prompt, *future.result().tokens, *words(row % (reply + 1), request.seed)]
+            else:
+                sampler.release(row)
+    return [one for episode in played for one in episode]
+
+
+@torch.no_grad()
+def check(model, played, tolerance=1e-4):
+    """A token is where the row's own uniform number falls in the plain pass's distribution."""
+    for request, turn in played:
+        keys, tokens = request.params.settings, turn.tokens
+        logp_TV = (tiny.plain_logits(model.lm.net, request.prompt, tokens) / keys.training_temperature).log_softmax(1)
+        hidden_TH = model.lm.hidden([request.prompt], torch.tensor([tokens]))[0]
+        expected = {"logp": logp_TV[range(len(tokens)), tokens], "entropy": -(logp_TV.exp() * logp_TV).sum(1)}
+        torch.testing.assert_close(
+            turn.columns, expected | {"values": model.values_of(hidden_TH)}, atol=tolerance, rtol=0
+        )
+        uniform_T = 1 - torch.rand(len(tokens), generator=torch.Generator().manual_seed(request.seed))
+        p_TV = logp_TV[:, : len(tiny.TOKENS)].softmax(1)
+        for p_V, token, uniform in zip(p_TV, tokens, uniform_T, strict=True):
+            is_drawn = p_V[:token].sum() - tolerance < uniform < p_V[: token + 1].sum() + tolerance
+            assert is_drawn if keys.temperature else token == p_V.argmax()
+        ends = [request.params.ends(tokens[:n], request.max_tokens) for n in range(1, len(tokens) + 1)]
+        assert ends == [False] * (len(tokens) - 1) + [True]
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Each pass's kind, its tokens, and the cache's slots."""
+    seen = []
+    for name in "prefill", "decode":
+
+        def counted(decoder, ids, pieces, name=name, own=getattr(Decoder, name)):  # noqa: B008
+            seen.append((name, len(ids), decoder.cache.size - 1))
+            return own(decoder, ids, pieces)
+
+        monkeypatch.setattr(Decoder, name, counted)
+    return seen
+
+
+PROMPTS = [words(9, 0), words(9, 0), [4], words(21, 1), words(9, 0), words(2, 2)]
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "llama+lora", "qwen", "qwen2", "mistral", "gemma"])
+@pytest.mark.parametrize("turns", [1, 3])
+def test_episodes_get_the_plain_passs_tokens_and_columns(architecture, turns, monkeypatch):
+    monkeypatch.setattr(engine, "CPU_CHUNK", 5)
+    model = model_of(architecture.removesuffix("+lora"), "lora" in architecture)
+    check(model, play(BuiltinSampler(model), PROMPTS, params_of(max_batch=4, temperature=0.8), turns, timing=1))
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "qwen"])
+def test_in_bfloat16_the_cache_is_too(architecture):
+    lm = load(tiny.model(architecture), precision="bfloat16")
+    sampler = BuiltinSampler(model := Model(lm, value_head=torch.nn.Linear(lm.hidden_size, 1)))
+    check(model, play(sampler, PROMPTS, params_of(), turns=2), 0.1)
+    assert {layer.dtype for layer in sampler._engines[None]._decoders[0].cache.layers} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("turns", [1, 2])
+@pytest.mark.parametrize("window", [3, 530])
+def test_a_window_holds_on_long_rows(window, turns):
+    model = model_of("mistral", sliding_window=window)
+    check(model, play(BuiltinSampler(model), [words(1100, 0)] * 2 + [words(525, 1)], params_of(ENDLESS), turns))
+
+
+@settings(max_examples=12)
+@given(st.integers(1, 6), st.none() | st.integers(1, 150), st.integers(0, 1000), st.sampled_from([1, 3]))
+def test_no_budget_batch_or_timing_changes_a_token(max_batch, budget, timing, turns):
+    model = model_of("llama")
+    params = params_of(max_batch=max_batch, max_cache_tokens=budget)
+    found = play(sampler := BuiltinSampler(model), PROMPTS, params, turns, timing)
+    expected = play(BuiltinSampler(model), PROMPTS, params_of(), turns)
+    assert [turn.tokens for _, turn in found] == [turn.tokens for _, turn in expected]
+    slots = sampler._engines[None]._slots
+    longest = max(len(request.prompt) + request.max_tokens for request, _ in found)
+    assert slots.size - 1 <= max(longest, budget or max_batch * longest)
+    assert slots.make_room(slots.size - 1, budget=0), "a slot was never freed"
+
+
+def rounds_rows_alike():
+    """Whether this CPU's kernels give a row the same bits in a batch of any size."""
+    torch.manual_seed(0)
+    x, (query, key) = torch.randn(300, 64), torch.randn(2, 3, 2, 96, 8)
+    product, attend = (
+        prepacked.product(torch.nn.Linear(64, 32), dtype=torch.float32),
+        torch.nn.functional.scaled_dot_product_attention,
+    )
+    return all(torch.equal(product(x[:n]), product(x)[:n]) for n in (1, 2, 5, 17)) and all(
+        torch.equal(attend(query[:1, :, :n], key[:1], key[:1]), attend(query, key, key)[:1, :, :n]) for n in (4, 8, 20)
+    )
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "llama+lora", "qwen", "mistral"])
+def test_a_row_of_a_conversation_has_the_same_bits_whatever_is_beside_it(architecture):
+    model = model_of(architecture.removesuffix("+lora"), "lora" in architecture)
+    if not (prepacked.suits(model.lm.net, torch.float32) and rounds_rows_alike()):
+        pytest.skip("this CPU's kernels round a row by the size of its batch")
+    ways = [({}, 0), ({"max_batch": 1}, 0), ({"max_batch": 3}, 1), ({"max_cache_tokens": 60}, 2)]
+    runs = [play(BuiltinSampler(model), PROMPTS, params_of(**keys), timing=timing) for keys, timing in ways]
+    first, *others = ([(turn.tokens, turn.columns["logp"].tolist()) for _, turn in run] for run in runs)
+    assert all(other == first for other in others)
+
+
+def test_each_token_is_computed_once_and_a_groups_prompt_is_stored_once(passes):
+    model, prompt = model_of("llama"), words(200, 0)
+    passes.clear()
+    played = play(BuiltinSampler(model), [prompt] * 4, params_of(), turns=5, timing=1)
+    own = [len(request.prompt) + len(turn.tokens) - len(prompt) for request, turn in played[4::5]]
+    assert sum(tokens for _, tokens, _ in passes) == len(prompt) - 1 + sum(own)
+    assert passes[-1][2] < 3 * len(prompt)
+
+
+def test_a_finished_rows_place_goes_to_the_next_request(passes):
+    model, params = model_of("llama"), params_of(ENDLESS, max_batch=2)
+    passes.clear()
+    BuiltinSampler(model).sample([Request([4], length, 0, params) for length in (9, 2, 3, 4)])
+    assert [tokens for _, tokens, _ in passes] == [2] * 9
+
+
+def test_a_long_prompt_is_prefilled_in_chunks(passes):
+    model = model_of("llama")
+    passes.clear()
+    BuiltinSampler(model).sample([Request(words(2500, 0), 1, 0, params_of())])
+    assert [tokens for _, tokens, _ in passes] == [1024, 1024, 451, 1]
+
+
+def test_a_turn_that_does_not_extend_the_last_is_computed_anew():
+    sampler, params = BuiltinSampler(model := model_of("llama")), params_of()
+    for prompt in words(9, 0), [5, *words(30, 0)], [5]:
+        future = sampler.submit(request := Request(prompt, 4, 0, params, "episode"))
+        while sampler.is_busy:
+            sampler.step()
+        check(model, [(request, future.result())])
+
+
+def test_requests_with_different_settings_share_a_batch(passes):
+    model, kinds = model_of("llama"), [params_of(ENDLESS, temperature=t) for t in (0, 0.5, 2)]
+    requests = [Request(prompt, 5, seed, kinds[seed % 3]) for seed, prompt in enumerate(PROMPTS)]
+    passes.clear()
+    check(model, zip(requests, BuiltinSampler(model).sample(requests), strict=True))
+    assert [tokens for kind, tokens, _ in passes if kind == "decode"] == [6] * 5
+
+
+def test_a_mask_is_the_other_models_likeliest_tokens():
+    model, other = model_of("llama"), model_of("llama", seed=1)
+    for request, turn in play(BuiltinSampler(model), PROMPTS, params_of(mask=TopMask(other, 12, 1), max_batch=4)):
+        with torch.no_grad():
+            own_TV, other_TV = (tiny.plain_logits(one.lm.net, request.prompt, turn.tokens) for one in (model, other))
+        allowed_TV = other_TV >= other_TV.topk(12).values[:, -1:]
+        assert torch.equal(unpack_bits(turn.columns["allowed"], tiny.PADDED_VOCABULARY), allowed_TV)
+        logp_TV = own_TV.masked_fill(~allowed_TV, -torch.inf).log_softmax(1)
+        torch.testing.assert_close(turn.columns["logp"], logp_TV[range(len(logp_TV)), turn.tokens], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "t5"])
+def test_a_cancelled_request_is_dropped_and_rest_cancels_the_others(architecture):
+    sampler, params = BuiltinSampler(Model(load(tiny.model(architecture)))), params_of(ENDLESS, max_batch=2)
+    futures = [sampler.submit(Request(prompt, 4, 0, params)) for prompt in PROMPTS]
+    futures[5].cancel()
+    sampler.step()
+    futures[0].cancel()
+    while sampler.is_busy:
+        sampler.step()
+    assert [len(future.result().tokens) for future in futures[1:5]] == [4] * 4 and futures[5].cancelled()
+    late = sampler.submit(Request([4], 4, 0, params))
+    sampler.rest()
+    assert late.cancelled() and not sampler.is_busy
+
+
+def test_between_steps_the_model_is_as_it_was_and_after_rest_new_weights_count():
+    lm = load(tiny.model("gpt2"))
+    sampler = BuiltinSampler(model := Model(lm, value_head=torch.nn.Linear(lm.hidden_size, 1)))
+    sampler.submit(Request(PROMPTS[0], 4, 0, params_of(ENDLESS), 0))
+    for _ in range(5):
+        sampler.step()
+        assert lm.net(torch.tensor([[4, 5]])).logits.requires_grad
+        assert not any("forward" in vars(module) for module in lm.modules())
+    sampler.rest()
+    nudge(lm)
+    sampler.set_weights(7)
+    check(model, played := play(sampler, PROMPTS, params_of()))
+    assert {turn.version for _, turn in played} == {7}
+
+
+def test_out_of_memory_rows_keep_their_tokens_and_go_on_with_a_smaller_cache(monkeypatch, caplog):
+    model, room = model_of("llama"), [120]
+    expected = play(BuiltinSampler(model), PROMPTS, params_of())
+
+    def limited(decoder, *arguments, own=Decoder.decode):
+        return own(decoder, *arguments) if decoder.cache.size <= room[0] else torch.empty(2**60)
+
+    monkeypatch.setattr(Decoder, "decode", limited)
+    found = play(BuiltinSampler(model), PROMPTS, params_of())
+    assert [turn.tokens for _, turn in found] == [turn.tokens for _, turn in expected]
+    assert "Sampling ran out of memory on 6 completions at once, and goes on with 3" in caplog.text
+    room[0] = 5
+    with pytest.raises(RunError, match="even on one completion"):
+        play(BuiltinSampler(model), PROMPTS, params_of())
+
+
+def test_logits_that_are_nan_stop_the_run():
+    lm = load(tiny.model("llama"))
+    lm.net.model.norm.weight.data.fill_(torch.nan)
+    with pytest.raises(Diverged, match="logits are NaN"):
+        BuiltinSampler(Model(lm)).sample([Request([4, 5], 3, 0, params_of())])
