@@ -11,7 +11,8 @@ from rl4text.models import paged
 from rl4text.models.cpu import prepacked
 from rl4text.models.cpu.fused import FusedStep
 from rl4text.models.fast import cast_products, other_forward
-from rl4text.models.paged import KVCache, Pass, Piece
+from rl4text.models.layout import Piece
+from rl4text.models.paged import KVCache, Pass
 from rl4text.models.plain import PlainModel, no_states
 
 
@@ -39,18 +40,18 @@ class Decoder:
         finally:
             config._attn_implementation = own
 
-    def prefill(self, ids_N: Tensor, pieces: Sequence[Piece]) -> None:
-        """Only writes to the cache."""
-        one = Pass(pieces, self.cache, self.device)
+    def prefill(self, ids_N: Tensor, pieces: Sequence[Piece], *, exact: bool = False) -> None:
+        """Only writes to the cache. `Layout` explains `exact`."""
+        one = Pass(pieces, self.cache, self.device, exact=exact)
         if self._fused:
             self._fused.prefill(ids_N, one)
         else:
             self.model.run(no_states, **_inputs(ids_N, one))
         self.windows = one.windows
 
-    def decode(self, ids_B: Tensor, pieces: Sequence[Piece]) -> tuple[Tensor, Tensor]:
+    def decode(self, ids_B: Tensor, pieces: Sequence[Piece], *, exact: bool = False) -> tuple[Tensor, Tensor]:
         """BH and BV: the state and the logits after one more token of each row."""
-        one = Pass(pieces, self.cache, self.device)
+        one = Pass(pieces, self.cache, self.device, exact=exact)
         if self._fused:
             return self._fused.decode(ids_B, one)
         hidden_1BH, output = self.model.run(lambda states: states, **_inputs(ids_B, one))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rl4text.models.decoder import Decoder
 from rl4text.models.decoding import CachedDecoding
-from rl4text.models.paged import Piece
+from rl4text.models.layout import Piece
 from rl4text.models.plain import PlainModel
 
 _PROMPTS, _TOKENS = [[5, 6, 7, 8], [9, 4], [9, 4]], [[4, 5, 6], [7, 8, 9], [6, 5, 4]]

@@ -9,9 +9,10 @@ import numpy as np
 
 from rl4text.models.decoder import Decoder
 from rl4text.models.inputs import upload
+from rl4text.models.layout import Piece, power_of_two
 from rl4text.models.memory import RowLimit, is_out_of_memory
 from rl4text.models.model import Model
-from rl4text.models.paged import KVCache, Piece, power_of_two
+from rl4text.models.paged import KVCache
 from rl4text.sampling.rows import Row, decode
 from rl4text.sampling.sampler import Request, Turn, answer
 from rl4text.sampling.slots import Context, Slots
@@ -105,9 +106,10 @@ class Engine:
             self._slots.offer_prompt(context)
             self.running.append(self.waiting.popleft())
         if pieces:
+            exact = any(row.converses for row in self.rows)
             with self._passes() as decoders:
                 for decoder in decoders:
-                    decoder.prefill(upload(np.array(ids), decoder.device), pieces)
+                    decoder.prefill(upload(np.array(ids), decoder.device), pieces, exact=exact)
         return bool(pieces)
 
     def _decode(self, version: int) -> None:
@@ -116,7 +118,7 @@ class Engine:
         while not self._make_room(sum(min(steps, row.room) for row in self.running), widest):
             self.waiting.appendleft(self.running.pop())
             self._slots.truncate(self.waiting[0].context, 0)
-        rows = sorted(self.running, key=lambda row: len(row.context.ids))
+        rows = list(self.running)
         for row in rows:
             self._slots.extend(row.context, min(steps, row.room))
         padded = min(power_of_two(max(8, len(rows))), self._max_batch(widest))

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from rl4text.models.decoder import Decoder
 from rl4text.models.inputs import upload
+from rl4text.models.layout import PADDING, Piece
 from rl4text.models.model import Model
-from rl4text.models.paged import PADDING, Piece
 from rl4text.sampling.sampler import Request, Turn
 from rl4text.sampling.slots import Context
 from rl4text.sampling.tokens import check_finite, draw, uniform_numbers
@@ -27,6 +27,11 @@ class Row:
     @property
     def room(self) -> int:
         return self.request.max_tokens - len(self.tokens)
+
+    @property
+    def converses(self) -> bool:
+        """Then timing decides what is sampled beside it, and must not decide its tokens."""
+        return self.request.episode is not None
 
     def append(self, drawn: dict[str, np.ndarray]) -> bool:
         """Takes tokens and their columns as far as the turn goes. Returns whether it has ended."""
@@ -64,13 +69,14 @@ def decode(
         uniform[:count, place] = row.uniform_T[done : done + count]
         too_short[: max(0, params.settings.min_new_tokens - done), place] = True
     ids_B, kind_B, uniform_TB, too_short_TB = (upload(array, device) for array in (ids, kind_of, uniform, too_short))
+    exact = any(row.converses for row in rows)
     drawn: list[dict[str, Tensor]] = []
     for step in range(steps):
         pieces = [PADDING] * size
         for place, row in enumerate(rows):
             if step < counts[place]:
-                pieces[place] = Piece(row.context.slots[: len(row.context.ids) + step], 1)
-        (hidden_BH, logits_BV), *of_mask = (decoder.decode(ids_B, pieces) for decoder in decoders)
+                pieces[place] = Piece(row.context.slots[: len(row.context.ids) + step], 1, row.context.n_shared)
+        (hidden_BH, logits_BV), *of_mask = (decoder.decode(ids_B, pieces, exact=exact) for decoder in decoders)
         given = model, hidden_BH, logits_BV, of_mask[0][1] if of_mask else None, too_short_TB[step], uniform_TB[step]
         drawn.append(draw(kinds[0], *given))
         for kind, params in enumerate(kinds[1:], 1):

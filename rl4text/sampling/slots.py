@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rl4text.models.paged import SCRATCH
+from rl4text.models.layout import SCRATCH
 
 
 @dataclass(eq=False)

@@ -194,8 +194,8 @@ def short_of_memory(monkeypatch, method, too_large):
     owner = Decoder if method == "decode" else LanguageModel
     original = getattr(owner, method)
 
-    def limited(lm, prompts, *arguments):
-        result = original(lm, prompts, *arguments)
+    def limited(lm, prompts, *arguments, **keys):
+        result = original(lm, prompts, *arguments, **keys)
         if hasattr(getattr(lm, "model", lm), "fuses") and too_large(len(prompts)):
             torch.empty(2**60, dtype=torch.uint8)
         return result

@@ -88,9 +88,9 @@ def passes(monkeypatch):
     seen = []
     for name in "prefill", "decode":
 
-        def counted(decoder, ids, pieces, name=name, own=getattr(Decoder, name)):  # noqa: B008
+        def counted(decoder, ids, pieces, name=name, own=getattr(Decoder, name), **keys):  # noqa: B008
             seen.append((name, len(ids), decoder.cache.size - 1))
-            return own(decoder, ids, pieces)
+            return own(decoder, ids, pieces, **keys)
 
         monkeypatch.setattr(Decoder, name, counted)
     return seen
@@ -245,8 +245,8 @@ def test_out_of_memory_rows_keep_their_tokens_and_go_on_with_a_smaller_cache(mon
     model, room = model_of("llama"), [120]
     expected = play(BuiltinSampler(model), PROMPTS, params_of())
 
-    def limited(decoder, *arguments, own=Decoder.decode):
-        return own(decoder, *arguments) if decoder.cache.size <= room[0] else torch.empty(2**60)
+    def limited(decoder, *arguments, own=Decoder.decode, **keys):
+        return own(decoder, *arguments, **keys) if decoder.cache.size <= room[0] else torch.empty(2**60)
 
     monkeypatch.setattr(Decoder, "decode", limited)
     found = play(BuiltinSampler(model), PROMPTS, params_of())

@@ -42,6 +42,28 @@ def product(*layers: Any, dtype: torch.dtype) -> Product:
     return lambda x: torch.ops.mkldnn._linear_pointwise.default(x.to(dtype), matrix, bias, "none", [], "")
 
 
+class Matrix:
+    """A float32 or bfloat16 weight for `FusedStep`, whose products may come out transposed in memory.
+
+    With AVX2, a few rows are multiplied sooner the other way round, and that needs no rearranged copy.
+    """
+
+    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
+        self.dtype, self.swaps = dtype, dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
+        weight = weight.detach().to(dtype)
+        self.weight = weight if self.swaps else torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+
+    def __call__(self, x_NH: Tensor, activation: str = "none") -> Tensor:
+        if x_NH.dtype != self.dtype:
+            x_NH = x_NH.to(self.dtype)
+        linear = torch.ops.mkldnn._linear_pointwise.default
+        if not self.swaps:
+            return linear(x_NH, self.weight, None, activation, [], "")
+        if x_NH.shape[0] == 1:  # One row takes another kernel, which rounds otherwise.
+            return self(x_NH.repeat(2, 1), activation)[:1]
+        return linear(self.weight, x_NH, None, activation, [], "").T
+
+
 def products(net: nn.Module, dtype: torch.dtype) -> dict[nn.Module, Product]:
     """Each plain layer's forward. While they are in use, the weights must not change."""
 
