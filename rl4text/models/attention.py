@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+_FEW_QUERIES = 8
+
 
 class Options(NamedTuple):
     scale: float | None
@@ -18,22 +20,27 @@ class Options(NamedTuple):
 def attend(
     query_NAD: Tensor, states_MW: Tensor, n_heads: int, mask_R1QK: Tensor, options: Options, exact: bool
 ) -> Tensor:
-    """NAD, where N is R × Q and M is R × K. `n_heads` are those of the keys."""
+    """NAD, where N is R times Q and M is R times K. `n_heads` are those of the keys, and `Layout` explains `exact`."""
     (rows, _, n_queries, n_keys), (count, all_heads, size) = mask_R1QK.shape, query_NAD.shape
     sharing, width = all_heads // n_heads, states_MW.shape[1]
-    value_size = width // n_heads - size
-    # As a chain of views, these would cost more than the attention of a few rows.
-    key = states_MW.as_strided([rows, n_heads, n_keys, size], [n_keys * width, size, width, 1])
-    value = states_MW.as_strided(
-        [rows, n_heads, n_keys, value_size], [n_keys * width, value_size, width, 1], n_heads * size
-    )
+
+    def heads_RAKD(first: int, head_size: int) -> Tensor:
+        """As a chain of views, this would cost more than the attention of a few rows."""
+        return states_MW.as_strided([rows, n_heads, n_keys, head_size], [n_keys * width, head_size, width, 1], first)
+
+    key, value = heads_RAKD(0, size), heads_RAKD(n_heads * size, width // n_heads - size)
     has_kernel = options.softcap is None and options.sinks_A is None
-    if n_queries == 1 and has_kernel:  # Heads that share their keys become further queries.
+    if has_kernel and n_queries == 1:  # Heads that share their keys become further queries.
         query = query_NAD.view(rows, n_heads, sharing, size)
         if exact and sharing % 4:
             query = pad(query, (0, 0, 0, -sharing % 4))
         output = scaled_dot_product_attention(query, key, value, mask_R1QK, scale=options.scale)
         return output[:, :, :sharing].reshape(count, all_heads, -1)
+    if has_kernel and n_queries <= _FEW_QUERIES:  # The same, for which the mask has to be repeated.
+        query = query_NAD.view(rows, n_queries, n_heads, sharing, size).transpose(1, 2).flatten(2, 3)
+        mask = mask_R1QK.repeat_interleave(sharing, 2)
+        output = scaled_dot_product_attention(query, key, value, mask, scale=options.scale)
+        return output.unflatten(2, (n_queries, sharing)).transpose(1, 2).reshape(count, all_heads, -1)
     query = query_NAD.view(rows, n_queries, all_heads, size).transpose(1, 2)
     if not has_kernel:
         output = spelled_out(query, key, value, mask_R1QK, options)

@@ -25,15 +25,21 @@ class PreallocatedCacheLayer(DynamicLayer):
     values: Any
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        self.keys, self.values = self._append("keys", key_states), self._append("values", value_states)
+        dtype = value_states.dtype  # Under autocast, RoPE leaves the keys in float32.
+        self.keys, self.values = self._append("keys", key_states, dtype), self._append("values", value_states, dtype)
         return self.keys, self.values
 
-    def _append(self, name: str, new: Tensor) -> Tensor:
+    def reorder_cache(self, beam_idx: Any) -> None:
+        super().reorder_cache(beam_idx)
+        for name in "keys", "values":
+            vars(self).pop(f"_preallocated_{name}", None)
+
+    def _append(self, name: str, new: Tensor, dtype: torch.dtype) -> Tensor:
         old = getattr(self, name)
         start, end = old.shape[-2], old.shape[-2] + new.shape[-2]
         view, buffer = vars(self).get(f"_preallocated_{name}", (None, None))
         if view is not old or buffer.shape[-2] < end:  # Rows were dropped, or the room is used up.
-            buffer = old.new_empty(*old.shape[:-2], end + _SPARE_TOKENS, old.shape[-1])
+            buffer = old.new_empty(*old.shape[:-2], end + _SPARE_TOKENS, old.shape[-1], dtype=dtype)
             buffer[..., :start, :] = old
         buffer[..., start:end, :] = new
         view = buffer[..., :end, :]

@@ -17,8 +17,8 @@ SCRATCH = 0
 _KEYS_AT_ONCE = 2048
 """On a CPU, so many are gathered at a time, which stay in the processor's own caches."""
 
-_CPU_KEY_BLOCK = 512
-"""torch's CPU kernel sums over keys in blocks of this size, so a window that began inside one would round otherwise."""
+_EXACT_BLOCK = 64
+"""Where rounding must repeat, a token attends to whole blocks of so many positions, whichever pass computes it."""
 
 _MOST_SIBLINGS = 8
 _EVERYONE = -1
@@ -58,7 +58,7 @@ class _Stretch(NamedTuple):
 class Layout:
     """`order` takes the pass's tokens to their places in the blocks, and `back` returns them.
 
-    With `exact`, a piece's shape on a CPU follows from that piece alone, and so its rounding does too.
+    With `exact`, the keys that a token is padded to on a CPU follow from its position alone, and so does its rounding.
     """
 
     def __init__(
@@ -86,17 +86,25 @@ class Layout:
         groups = defaultdict(list)
         for end, piece in zip(itertools.accumulate(piece.length for piece in pieces), pieces, strict=True):
             slots, length, n_shared = piece
-            first = max(0, len(slots) - length + 1 - self.window) if self.window else 0
             # Siblings score each other's keys for nothing, which pays only while the prompt is most of a row.
             is_mostly_prompt = length == 1 and len(slots) <= 2 * n_shared
             if is_mostly_prompt and self.on_cpu and not (self.exact or self.window):
                 groups[slots[n_shared - 1]].append((end - 1, piece))
             else:
-                seen = slots[first - first % _CPU_KEY_BLOCK if self.exact else first :]
-                yield _Stretch(range(end - length, end), seen, np.arange(len(seen) - length, len(seen)))
+                yield from self._of_one_row(piece, end - len(slots))
         for group in groups.values():
             for first in range(0, len(group), _MOST_SIBLINGS):
                 yield _of_siblings(*zip(*group[first : first + _MOST_SIBLINGS], strict=True))
+
+    def _of_one_row(self, piece: Piece, offset: int) -> Iterator[_Stretch]:
+        """`offset` takes a position in the row to its place in the pass."""
+        slots, block = piece.slots, _EXACT_BLOCK if self.exact else 1
+        begin = len(slots) - piece.length
+        cuts = range(begin - begin % block + block, len(slots), block) if self.exact else ()
+        for start, stop in itertools.pairwise([begin, *cuts, len(slots)]):
+            first = max(0, start - start % block + 1 - self.window) if self.window else 0
+            first -= first % block
+            yield _Stretch(range(offset + start, offset + stop), slots[first:stop], np.arange(start, stop) - first)
 
     def _kind(self, stretch: _Stretch) -> object:
         """Stretches of one kind are padded to one shape. Off the CPU, a step of decoding has only one."""
@@ -109,7 +117,7 @@ class Layout:
         if not self.on_cpu:
             return power_of_two(n_queries), power_of_two(max(128, n_keys))
         if self.exact:  # With other counts, the kernel rounds a row by its place in the batch.
-            return 1 if n_queries == 1 else n_queries + -n_queries % 4, n_keys + -n_keys % 32
+            return 1 if n_queries == 1 else n_queries + -n_queries % 4, n_keys + -n_keys % _EXACT_BLOCK
         return n_queries, n_keys + -n_keys % 8
 
     def _block(self, stretches: Sequence[_Stretch], first: int, n_queries: int, n_keys: int) -> Block:

@@ -61,4 +61,4 @@ def test_another_device_gives_the_cpus_turns_with_one_wait_in_8_tokens_and_few_s
         assert found.keys() == {"tokens", "logp", "entropy", "values", "allowed"}
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     assert sum(observed["waits"].values()) == 16 // 8, observed["waits"]
-    assert observed["shapes"] == [[8, 256], [12, 128], [12, 256]]
+    assert observed["shapes"] == [[8, 128], [8, 256], [12, 128]]

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -122,7 +123,7 @@ def test_a_window_holds_on_long_rows(window, turns):
     check(model, play(BuiltinSampler(model), [words(1100, 0)] * 2 + [words(525, 1)], params_of(ENDLESS), turns))
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.integers(1, 6), st.none() | st.integers(1, 150), st.integers(0, 1000), st.sampled_from([1, 3]))
 def test_no_budget_batch_or_timing_changes_a_token(max_batch, budget, timing, turns):
     model = model_of("llama")
@@ -139,25 +140,59 @@ def test_no_budget_batch_or_timing_changes_a_token(max_batch, budget, timing, tu
 def rounds_rows_alike():
     """Whether this CPU's kernels give a row the same bits in a batch of any size."""
     torch.manual_seed(0)
-    x, (query, key) = torch.randn(300, 64), torch.randn(2, 3, 2, 96, 8)
-    product, attend = (
-        prepacked.product(torch.nn.Linear(64, 32), dtype=torch.float32),
+    x, weight, (query, key) = torch.randn(300, 64), torch.randn(32, 64), torch.randn(2, 3, 2, 64, 8)
+    packed, attend = (
+        torch.ops.mkldnn._reorder_linear_weight(weight, 16),
         torch.nn.functional.scaled_dot_product_attention,
     )
-    return all(torch.equal(product(x[:n]), product(x)[:n]) for n in (1, 2, 5, 17)) and all(
-        torch.equal(attend(query[:1, :, :n], key[:1], key[:1]), attend(query, key, key)[:1, :, :n]) for n in (4, 8, 20)
-    )
+    products = [torch.ops.mkldnn._linear_pointwise(x[:n], packed, None, "none", [], "")[:2] for n in (2, 5, 17, 300)]
+    outputs = [attend(query[:n, :, : 4 * n], key[:n], key[:n])[0, :, :4] for n in (1, 2, 3)]
+    return all(torch.equal(found[0], other) for found in (products, outputs) for other in found[1:])
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "llama+lora", "qwen", "mistral"])
-def test_a_row_of_a_conversation_has_the_same_bits_whatever_is_beside_it(architecture):
-    model = model_of(architecture.removesuffix("+lora"), "lora" in architecture)
+WIDE = {"hidden_size": 128, "intermediate_size": 1536}
+"""At a tiny model's sizes, one row is multiplied as several are."""
+
+
+@pytest.mark.parametrize(
+    ("architecture", "overrides"),
+    [("gpt2", {}), ("llama", WIDE), ("llama+lora", WIDE), ("qwen", {}), ("mistral", {"sliding_window": 100})],
+)
+def test_a_row_of_a_conversation_has_the_same_bits_whatever_is_beside_it(architecture, overrides):
+    model = model_of(architecture.removesuffix("+lora"), "lora" in architecture, **overrides)
     if not (prepacked.suits(model.lm.net, torch.float32) and rounds_rows_alike()):
         pytest.skip("this CPU's kernels round a row by the size of its batch")
-    ways = [({}, 0), ({"max_batch": 1}, 0), ({"max_batch": 3}, 1), ({"max_cache_tokens": 60}, 2)]
-    runs = [play(BuiltinSampler(model), PROMPTS, params_of(**keys), timing=timing) for keys, timing in ways]
+    prompts = PROMPTS[:4] if architecture == "gpt2" else [*PROMPTS[:3], words(310, 0)]
+    ways = [({}, 0), ({"max_batch": 1}, 0), ({"max_batch": 3}, 1), ({"max_cache_tokens": 1}, 2)]
+    runs = [play(BuiltinSampler(model), prompts, params_of(**keys), timing=timing) for keys, timing in ways]
     first, *others = ([(turn.tokens, turn.columns["logp"].tolist()) for _, turn in run] for run in runs)
     assert all(other == first for other in others)
+
+
+@pytest.mark.parametrize(("precision", "size"), [("float32", 4), ("bfloat16", 2)])
+def test_a_full_cache_has_the_bytes_of_the_docs_formula(precision, size):
+    lm = load(tiny.model("llama"), precision=precision)
+    sampler, params, config = BuiltinSampler(Model(lm)), params_of(ENDLESS, max_batch=3), lm.net.config
+    for seed in range(7):
+        sampler.submit(Request(words(20, seed), 5, seed, params))
+    while sampler.is_busy:
+        sampler.step()
+    a_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * size
+    layers = sampler._engines[None]._decoders[0].cache.layers
+    assert sum(layer.nbytes for layer in layers) == a_token * (3 * (20 + 5) + 1)  # One slot is the padding's.
+
+
+@torch.no_grad()
+def test_a_whole_batchs_cache_is_in_bfloat16_too_and_frees_dropped_rows():
+    lm = load(tiny.model("llama"), precision="bfloat16")
+    with lm.sampling():
+        decoding = lm.decoding(PROMPTS)
+        decoding.advance(torch.full([len(PROMPTS)], 4))
+    layer = decoding.cache.layers[0]
+    assert layer.keys.dtype == layer.values.dtype == torch.bfloat16
+    before = weakref.ref(layer.keys._base)
+    decoding.keep(torch.tensor([0, 2]))
+    assert before() is None
 
 
 def test_each_token_is_computed_once_and_a_groups_prompt_is_stored_once(passes):

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from rl4text.models.attention import Options
 from rl4text.models.cpu import prepacked
-from rl4text.models.cpu.prepacked import Matrix
 from rl4text.models.paged import Pass
 
 _FAMILY = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
@@ -36,7 +35,7 @@ class FusedStep:
     """The model's weights must not change while it is in use."""
 
     def __init__(self, net: Any, dtype: torch.dtype) -> None:
-        self.body, self.head = net.model, Matrix(net.lm_head.weight, dtype)
+        self.body, self.head = net.model, _matrix(net.lm_head.weight, dtype)
         self.layers = [_Layer(layer, dtype) for layer in self.body.layers]
 
     def prefill(self, ids_N: Tensor, one: Pass) -> None:
@@ -67,10 +66,10 @@ class _Layer:
         self.head_size, self.options = attention.head_dim, Options(attention.scaling)
         self.window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
         q, k, v = attention.q_proj, attention.k_proj, attention.v_proj
-        self.qkv = Matrix(torch.cat([self._paired(q.weight), self._paired(k.weight), v.weight]), dtype)
+        self.qkv = _matrix(torch.cat([self._paired(q.weight), self._paired(k.weight), v.weight]), dtype)
         self.bias = None if q.bias is None else torch.cat([self._paired(q.bias), self._paired(k.bias), v.bias])
         others = attention.o_proj, mlp.gate_proj, mlp.up_proj, mlp.down_proj
-        self.out, self.gate, self.up, self.down = (Matrix(linear.weight, dtype) for linear in others)
+        self.out, self.gate, self.up, self.down = (_matrix(linear.weight, dtype) for linear in others)
         eps = config.rms_norm_eps
         self.norms = _Norm(layer.input_layernorm.weight, eps), _Norm(layer.post_attention_layernorm.weight, eps)
         self.head_norm = None
@@ -99,11 +98,16 @@ class _Layer:
 
 
 class _Norm:
-    """RMSNorm in four operations, where torch's takes twice as many on a CPU."""
+    """RMSNorm in fewer operations than torch's takes on a CPU."""
 
     def __init__(self, gain: Tensor, eps: float) -> None:
         size = gain.shape[-1]
-        self.gain, self.floor = gain.float() * size**0.5, torch.tensor((size * eps) ** 0.5)
+        self.gain, self.floor = gain.float() * size**0.5, torch.tensor(size * eps)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return x.mul(self.gain).div_(torch.linalg.vector_norm(x, 2, -1, True).hypot_(self.floor))
+        length = torch.linalg.vector_norm(x, 2, -1, True)
+        return x.mul(self.gain).div_(length.mul_(length).add_(self.floor).sqrt_())
+
+
+def _matrix(weight: Tensor, dtype: torch.dtype) -> prepacked.Matrix:
+    return prepacked.Matrix(weight, dtype, swaps=prepacked.swapping_pays(dtype))

@@ -33,42 +33,37 @@ def is_intercepted(module: nn.Module) -> bool:
     return bool("forward" in vars(module) or module._forward_hooks or module._forward_pre_hooks)
 
 
-def product(*layers: Any, dtype: torch.dtype) -> Product:
-    """The outputs of plain layers side by side, by the weights that they have now."""
-    weights = [layer.weight.T if type(layer) is Conv1D else layer.weight for layer in layers]
-    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).to(dtype)
-    joined = torch.cat(weights) if len(weights) > 1 else weights[0]
-    matrix = torch.ops.mkldnn._reorder_linear_weight(joined.detach().to(dtype), 16)
-    return lambda x: torch.ops.mkldnn._linear_pointwise.default(x.to(dtype), matrix, bias, "none", [], "")
-
-
 class Matrix:
-    """A float32 or bfloat16 weight for `FusedStep`, whose products may come out transposed in memory.
+    """A float32 or bfloat16 weight, which must not change while this is in use."""
 
-    With AVX2, a few rows are multiplied sooner the other way round, and that needs no rearranged copy.
-    """
+    def __init__(self, weight: Tensor, dtype: torch.dtype, bias: Tensor | None = None, *, swaps: bool = False) -> None:
+        """With `swaps` there is no bias and no rearranged copy, and the products come out transposed in memory."""
+        weight, self.dtype, self.swaps = weight.detach().to(dtype), dtype, swaps
+        self.weight = weight if swaps else torch.ops.mkldnn._reorder_linear_weight(weight, 16)
+        self.bias = None if bias is None else bias.detach().to(dtype)
 
-    def __init__(self, weight: Tensor, dtype: torch.dtype) -> None:
-        self.dtype, self.swaps = dtype, dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
-        weight = weight.detach().to(dtype)
-        self.weight = weight if self.swaps else torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-
-    def __call__(self, x_NH: Tensor, activation: str = "none") -> Tensor:
-        if x_NH.dtype != self.dtype:
-            x_NH = x_NH.to(self.dtype)
+    def __call__(self, x: Tensor, activation: str = "none") -> Tensor:
+        if x.numel() == x.shape[-1]:  # One row takes another kernel, which rounds otherwise.
+            return self(torch.cat([x.reshape(1, -1)] * 2), activation)[0].view(*x.shape[:-1], -1)
+        if x.dtype != self.dtype:
+            x = x.to(self.dtype)
         linear = torch.ops.mkldnn._linear_pointwise.default
-        if not self.swaps:
-            return linear(x_NH, self.weight, None, activation, [], "")
-        if x_NH.shape[0] == 1:  # One row takes another kernel, which rounds otherwise.
-            return self(x_NH.repeat(2, 1), activation)[:1]
-        return linear(self.weight, x_NH, None, activation, [], "").T
+        if self.swaps:
+            return linear(self.weight, x, None, activation, [], "").T
+        return linear(x, self.weight, self.bias, activation, [], "")
+
+
+def swapping_pays(dtype: torch.dtype) -> bool:
+    """With AVX2, a few rows are multiplied as soon the other way round. With AVX-512 that is slower."""
+    return dtype == torch.float32 and torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def products(net: nn.Module, dtype: torch.dtype) -> dict[nn.Module, Product]:
     """Each plain layer's forward. While they are in use, the weights must not change."""
 
-    def forward_of(layer: nn.Module) -> Product:
-        plain, prepacked = layer.forward, functools.cache(lambda: product(layer, dtype=dtype))
+    def forward_of(layer: Any) -> Product:
+        weight = layer.weight.T if type(layer) is Conv1D else layer.weight
+        plain, prepacked = layer.forward, functools.cache(lambda: Matrix(weight, dtype, layer.bias))
         return lambda x: prepacked()(x) if x.numel() else plain(x)
 
     return {layer: forward_of(layer) for layer in net.modules() if is_plain(layer)}
@@ -80,6 +75,6 @@ def _works(dtype: torch.dtype) -> bool:
     with torch.random.fork_rng([]), torch.no_grad(), torch.autocast("cpu", enabled=False):
         layer, x = nn.Linear(8, 24), torch.rand(3, 8)
         try:
-            return torch.allclose(product(layer, dtype=dtype)(x).float(), layer(x), atol=0.05)
+            return torch.allclose(Matrix(layer.weight, dtype, layer.bias)(x).float(), layer(x), atol=0.05)
         except (AttributeError, RuntimeError):
             return False
