@@ -38,6 +38,7 @@ bench: .venv/dev
 	$(LOOPBACK_ONLY) $(BIN)/python benchmarks/reward_pool.py ray
 	$(BIN)/python benchmarks/code_reward.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/update.py
 	$(BIN)/python benchmarks/scale.py
 

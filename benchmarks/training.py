@@ -1,7 +1,7 @@
 """Training in float32: beside TRL, a bare PyTorch loop and the physical limit, and beside itself as the work changes.
 
 usage: training.py [ROW ...]
-The rows are ppo, grpo, long, uneven and envs; by default, all. Each side runs in a process of its own.
+The rows are ppo, grpo, long and envs; by default, all. Each side runs in a process of its own.
 """
 
 import json
@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 from measure import SHARED, machine, run
-from workloads import UNEVEN
 
 HERE = Path(__file__).parent
 Figures = dict[str, float]
@@ -53,20 +52,13 @@ def long() -> None:
     beside("TRL", ours("grpo-long-prompts"), HERE / "trl_long_prompts.py")
 
 
-def uneven() -> None:
-    even, mixed = ours("grpo-even"), ours("grpo-uneven")
-    shares = ", ".join(f"{part} {mixed[part] / even[part]:.0%}" for part in ("sample", "update"))
-    tokens = sum(UNEVEN) / (max(UNEVEN) * len(UNEVEN))
-    print(f"  {tokens:.0%} of the tokens take {mixed['iteration'] / even['iteration']:.0%} of the time ({shares})")
-
-
 def envs() -> None:
     few, many = ours("ppo-16-envs"), ours("ppo-160-envs")
     time, memory = (many[key] / few[key] for key in ("iteration", "memory"))
     print(f"  10 times the episodes take {time:.1f} times the time, and {memory:.2f} times the memory")
 
 
-ROWS = {row.__name__: row for row in (ppo, grpo, long, uneven, envs)}
+ROWS = {row.__name__: row for row in (ppo, grpo, long, envs)}
 
 if __name__ == "__main__":
     if not set(sys.argv[1:]) <= set(ROWS):

@@ -10,7 +10,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +19,6 @@ Config = dict[str, Any]
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GSM8K = SHARED / "data/gsm8k/train.jsonl"
-UNEVEN = [8 + round(row * 248 / 15) for row in (*range(0, 16, 2), *range(1, 16, 2))]
-"""From 8 to 256 in even steps, dealt out to the two groups in turn."""
 
 
 def digits(completion: str) -> float:
@@ -82,26 +79,6 @@ def grpo_long_prompts() -> Config:
     }
 
 
-def grpo_of_lengths(lengths: Sequence[int]) -> Config:
-    """No setting makes a model stop at a given token, so the sampler is made to."""
-    from rl4text.sampling.sampler import Request, Sampler, Turn
-
-    write = Sampler.sample
-
-    def ending_on_time(sampler: Sampler, requests: Sequence[Request]) -> list[Turn]:
-        turns = write(sampler, [replace(one, max_tokens=n) for one, n in zip(requests, lengths, strict=True)])
-        for turn in turns:
-            turn.tokens[-1] = min(requests[0].params.vocabulary.eos_ids)
-        return turns
-
-    Sampler.sample = ending_on_time
-    return grpo_gsm8k() | {
-        "env": {"n_envs": 16, "max_prompt_length": 512, "max_episode_length": 256},
-        "sampling": {"min_new_tokens": 256},
-        "run": {"iterations": 2},
-    }
-
-
 WORKLOADS: dict[str, Callable[[], Config]] = {
     "ppo-sentiment": ppo_sentiment,
     "ppo-judge": lambda: ppo_sentiment(more_rewards=[remote_judge]),
@@ -109,8 +86,6 @@ WORKLOADS: dict[str, Callable[[], Config]] = {
     "ppo-160-envs": lambda: ppo_of_size(160, iterations=2),
     "grpo-gsm8k": grpo_gsm8k,
     "grpo-long-prompts": grpo_long_prompts,
-    "grpo-even": lambda: grpo_of_lengths([256] * 16),
-    "grpo-uneven": lambda: grpo_of_lengths(UNEVEN),
 }
 
 
