@@ -16,6 +16,9 @@ from rl4text.workers.jobs import Failure
 
 ENVIRONMENT_FAILED = "The environment failed: "
 
+_SPARSE_BYTES = 17
+"""What a sparse matrix of bytes takes for each that is not zero."""
+
 _IDS: dict[int, int] = {}
 
 
@@ -66,7 +69,8 @@ class Episode:
     def extend(self, turn: Turn, result: TurnResult | Failure) -> None:
         """Whatever the environment appended after the model's tokens is not trained on."""
         rewards = np.zeros(len(turn.tokens)) if isinstance(result, Failure) else result.rewards
-        self.turns.append(PlayedTurn(len(self.tokens), rewards, turn.columns, turn.version))
+        columns = {name: _small(column) if name == "allowed" else column for name, column in turn.columns.items()}
+        self.turns.append(PlayedTurn(len(self.tokens), rewards, columns, turn.version))
         self.tokens = np.concatenate([self.tokens, turn.tokens[: len(rewards)]], dtype=np.int32)
         if isinstance(result, Failure):
             self._fail(result)
@@ -104,6 +108,11 @@ class Episode:
         text, token_ids = "\n".join(map(decode, turns)), tuple(token for turn in turns for token in turn)
         completion = Completion(sample, text, token_ids=token_ids, finished=False)
         self.info = {"completion": completion, "score": Score(None, error=ENVIRONMENT_FAILED + failure.message)}
+
+
+def _small(mask_TW: Any) -> Any:
+    """NLPO's mask is mostly zeros. Kept sparse until then, it is not held twice while it is copied to the rollouts."""
+    return mask_TW.to_sparse() if mask_TW.count_nonzero() * _SPARSE_BYTES < mask_TW.numel() else mask_TW
 
 
 def _shared(ids: Sequence[int]) -> tuple[int, ...]:

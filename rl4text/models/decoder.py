@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rl4text.models import paged
@@ -56,6 +56,16 @@ class Decoder:
             return self._fused.decode(ids_B, one)
         hidden_1BH, output = self.model.run(lambda states: states, **_inputs(ids_B, one))
         return hidden_1BH[0], output.logits[0]
+
+
+def rounds_rows_alike(model: PlainModel) -> bool:
+    """Whether `exact` passes give a row the same bits in any batch. Plain products, as experts make, do not."""
+    owners = (module for module in model.net.modules() if any(w.dim() > 1 for w in module.parameters(recurse=False)))
+    return (
+        prepacked.suits(model.net, model.dtype)
+        and all(prepacked.is_plain(module) or isinstance(module, nn.Embedding) for module in owners)
+        and getattr(model.net.config.get_text_config(), "attn_logit_softcapping", None) is None
+    )
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 
 from rl4text.data.images import Pictured
+from rl4text.models.decoder import rounds_rows_alike
 from rl4text.models.memory import RowLimit
 from rl4text.models.model import Model
 from rl4text.sampling import batches
@@ -25,6 +26,12 @@ class BuiltinSampler(Sampler):
     @property
     def is_busy(self) -> bool:
         return bool(self._batched) or any(engine.is_busy for engine in self._engines.values())
+
+    def needs_waves(self, params: SamplingParams) -> bool:
+        """Only a CPU in float32 is held to giving the same tokens again."""
+        lm = self.model.lm
+        is_exact = lm.pages and params.n_beams == 1 and not lm.image_ids and rounds_rows_alike(lm)
+        return lm.device.type == "cpu" and lm.precise and not is_exact
 
     def submit(self, request: Request) -> Future[Turn]:
         future: Future[Turn] = Future()

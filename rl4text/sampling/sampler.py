@@ -77,6 +77,10 @@ class Sampler:
         """Whether any request is unanswered."""
         raise NotImplementedError
 
+    def needs_waves(self, params: SamplingParams) -> bool:
+        """Whether it gives the same tokens again only if requests come in the same batches, and not by timing."""
+        return False
+
     def submit(self, request: Request) -> Future[Turn]:
         raise NotImplementedError
 

@@ -38,6 +38,8 @@ class Round:
     group_size: int
     n_envs: int
     """Episode `i` is played in environment `i % n_envs`."""
+    in_waves: bool
+    """Whether they take each turn together."""
     now: Progress = field(default_factory=lambda: copy.copy(progress))
     played_at: float = math.inf
     """When the last episode ended. What is waited for after that is the reward."""
@@ -74,7 +76,7 @@ class Collector:
         episodes = [Episode(task, member, params, limit) for task in tasks for member in range(group_size)]
         if self.rules.can_be_copied:  # Single turns come in waves, each of which ends with a batch that is not full.
             n_envs = max(n_envs, params.settings.max_batch * (1 if self.rules.converses else 4))
-        round = Round(episodes, group_size, n_envs)
+        round = Round(episodes, group_size, n_envs, not self.rules.converses or self.sampler.needs_waves(params))
         round.ended = self._caller.spawn(self._play_round(round, score))
         self._rounds.append(round)
         return round
@@ -113,7 +115,7 @@ class Collector:
 
     async def _play_round(self, round: Round, is_scored: bool) -> None:
         async def play() -> None:
-            await (self._converse if self.rules.converses else self._play_single_turns)(round, completions)
+            await (self._play_in_waves if round.in_waves else self._play_apart)(round, completions)
             round.played_at = time.perf_counter()
 
         async def score() -> None:
@@ -123,27 +125,25 @@ class Collector:
         completions = [asyncio.Future[Completion | None]() for _ in round.episodes]
         await together(play(), score())
 
-    async def _converse(self, round: Round, completions: _Coming) -> None:
+    async def _play_apart(self, round: Round, completions: _Coming) -> None:
         """Each episode at its own pace, from when its environment is free."""
 
         async def play(row: int) -> None:
             async with self._in_use[row % round.n_envs]:
                 await self._begin(round, row)
-                completions[row].set_result(await self._play(round, row))
+                while not completions[row].done():
+                    await self._play_turn(round, completions, row)
 
         await together(*map(play, range(len(completions))))
 
-    async def _play_single_turns(self, round: Round, completions: _Coming) -> None:
+    async def _play_in_waves(self, round: Round, completions: _Coming) -> None:
         """The sampler gets a wave's requests at once, so that its batches do not depend on timing."""
-
-        async def play(row: int) -> None:
-            completions[row].set_result(await self._play(round, row))
-
         rows = range(len(completions))
         async with self._in_use[0]:
             for wave in (rows[first : first + round.n_envs] for first in rows[:: round.n_envs]):
                 await together(*map(self._begin, itertools.repeat(round), wave))
-                await together(*map(play, wave))
+                while playing := [row for row in wave if not completions[row].done()]:
+                    await together(*(self._play_turn(round, completions, row) for row in playing))
 
     async def _begin(self, round: Round, row: int) -> None:
         """Pixels stay out of the workers, and a group's rows have the same ones, to compute once."""
@@ -160,14 +160,15 @@ class Collector:
             prompt = shared
         episode.begin(prompt)
 
-    async def _play(self, round: Round, row: int) -> Completion | None:
-        """Its turns. Returns the completion, if that has still to be scored."""
-        episode, converses = round.episodes[row], self.rules.converses
-        while not episode.is_over:
-            answer = await on_caller(self.sampler.submit, episode.request(continues=converses))
+    async def _play_turn(self, round: Round, completions: _Coming, row: int) -> None:
+        """After an episode's last, its completion is handed on."""
+        episode = round.episodes[row]
+        if not episode.is_over:
+            answer = await on_caller(self.sampler.submit, episode.request(continues=self.rules.converses))
             turn = await asyncio.wrap_future(answer)
             episode.n_sampled += 1
             self._caller.wake()
             episode.extend(turn, await self.envs.play(row % round.n_envs, turn.tokens))
-        event_loop.tell_caller(self.sampler.release, episode)
-        return episode.info["completion"] if episode.needs_score else None
+        if episode.is_over:
+            event_loop.tell_caller(self.sampler.release, episode)
+            completions[row].set_result(episode.info["completion"] if episode.needs_score else None)

@@ -27,8 +27,8 @@ def as_rollouts(episodes: Sequence[Episode], group_size: int) -> tuple[Rollouts,
             trained_BT[row, span], rewards_BT[row, span] = True, torch.from_numpy(turn.rewards)
             for name, column in turn.columns.items():
                 if name not in columns_BT:
-                    columns_BT[name] = column.new_zeros(*shape, *column.shape[1:])
-                columns_BT[name][row, span] = column[: len(turn.rewards)]
+                    columns_BT[name] = torch.zeros(*shape, *column.shape[1:], dtype=column.dtype)
+                columns_BT[name][row, span] = column.to_dense()[: len(turn.rewards)]
     rollouts = Rollouts(
         completions=[episode.info["completion"] for episode in episodes],
         scores=[episode.info["score"] for episode in episodes],

@@ -3,10 +3,16 @@
 import json
 import statistics
 
+import numpy as np
 import pytest
+import torch
 
 import rl4text
+from rl4text.envs.episode import Episode
+from rl4text.envs.turns import Task, TurnResult
 from rl4text.sampling.builtin import BuiltinSampler
+from rl4text.sampling.sampler import Turn
+from rl4text.training.rows import as_rollouts
 from tests import tiny
 from tests.algorithms.test_several_turns import tokenizer
 
@@ -108,6 +114,29 @@ def test_with_slow_tools_a_resumed_run_ends_with_the_same_bytes(train):
     assert untimed(parts) == untimed(whole) and all(line["tools/calls"] for line in untimed(whole))
     for name in "model/model.safetensors", "rollouts/3.jsonl":
         assert (parts / name).read_bytes() == (whole / name).read_bytes()
+
+
+@pytest.mark.parametrize("architecture", ["mamba", "gemma"])
+def test_where_its_batch_decides_a_rows_rounding_episodes_take_each_turn_together(train, monkeypatch, architecture):
+    came, submit, step = [0], BuiltinSampler.submit, BuiltinSampler.step
+    monkeypatch.setattr(BuiltinSampler, "submit", lambda *given: came.append(came.pop() + 1) or submit(*given))
+    monkeypatch.setattr(BuiltinSampler, "step", lambda sampler: came.append(0) or step(sampler))
+    model = {"name": tiny.model(architecture), "tokenizer": tokenizer(), "precision": "float32"}
+    rows = lines(train(model=model, env={"n_workers": 0}) / "rollouts/1.jsonl")
+    turns = [sum(message["role"] == "assistant" for message in row["messages"]) for row in rows]
+    assert [count for count in came if count] == [sum(n > turn for n in turns) for turn in range(3)]
+
+
+def test_until_the_rollouts_take_it_a_mask_of_few_tokens_is_held_in_few_bytes():
+    mask_TW = torch.zeros(2, 150_000 // 8, dtype=torch.uint8)
+    mask_TW[0, :40], mask_TW[1, -3] = 129, 4
+    episode = Episode(Task(0, None, None), 0, None, 8)
+    episode.begin([4])
+    episode.extend(Turn([5, 6], {"allowed": mask_TW}), TurnResult(np.array([4, 5, 6]), np.zeros(2), {}))
+    held = episode.turns[0].columns["allowed"]
+    assert held.indices().nbytes + held.values().nbytes < mask_TW.nbytes / 50
+    episode.info = {"completion": None, "score": None}
+    assert torch.equal(as_rollouts([episode], 1)[0].allowed_BTW[0], mask_TW)
 
 
 def test_an_evaluation_samples_more_rows_at_once_than_there_are_environments(train, monkeypatch):
