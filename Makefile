@@ -40,6 +40,7 @@ bench: .venv/dev
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/update.py
+	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/scale.py
 
 .venv/core: setup.cfg
