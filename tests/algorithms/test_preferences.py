@@ -66,8 +66,8 @@ def trained(model, rows, output, algorithm, **sections):
 
 def pairs_of(trainer):
     loop = trainer.loop
-    rollouts = stored_rollouts(loop.algorithm, [loop.tasks.next() for _ in loop.tasks.samples], loop.tasks.stored)
-    return loop.algorithm.annotate(rollouts, loop.passes)
+    tasks = [loop.tasks.next() for _ in range(loop.tasks.n_samples)]
+    return loop.algorithm.annotate(stored_rollouts(loop.algorithm, tasks, loop.tasks.stored), loop.passes)
 
 
 def trl_loss(theirs):
