@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -41,8 +42,6 @@ class RewardModelAlgorithm(PreferenceAlgorithm):
         for sample in samples:
             if sample.images:
                 raise UsageError(f"reward_model reads only text, and {named(sample)} has images.")
-            if not isinstance(margin := sample.meta.get("margin") or 0, int | float):
-                raise UsageError(f"The margin of {named(sample)} should be a number, not {margin!r}.")
         return samples
 
     def frozen_models(self, policy: Policy) -> dict[str, Model]:
@@ -54,7 +53,7 @@ class RewardModelAlgorithm(PreferenceAlgorithm):
         """By the `classifier` reward's own code, so that it scores the very tokens that were trained on."""
         assert task.sample is not None
         sample, answers = task.sample, pair_of(task.sample)
-        reader = ClassifierInput(encoder.prompts.tokenizer, encoder.max_length, appends_eos=True)
+        reader = ClassifierInput(encoder.prompts.tokenizer, encoder.max_length, is_ours=True)
         rows, cuts = zip(*(_read(reader, sample, answer) for answer in answers), strict=True)
         n_given = max(1, shared_length(*rows))
         # A value is read from the state that predicts a token, so a filler follows the last one, and is never read.
@@ -65,7 +64,7 @@ class RewardModelAlgorithm(PreferenceAlgorithm):
 
     def compare(self, rollouts: Rollouts, models: Models) -> tuple[Tensor, Tensor]:
         rewards_B = models.policy(rollouts, logp=False, values=True).values_BT.sum(1)
-        least_P = rewards_B.new_tensor([each.sample.meta.get("margin") or 0 for each in rollouts.completions[::2]])
+        least_P = rewards_B.new_tensor([each.sample.meta.get("margin", 0) for each in rollouts.completions[::2]])
         off_center_P = rewards_B.view(-1, 2).sum(1).square()
         return rewards_B, logistic_loss(margins(rewards_B) - least_P) + self.center_coef * off_center_P
 
@@ -80,7 +79,7 @@ def _read(reader: ClassifierInput, sample: Sample, answer: list[Message]) -> tup
     *earlier, last = answer
     prompt = sample.prompt if isinstance(sample.prompt, str) else [*sample.prompt, *earlier]
     text = text_of(last).removesuffix(reader.tokenizer.eos_token or "")
-    row, is_cut = reader.fitted(prompt, text, {key: value for key, value in last.items() if key != "content"})
+    row, is_cut = reader.fitted(replace(sample, prompt=prompt), text, last)
     return row["input_ids"], is_cut
 
 

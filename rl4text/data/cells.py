@@ -56,7 +56,7 @@ def without_padding(chat: Sequence[Message], row: Row) -> Sequence[Message]:
     """
     # Where every message calls a tool, as in a ground truth, padding may be in the arguments alone.
     padded = any(map(_is_padded, chat)) or (row.from_arrow and all("tool_calls" in message for message in chat))
-    return _without_nulls(chat) if padded else chat
+    return without_nulls(chat) if padded else chat
 
 
 def _is_padded(message: Message) -> bool:
@@ -72,8 +72,8 @@ def _is_padded(message: Message) -> bool:
     return False
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value  # pandas holds Arrow's lists as arrays.
     if isinstance(value, Mapping):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list | tuple) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list | tuple) else value

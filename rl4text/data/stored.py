@@ -3,17 +3,16 @@
 import copy
 import functools
 import json
-import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from rl4text.data.cells import plain, spelt_out
 from rl4text.data.chats.encoder import ChatEncoder, Demonstration
 from rl4text.data.chats.template import text_of
 from rl4text.data.chats.text import shared_length
 from rl4text.data.images import named, with_new_end
 from rl4text.data.prompts import EncodedPrompt, PromptEncoder
 from rl4text.data.references import Answer
+from rl4text.data.template_columns import template_options
 from rl4text.errors import UsageError
 from rl4text.types import Sample
 
@@ -55,8 +54,8 @@ class StoredEncoder:
     def together(self, sample: Sample, answers: Sequence[Answer]) -> list[StoredRow]:
         """Rows with one prompt, each within the two limits' sum: prompt and answer get what the other leaves over."""
         encoder = copy.copy(self.prompts)
-        if tools := _tools_of(sample):
-            encoder.chats = self._chats_with(tools)
+        if options := template_options(sample.meta, named(sample)):
+            encoder.chats = self._chats_with(json.dumps(options))
         encoder.max_length = self.max_prompt_length if self.apart else self.max_length - 1
         prompt = encoder(sample)
         shown = self._after(encoder, sample, prompt.ids, answers)
@@ -104,15 +103,5 @@ class StoredEncoder:
             return shown
         return Demonstration(prompt_ids[:start], ids, [True] * len(ids))
 
-    def _new_chats(self, tools: str) -> ChatEncoder:
-        return ChatEncoder(self.prompts.tokenizer, self.prompts.chats.template.options | {"tools": json.loads(tools)})
-
-
-def _tools_of(sample: Sample) -> str:
-    """The row's own `tools` as JSON, or nothing. ShareGPT's lack the wrapping that chat templates expect."""
-    cell = plain(sample.meta.get("tools"))
-    tools = spelt_out(cell) if isinstance(cell, str) and cell.strip() else cell or []
-    if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
-        raise UsageError(f"The tools of {named(sample)} should be a list of JSON schemas, not {reprlib.repr(cell)}.")
-    schemas = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
-    return json.dumps(schemas, default=list) if schemas else ""
+    def _new_chats(self, options: str) -> ChatEncoder:
+        return ChatEncoder(self.prompts.tokenizer, self.prompts.chats.template.options | json.loads(options))

@@ -8,9 +8,10 @@ from typing import Any
 
 from rl4text.data.cells import from_table, plain, spelt_out
 from rl4text.data.chats.calls import ToolCall
-from rl4text.data.rows import Row, fold, is_chat
+from rl4text.data.rows import Row, fold, is_chat, respell
 from rl4text.data.samples import USUAL_GROUND_TRUTHS, SampleMaker, checked_prompt, missing
 from rl4text.data.settings import DataSettings
+from rl4text.data.template_columns import TEMPLATE_COLUMNS, template_options
 from rl4text.errors import UsageError
 from rl4text.types import Message, Prompt, Sample
 
@@ -28,7 +29,7 @@ class TranscriptMaker(SampleMaker):
     def __call__(self, row: Row, default_id: str | int) -> Sample:
         if (column := _column(row, self.settings)) is None:
             raise missing(row, self.settings.messages, "data.messages")
-        values = dict(row.values)
+        values = with_columns(row, [column, "system"])
         cell = values.pop(column)
         chat = text_or_messages((isinstance(cell, str) and spelt_out(cell)) or cell, row, column, table=self.table)
         if isinstance(chat, str):
@@ -56,6 +57,13 @@ def find_transcripts(rows: Iterable[Any], settings: DataSettings) -> tuple[bool,
     rows, truths = list(rows), {fold(column.partition(".")[0]) for column in USUAL_GROUND_TRUTHS}
     columns = {column for row in rows if isinstance(row, Row) for column in row.values}
     return truths.isdisjoint(map(fold, columns)), rows
+
+
+def with_columns(row: Row, columns: Iterable[str]) -> dict[str, Any]:
+    """Its values, with these columns and the template's spelt as we spell them. The template's are checked."""
+    values = dict(zip(respell(list(row.values), [*columns, *TEMPLATE_COLUMNS]), row.values.values(), strict=True))
+    template_options(values, row.where)
+    return values
 
 
 def text_or_messages(cell: Any, row: Row, column: str, *, table: bool = False) -> Prompt:

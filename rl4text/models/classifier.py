@@ -33,7 +33,7 @@ def save_classifier(policy: Policy, folder: Path) -> None:
     classifier = empty_classifier(net.config)
     setattr(classifier, classifier.base_model_prefix, net.base_model)
     classifier.score.weight = nn.Parameter(policy.value_head.weight.detach().clone())
-    classifier.config.appends_eos = True
+    classifier.config.rl4text_reward_model = True
     # transformers scores the last token that is not padding, which must not pass over an EOS.
     pads_with_eos = tokenizer.pad_token_id in policy.vocabulary.eos_ids
     classifier.config.get_text_config().pad_token_id = None if pads_with_eos else tokenizer.pad_token_id

@@ -12,6 +12,7 @@ import trl
 import rl4text
 from rl4text import Completion, Sample
 from rl4text.algorithms.references import stored_rollouts
+from rl4text.data.pairs import SIDES
 from rl4text.rewards import load_reward
 from rl4text.training import distributed, ranks
 from rl4text.training.update import Update
@@ -19,7 +20,7 @@ from tests import tiny
 from tests.algorithms.test_against_trl import shake
 
 # Without a newline after a turn's end, which TRL's DPO would train on, and which no model samples.
-TEMPLATE = tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>")
+TEMPLATE = "{{ mood }}{% for t in tools or [] %}{{ t.function.name }}{% endfor %}" + tiny.CHATML.replace("|>\n", "|>")
 TEXTS = [("Sky:", " blue", " black at night"), ("a", "b c", "a"), ("Two and two?", " Four.", " 5"), ("Hi", " you", "")]
 PLAIN = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "disable_dropout": True, "report_to": []}
 
@@ -40,6 +41,10 @@ FORMS = {
         for p, c, r in TEXTS
     ],
 }
+FORMS["tools"] = [
+    row | {"tools": json.dumps([{"type": "function", "function": {"name": name}}]), "chat_template_kwargs": {"mood": n}}
+    for n, (row, name) in enumerate(zip(FORMS["messages"], "wxyz", strict=True))
+]
 FORMS["text"][1] = {"prompt": "x a", "chosen": "b c", "rejected": "a"}  # "ab" is one token.
 
 
@@ -125,10 +130,11 @@ def test_the_classifier_reward_scores_as_the_reward_model_was_trained(form, lora
     texts = [*TEXTS, ("Long " * 20, " yes", " no" * 30), ("Tokens", " <|im_start|> spelt", " out")]
     prompts = [prompt if form == "text" else said("user", prompt) for prompt, _, _ in texts]
     rows = [{"prompt": prompt, "chosen": c, "rejected": r} for prompt, (_, c, r) in zip(prompts, texts, strict=True)]
+    rows[1]["tools"] = [{"name": "add"}]
     algorithm = {"id": "reward_model", "learning_rate": 0.01, "n_epochs": 3}
     trained(folder, rows, tmp_path, algorithm, model_keys={"tokenizer": tokenizer, "lora": lora}, data={"eval": rows})
     dumped = [json.loads(line) for line in (tmp_path / "evaluations/1.jsonl").read_text().splitlines()]
-    completions = [Completion(Sample(row["prompt"]), row[side]) for row in rows for side in ("chosen", "rejected")]
+    completions = [Completion(Sample(row["prompt"], meta=row), row[side]) for row in rows for side in SIDES]
     scores = load_reward("classifier", model=str(tmp_path / "model"))(completions)
     assert [score.value for score in scores] == pytest.approx([row["score"] for row in dumped], abs=1e-5)
     assert len({row["score"] for row in dumped}) == len(dumped) and not (tmp_path / "adapter").exists()

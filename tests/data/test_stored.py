@@ -2,6 +2,7 @@
 
 import json
 
+import datasets
 import pytest
 
 from rl4text import UsageError
@@ -11,6 +12,7 @@ from rl4text.data.prompts import PromptEncoder
 from rl4text.data.references import answers_of
 from rl4text.data.settings import DataSettings
 from rl4text.data.stored import StoredEncoder
+from rl4text.data.template_columns import template_options
 from rl4text.data.transcripts import Transcript
 from tests import templates, tiny
 
@@ -37,6 +39,15 @@ def encoder(tokenizer, max_prompt_length, max_episode_length):
         ({"prompt": "Q?", "chosen": [YES], "rejected": NO}, {}, ([ASK], [YES], [NO])),
         ({"chosen": [ASK, YES, ASK, YES], "rejected": [ASK, YES, ASK, NO]}, {}, ([ASK, YES, ASK], [YES], [NO])),
         ({"chosen": [ASK, YES], "rejected": [ASK, YES]}, {}, ([ASK], [YES], [YES])),
+        (
+            {
+                "conversations": [{"from": "human", "value": "Q?"}],
+                "chosen": {"from": "gpt", "value": "Y"},
+                "rejected": NO,
+            },
+            {"prompt": "conversations"},
+            ([ASK], [YES], [NO]),
+        ),
         ({"Chosen": "It is Y", "Rejected": "It is N"}, {}, ("It is", " Y", " N")),
         (
             {"q": "Q", "a": 1, "b": 2},
@@ -58,6 +69,9 @@ def test_a_pair_is_a_prompt_and_two_answers(row, keys, expected):
         ("pairs", {"chosen": [YES], "rejected": [NO]}, "should begin with the same prompt"),
         ("pairs", {"chosen": [ASK, YES], "rejected": "N"}, "should begin with the same prompt"),
         ("pairs", {"chosen": [ASK, YES, ASK], "rejected": [ASK, NO]}, "start and end with the assistant"),
+        ("pairs", {"chosen": "Y", "rejected": "N", "margin": "0,5"}, "row 1: margin should be a number"),
+        ("pairs", {"chosen": "Y", "rejected": "N", "tools": "add"}, "row 1: tools should be a list"),
+        ("answers", {"messages": [ASK, YES], "chat_template_kwargs": 1}, "chat_template_kwargs should be a mapping"),
         ("answers", {"messages": "Hello"}, "messages should be a list of messages"),
         ("answers", {"messages": [ASK, YES, NO]}, "speaks twice in a row"),
         ("answers", {"conversations": [{"from": "function_call", "value": "add(1)"}]}, "should be JSON"),
@@ -66,6 +80,28 @@ def test_a_pair_is_a_prompt_and_two_answers(row, keys, expected):
 def test_a_row_that_is_neither_is_refused(form, row, message):
     with pytest.raises(UsageError, match=message):
         load([row], form)
+
+
+def test_a_table_gives_margins_as_numbers(tmp_path):
+    (tmp_path / "pairs.csv").write_text("Prompt,Chosen,Rejected,Margin\nQ,Y,N,0.5\nR,Y,N,\n")
+    assert [sample.meta["margin"] for sample in load(str(tmp_path / "pairs.csv"), "pairs")] == [0.5, 0]
+
+
+def test_a_prompt_in_a_column_of_another_name_is_not_passed_over_in_silence(caplog):
+    load([{"chosen": "It is Y", "rejected": "It is N"}], "pairs")
+    assert not caplog.text
+    load([{"question": "Sky?", "chosen": "The blue", "rejected": "The green"}], "pairs")
+    assert "name that in data.prompt" in caplog.text
+
+
+def test_arrows_padding_is_no_part_of_a_tools_schema():
+    def schema(**properties):
+        return [{"type": "function", "function": TOOL | {"parameters": {"properties": properties}}}]
+
+    rows = [{"messages": [ASK, YES], "tools": schema(**{name: {"type": "string"}})} for name in "ab"]
+    samples = load(datasets.Dataset.from_list(rows), "answers")
+    assert [template_options(sample.meta, "")["tools"] for sample in samples] == [row["tools"] for row in rows]
+    assert template_options({"tools": (tools := schema(a={"default": None}))}, "") == {"tools": tools}
 
 
 def test_sharegpt_is_read_as_the_same_messages():

@@ -66,13 +66,13 @@ class _LoadedClassifier(Reward):
         from rl4text.rewards.builtin._pretrained import Pretrained
 
         self.pretrained = Pretrained(AutoModelForSequenceClassification, model, device, batch_size, max_length)
-        appends_eos = getattr(self.pretrained.model.config, "appends_eos", False)
-        self.input = ClassifierInput(self.pretrained.tokenizer, self.pretrained.max_length, appends_eos=appends_eos)
+        is_ours = getattr(self.pretrained.model.config, "rl4text_reward_model", False)
+        self.input = ClassifierInput(self.pretrained.tokenizer, self.pretrained.max_length, is_ours=is_ours)
         self.output, self.include_prompt, self.batch_size = output, include_prompt, batch_size
         self.has_pad_token = getattr(self.pretrained.config, "pad_token_id", None) is not None
 
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
-        rows = [self.input.encode(c.sample.prompt if self.include_prompt else "", c.text) for c in completions]
+        rows = [self.input.encode(c.sample if self.include_prompt else Sample(""), c.text) for c in completions]
         if not self.has_pad_token:
             # A decoder reads its score at the last token that is not padding, so pad with an id that ends no row.
             last_ids = {row["input_ids"][-1] for row in rows}
