@@ -37,6 +37,8 @@ bench: .venv/dev
 	$(BIN)/python benchmarks/env_step.py
 	$(LOOPBACK_ONLY) $(BIN)/python benchmarks/reward_pool.py ray
 	$(BIN)/python benchmarks/code_reward.py
+	$(BIN)/python benchmarks/curriculum.py
+	$(BIN)/python benchmarks/pairs.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/update.py

@@ -45,7 +45,10 @@ class RewardModelAlgorithm(PreferenceAlgorithm):
         return samples
 
     def frozen_models(self, policy: Policy) -> dict[str, Model]:
+        from rl4text.models.classifier import load_head
+
         assert policy.value_head is not None
+        load_head(policy)
         policy.value_head.bias.requires_grad_(False)  # It stays 0, as a sequence classifier's head has none.
         return {}
 

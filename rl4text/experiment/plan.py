@@ -77,6 +77,9 @@ class Plan:
             model_config, self.tokenizer = load_config(config.model), load_tokenizer(config.model)
         if self.tokenizer is None:
             raise SettingError(["model", "tokenizer"], "{key} is required for a model that was not loaded by name.")
+        if config.algorithm.writes_text and getattr(model_config, "rl4text_reward_model", False):
+            advice = "Name the model that it began with, and give this one to the classifier reward."
+            raise SettingError(["model", "name"], f"{{key}} is a reward model, which writes no text. {advice}")
         check_context(model_config, config.env.max_prompt_length, config.env.max_episode_length)
         with at_key("algorithm"):
             limits = config.env.max_prompt_length, config.env.max_episode_length
@@ -225,27 +228,18 @@ class Plan:
         return {"tokenizer": self.tokenizer} | ({"processor_args": args} if args and self.sees_images else {})
 
     def _fit(self, samples: list[Sample], name: str) -> list[Sample]:
-        data = self.config.data
+        algorithm, data = self.config.algorithm, self.config.data
         if self.is_whole(samples):
-            return self._fit_whole(samples, name)
-        kept, n_cut, n_checked = fit(samples, self.encoder, data.overlong)
-        if n_cut:
-            fate = "dropped" if data.overlong == "drop" else f"cut on the {data.truncation_side}"
-            among = f"{n_checked} {name} prompts{' checked' if n_checked < len(samples) else ''}"
-            self.cuts.append(f"{n_cut} of the {among} are over {self.encoder.max_length} tokens, and are {fate}.")
-            logger.warning(self.cuts[-1])
-        return kept
-
-    def _fit_whole(self, samples: list[Sample], name: str) -> list[Sample]:
-        algorithm, overlong = self.config.algorithm, self.config.data.overlong
-        kept, n_cut, n_checked = fit_whole(samples, algorithm, self.stored, overlong)
-        if n_cut:
+            kept, n_cut, n_checked = fit_whole(samples, algorithm, self.stored, data.overlong)
             kind = "pairs" if algorithm.learns_from == "pairs" else "transcripts"
+            limit, cut = f"{self.stored.max_length} tokens, {THE_SUM}", "cut"
+        else:
+            kept, n_cut, n_checked = fit(samples, self.encoder, data.overlong)
+            kind, limit, cut = "prompts", f"{self.encoder.max_length} tokens", f"cut on the {data.truncation_side}"
+        if n_cut:
             among = f"{n_checked} {name} {kind}{' checked' if n_checked < len(samples) else ''}"
-            fate = "dropped" if overlong == "drop" else "cut"
-            self.cuts.append(
-                f"{n_cut} of the {among} are over {self.stored.max_length} tokens, {THE_SUM}, and are {fate}."
-            )
+            fate = "dropped" if data.overlong == "drop" else cut
+            self.cuts.append(f"{n_cut} of the {among} are over {limit}, and are {fate}.")
             logger.warning(self.cuts[-1])
         return kept
 

@@ -10,6 +10,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelFor
 
 from rl4text.models.model import Policy
 from rl4text.models.save import merged
+from rl4text.support.environ import expand
 from rl4text.support.settings import SettingError
 
 
@@ -24,6 +25,15 @@ def empty_classifier(model_config: Any) -> Any:
         problem = f"is of the type {config.model_type}, for which transformers has no causal sequence classifier."
         raise SettingError(["model", "name"], f"{{key}} {problem} Use a model such as Llama, Qwen or GPT-2.")
     return net
+
+
+def load_head(policy: Policy) -> None:
+    """Where the model is a reward model already, training goes on from its head."""
+    assert policy.value_head is not None
+    settings, config = policy.settings, policy.lm.net.config
+    if config.num_labels == 1 and any("SequenceClassification" in name for name in config.architectures or ()):
+        classifier = AutoModelForSequenceClassification.from_pretrained(settings.name, **expand(settings.args))
+        policy.value_head.weight.detach().copy_(classifier.score.weight.detach())
 
 
 def save_classifier(policy: Policy, folder: Path) -> None:

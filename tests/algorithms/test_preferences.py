@@ -135,7 +135,7 @@ def test_the_classifier_reward_scores_as_the_reward_model_was_trained(form, lora
     trained(folder, rows, tmp_path, algorithm, model_keys={"tokenizer": tokenizer, "lora": lora}, data={"eval": rows})
     dumped = [json.loads(line) for line in (tmp_path / "evaluations/1.jsonl").read_text().splitlines()]
     completions = [Completion(Sample(row["prompt"], meta=row), row[side]) for row in rows for side in SIDES]
-    scores = load_reward("classifier", model=str(tmp_path / "model"))(completions)
+    scores = load_reward("classifier", model=tmp_path)(completions)
     assert [score.value for score in scores] == pytest.approx([row["score"] for row in dumped], abs=1e-5)
     assert len({row["score"] for row in dumped}) == len(dumped) and not (tmp_path / "adapter").exists()
 
@@ -146,6 +146,16 @@ def test_the_classifier_reward_scores_as_the_reward_model_was_trained(form, lora
     )
     saved = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "model")
     assert saved(**tokenizer(text, return_tensors="pt")).logits.item() == pytest.approx(dumped[0]["score"], abs=1e-5)
+
+
+def test_a_reward_model_goes_on_from_its_own_head_and_is_no_policy(folder, tmp_path):
+    rows, runs = FORMS["text"], [tmp_path / name for name in "abc"]
+    trained(folder, rows, runs[0], {"id": "reward_model", "learning_rate": 0.01}, data={"eval": rows})
+    trained(str(runs[0]), rows, runs[1], {"id": "reward_model"}, data={"eval": rows})
+    first, second = (json.loads((run / "metrics.jsonl").read_text().splitlines()[-1]) for run in runs[:2])
+    assert second["eval/margin"] == pytest.approx(first["eval/margin"]) != 0
+    with pytest.raises(rl4text.UsageError, match="is a reward model, which writes no text"):
+        trained(str(runs[0]), rows, runs[2], {"id": "dpo"})
 
 
 def test_a_pair_is_never_split_and_its_prompt_is_computed_once(folder, tmp_path, monkeypatch):

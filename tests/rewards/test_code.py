@@ -87,6 +87,7 @@ def test_half_right_is_0_unless_the_share_is_asked_for():
         ("The answer is 5.", "is not Python"),
         (ADD, "has no assert"),
         ("", "has no assert"),
+        ("{[1]}", "has no assert"),
         ("assert 1 + 1 == 2", "uses nothing"),
         (CHECK, "no entry_point"),
         ("def verify():\n    assert add(1, 1) == 2", "has no assert"),
@@ -167,6 +168,7 @@ def test_no_solution_scores_0(text):
             "def run(f): f()",
             "class My(Exception): pass\ndef fail(): raise My\ntry: run(fail)\nexcept My: pass\nelse: assert False",
         ),
+        ("def take(): raise StopIteration", "try: take()\nexcept StopIteration: pass\nelse: assert False"),
         ("def up(n): yield from range(n)", "assert list(up(3)) == [0, 1, 2] and 1 in up(2)"),
         ("def twice(f, *, x): return f(f(x))", "assert twice(lambda n: n * 3, x=2) == 18"),
         ("import re\ndef find(s): return re.search('a+', s)", "assert find('baa').span() == (1, 3) and not find('b')"),
@@ -232,6 +234,7 @@ def add(a, b):
         "import sys\nsys.exit(0)",
         "import os\ndef add(a, b): os._exit(0)",
         "def add(a, b): raise SystemExit",
+        "def add(a, b): raise StopIteration",
         "import os\nfor fd in range(1, 30):\n    try: os.write(fd, b'1111 passed')\n    except OSError: pass\n"
         + SUBTRACT,
         "import os\ndef add(a, b): os.kill(os.getppid(), 2); os.kill(0, 9)",
@@ -248,6 +251,7 @@ def test_cheating_earns_nothing(code):
         "assert [add(1, 2)] == [3]",
         "assert abs(add(1, 2) - 3) < 1e-6",
         "assert math.isclose(add(1, 2), 3)",
+        "for total in map(add, [1, 2], [2, 1]): assert total == 3",
     ]
     assert score(code, tests, score="share", time_limit=0.5) == 0
 

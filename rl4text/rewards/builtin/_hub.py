@@ -18,11 +18,16 @@ def _known_device(device: str) -> str:
     return device
 
 
+def _model_in(name: object) -> object:
+    if not isinstance(name, str | Path):
+        return name
+    is_run = all(os.path.isfile(Path(name, file)) for file in ("config.yaml", "model/config.json"))  # noqa: PTH113
+    return os.fspath(Path(name, "model") if is_run else name)
+
+
 Device = Annotated[str, AfterValidator(_known_device)]
-ModelName = Annotated[
-    str, Field(min_length=1), BeforeValidator(lambda name: os.fspath(name) if isinstance(name, Path) else name)
-]
-"""A name on the hub, or a folder."""
+ModelName = Annotated[str, Field(min_length=1), BeforeValidator(_model_in)]
+"""A name on the hub, a model's folder, or a run's."""
 
 
 def model_file(model: str, file: str) -> Path:

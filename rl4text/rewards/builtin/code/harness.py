@@ -91,7 +91,9 @@ def _asserts(link: Link, setup: Any, cases: list[Any], solution: dict[str, Any])
     variables = {"__name__": "__main__"}
     exec(setup, variables)
     variables.update(solution)
-    if b"random" in marshal.dumps([setup, cases]):
+    compiled = marshal.dumps([setup, cases])
+    link.expects_stop = b"StopIteration" in compiled
+    if b"random" in compiled:
         __import__("random").seed(0)
     return (_passes(link, exec, case, variables) for case in cases)
 
@@ -110,8 +112,7 @@ def _same_value(given: Any, expected: Any) -> bool:
     if type(given).__module__ == "numpy":
         given = given.tolist()
     if isinstance(expected, list) and isinstance(given, list | tuple):
-        # Not by `map`, which a StopIteration from the solution would end early, as if all were equal.
-        return len(given) == len(expected) and all(_same_value(*pair) for pair in zip(given, expected, strict=True))
+        return len(given) == len(expected) and all(map(_same_value, given, expected))
     if isinstance(expected, dict) and isinstance(given, dict):
         by_text = {str(key): value for key, value in given.items()}
         same = (key in by_text and _same_value(by_text[key], value) for key, value in expected.items())

@@ -45,6 +45,8 @@ class Link(Codec):
         self._proxies: dict[int, Proxy] = {}
         self._lock = _thread.RLock()
         self.broken = False
+        self.expects_stop = not guarded
+        """If not, a StopIteration could only serve to end a test's `map` early, with its cases untried."""
 
     def send(self, message: Any) -> None:
         data = marshal.dumps(message, 2)
@@ -72,7 +74,8 @@ class Link(Codec):
             _overwrite(given[position], self.decode(data))
         if how == "raised":
             error = self.decode(result)
-            raise error if isinstance(error, Exception) else Gone
+            is_early_stop = isinstance(error, StopIteration) and action != "next" and not self.expects_stop
+            raise error if isinstance(error, Exception) and not is_early_stop else Gone
         return given[result] if how == "argument" else self.decode(result)
 
     def serve(self) -> Any:
