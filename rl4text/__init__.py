@@ -10,6 +10,7 @@ from rl4text.types import Completion, Reply, Sample, Score
 
 if TYPE_CHECKING:
     from rl4text.data.curricula import Curriculum
+    from rl4text.envs.games import GameEnv
     from rl4text.envs.python import python_tool
     from rl4text.envs.text_gen import TextGenEnv
     from rl4text.experiment.runner import train
@@ -25,6 +26,7 @@ __all__ = [
     "PPO",
     "Completion",
     "Curriculum",
+    "GameEnv",
     "Reply",
     "RewardError",
     "Rollouts",
@@ -46,6 +48,7 @@ __getattr__ = lazy_exports(
         "sb3.named": ["A2C", "GRPO", "NLPO", "PPO"],
         "sb3.policy": ["TextPolicy"],
         "models.rollouts": ["Rollouts"],
+        "envs.games": ["GameEnv"],
         "envs.python": ["python_tool"],
         "envs.text_gen": ["TextGenEnv"],
         "sb3.vec_env": ["TextVecEnv"],

@@ -17,9 +17,10 @@ from rl4text.data.files import is_table, read_rows
 from rl4text.data.hub import dataset_rows, open_dataset
 from rl4text.data.last_turn import settle_last_turns
 from rl4text.data.pairs import PairMaker
+from rl4text.data.reasoning_gym import generate_rows
 from rl4text.data.rows import Row, as_row, is_chat
 from rl4text.data.samples import SampleMaker, expected_columns, ground_truth_columns
-from rl4text.data.settings import HUB, DataSettings, Form, Source, sources_in
+from rl4text.data.settings import HUB, REASONING_GYM, DataSettings, Form, Source, sources_in
 from rl4text.data.splits import hold_out, prompt_key, warn_of_overlap
 from rl4text.data.transcripts import Transcript, TranscriptMaker, find_transcripts
 from rl4text.errors import UsageError
@@ -95,17 +96,17 @@ def _load(settings: DataSettings, key: str, form: Form) -> dict[str, list[Sample
     sources = sources_in(given)
     if not sources:
         return {key: _samples(_rows_in_memory(given, f"data.{key}"), settings, form, f"data.{key}")}
-    return {
-        name: _samples(
-            _rows_of(source, settings, key), settings, form, source.source, f"{name}:" if sources[1:] else ""
-        )
-        for name, source in zip(_short_names(sources), sources, strict=True)
-    }
+    generated = iter(generate_rows([source for source in sources if _is_generated(source)], key))
+    by_name = {}
+    for name, source in zip(_short_names(sources), sources, strict=True):
+        rows = next(generated) if _is_generated(source) else _rows_of(source, settings, key)
+        by_name[name] = _samples(rows, settings, form, source.source, f"{name}:" if sources[1:] else "")
+    return by_name
 
 
 def _short_names(sources: Sequence[Source]) -> list[str]:
     """File names without their endings. Those that clash get their split or folder, and then a number."""
-    paths = [PurePath(source.source.removeprefix(HUB)) for source in sources]
+    paths = [PurePath(source.source.removeprefix(HUB).removeprefix(REASONING_GYM)) for source in sources]
     names = [s.name or (path.name if _on_hub(s) else path.stem) for s, path in zip(sources, paths, strict=True)]
     counts = Counter(names)
     for index, (source, path) in enumerate(zip(sources, paths, strict=True)):
@@ -117,6 +118,10 @@ def _short_names(sources: Sequence[Source]) -> list[str]:
 
 def _on_hub(source: Source) -> bool:
     return source.source.startswith(HUB)
+
+
+def _is_generated(source: Source) -> bool:
+    return source.source.startswith(REASONING_GYM)
 
 
 def _rows_of(source: Source, settings: DataSettings, key: str) -> Iterator[Row]:

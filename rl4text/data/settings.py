@@ -17,7 +17,7 @@ from rl4text.data.template import placeholders
 from rl4text.support.environ import VARIABLE
 from rl4text.support.settings import Positive, Section, SettingError, listed
 
-HUB = "hf:"
+HUB, REASONING_GYM = PREFIXES = "hf:", "reasoning_gym:"
 # We cannot read these, but their names are no prompts either.
 UNREADABLE = (".arrow", ".gz", ".xls", ".xlsx", ".zip", ".zst")
 _FILE_NAME = re.compile(r"\S*[./]\w+")
@@ -33,8 +33,8 @@ Form = Literal["prompts", "answers", "pairs"]
 
 
 def is_source(text: str) -> bool:
-    """Whether `text` is `hf:NAME` or looks like the name of a data file. Does not look at the disk."""
-    return "\n" not in text and (text.startswith(HUB) or text.lower().endswith((*READERS, *UNREADABLE)))
+    """Whether `text` has one of our prefixes or looks like the name of a data file. Does not look at the disk."""
+    return "\n" not in text and (text.startswith(PREFIXES) or text.lower().endswith((*READERS, *UNREADABLE)))
 
 
 def _path_as_text(value: Any) -> Any:
@@ -42,7 +42,7 @@ def _path_as_text(value: Any) -> Any:
 
 
 class Source(Section):
-    """A file or a Hugging Face data set. A file ignores `subset`, `split` and `revision`."""
+    """A file, a Hugging Face data set or a task of reasoning-gym. A file ignores `subset`, `split` and `revision`."""
 
     source: Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
     subset: str | None = None
@@ -52,6 +52,17 @@ class Source(Section):
     """What results call it, instead of its short name."""
     weight: Positive | None = None
     """Its share of the draws in training, whatever its size."""
+    args: dict[str, Any] | None = None
+    """The settings of a task of reasoning-gym, with its `size` and `seed`."""
+
+    @model_validator(mode="after")
+    def _check_keys_apply(self) -> Self:
+        if not self.source.startswith(REASONING_GYM):
+            if self.args is not None:
+                raise SettingError(["args"], "{key} is only for a source such as reasoning_gym:chain_sum.")
+        elif key := next((key for key in ("subset", "split", "revision") if getattr(self, key)), None):
+            raise SettingError([key], "{key} does not apply to reasoning-gym, whose settings go in args.")
+        return self
 
 
 def lists_sources(items: Sequence[Any]) -> bool:
@@ -71,7 +82,7 @@ def _names_source(item: Any) -> bool:
     if isinstance(item, Mapping):
         source = item.get("source")
         only_our_keys = item.keys() <= Source.model_fields.keys()
-        return str(source).startswith(HUB) or (only_our_keys and _may_name_source(source))
+        return str(source).startswith(PREFIXES) or (only_our_keys and _may_name_source(source))
     if isinstance(item, str):
         return is_source(item) or ("${env:" in item and _WITH_VARIABLE.fullmatch(item) is not None)
     return isinstance(item, Source | PurePath)
@@ -104,7 +115,7 @@ def _holds_settings(item: Mapping[str, Any]) -> bool:
 
 def _holds_prose(item: Mapping[str, Any]) -> bool:
     """Whether it has messages, or a text that is neither the name of a column nor a template."""
-    values = [value for key, value in item.items() if key not in Source.model_fields]
+    values = [value for key, value in item.items() if key not in Source.model_fields or key == "args"]
     texts = (value for value in values if isinstance(value, str))
     return any(map(is_chat, values)) or any(not (_COLUMN_NAME.fullmatch(text) or placeholders(text)) for text in texts)
 

@@ -61,10 +61,10 @@ class Episode:
         else:
             self.prompt = prompt
 
-    def request(self, *, continues: bool) -> Request:
+    def request(self, max_turn_length: int, *, continues: bool) -> Request:
         seed, room = derive_seed(self.seed, "turn", len(self.turns)), self.max_length - len(self.tokens)
         prompt = followed_by(self.prompt, self.tokens.tolist()) if len(self.tokens) else self.prompt
-        return Request(prompt, room, seed, self.params, self if continues else None)
+        return Request(prompt, min(room, max_turn_length), seed, self.params, self if continues else None)
 
     def extend(self, turn: Turn, result: TurnResult | Failure) -> None:
         """Whatever the environment appended after the model's tokens is not trained on."""

@@ -16,9 +16,9 @@ from rl4text.envs.whole_turns import ignores_rewards, play_turn, wrappers_of
 from rl4text.errors import UsageError
 from rl4text.rewards.base import Progress
 from rl4text.rewards.progress import of_this_call
-from rl4text.support.seeds import derive_seed, seeded, seeded_apart
+from rl4text.support.seeds import derive_seed
 from rl4text.workers import pickling
-from rl4text.workers.main_thread import call_aside, on_main
+from rl4text.workers.main_thread import on_main, seeded_here
 
 
 class Host:
@@ -129,7 +129,7 @@ class Host:
         self._context[index] = None if seed is None else derive_seed(seed, "next call", 0), now
         token = of_this_call.set(now)
         try:
-            with seeded_apart(seed) if call_aside() else seeded(seed):
+            with seeded_here(seed):
                 yield
         finally:
             of_this_call.reset(token)

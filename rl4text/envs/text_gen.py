@@ -1,10 +1,12 @@
 """The environment."""
 
+import contextlib
 import functools
 import math
 import numbers
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
@@ -16,7 +18,7 @@ from rl4text.data.prompts import PromptEncoder
 from rl4text.envs.raw_turns import decoded_alone, raw_turns, trl_parses_thinking
 from rl4text.envs.spaces import spaces_for
 from rl4text.envs.tokenizer import is_for_encoder_decoder, open_tokenizer
-from rl4text.envs.tools import CONCURRENCY, Toolbox
+from rl4text.envs.tools import CONCURRENCY, Toolbox, with_methods_of
 from rl4text.envs.transcript import Transcript, shortened
 from rl4text.envs.turns import PIXELS, Rules
 from rl4text.errors import UsageError
@@ -40,6 +42,7 @@ class _Limits(Section):
     max_prompt_length: Count
     max_episode_length: Count
     max_turns: Count | None
+    max_turn_length: Count | None
     max_tool_output: Count
     tool_timeout: Positive
     tool_concurrency: Count
@@ -58,9 +61,10 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
     `tools`, it gets their results, each within `tool_timeout` seconds and cut to `max_tool_output` tokens. Any other
     turn goes to `reply`, which by default ends the episode. So do `max_turns` turns, and `max_episode_length` tokens
     after the prompt, whoever wrote them. In a worker, up to `tool_concurrency` calls overlap. With 1, tools and replies
-    stay on its main thread.
+    stay on its main thread. A turn is cut at `max_turn_length` tokens, and answered like any other.
 
-    A subclass may override `make_sample` and `reply`, and keep an episode's notes in `state`.
+    A subclass may override `make_sample`, `begin_episode`, `reply` and `end_episode`, keep an episode's notes in
+    `state`, and have its methods named among the `tools`.
     """
 
     def __init__(
@@ -82,12 +86,14 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         max_tool_output: int = 256,
         tool_timeout: float = 10,
         tool_concurrency: int = CONCURRENCY,
+        max_turn_length: int | None = None,
     ) -> None:
         limits = _Limits.parse(
             {
                 "max_prompt_length": max_prompt_length,
                 "max_episode_length": max_episode_length,
                 "max_turns": max_turns,
+                "max_turn_length": max_turn_length,
                 "max_tool_output": max_tool_output,
                 "tool_timeout": tool_timeout,
                 "tool_concurrency": tool_concurrency,
@@ -95,14 +101,14 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         )
         self.max_prompt_length, self.max_episode_length = limits.max_prompt_length, limits.max_episode_length
         self.max_turns, self.max_tool_output = limits.max_turns, limits.max_tool_output
-        self.terminate_on_eos = terminate_on_eos
+        self.max_turn_length, self.terminate_on_eos = limits.max_turn_length, terminate_on_eos
         # The runner gives a bare vocabulary, and each prompt's ids at `reset`, so that its workers need no torch.
         self.tokenizer: Any
         self.tokenizer, vocabulary = (
             (None, tokenizer) if isinstance(tokenizer, Vocabulary) else open_tokenizer(tokenizer)
         )
         self.vocabulary = vocabulary.ending_on(eos_token_ids, listed(stop))
-        self._toolbox = Toolbox(listed(tools), limits.tool_timeout, limits.tool_concurrency)
+        self._toolbox = Toolbox(with_methods_of(self, listed(tools)), limits.tool_timeout, limits.tool_concurrency)
         self._converses = bool(self._toolbox.tools) or has_replies(type(self))
         if self._converses and is_for_encoder_decoder(self.tokenizer.name_or_path):
             raise UsageError(ONE_TURN_ONLY.format(name=self.tokenizer.name_or_path))
@@ -129,7 +135,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self.state: dict[str, Any] = {}
         self._scores_itself = self._copies_observations = True
         self._raises_failures = True  # Our trainers leave a failed completion out instead.
-        self._over = True
+        self._over, self._is_begun = True, False
         self._scorer: tuple[Reward, Scorer] | None = None
 
     @property
@@ -142,6 +148,12 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             raise UsageError("The environment has no samples. Give it some, or override make_sample in a subclass.")
         return self.samples[rng.integers(len(self.samples))]
 
+    def begin_episode(self) -> None:
+        """Sets up what the episode needs. `sample` is known, and may be replaced by one with another prompt."""
+
+    def end_episode(self) -> None:
+        """Runs once for each `begin_episode`, also after an error. The reward sees what it leaves in `state`."""
+
     def reply(self, messages: Sequence[Message]) -> Reply:
         """Answers a turn that calls no tool. `messages` is the chat so far, and ends with that turn."""
         return Reply("", done=True)
@@ -151,11 +163,19 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
     ) -> tuple[Observation, dict[str, Any]]:
         """Starts an episode, on `options["sample"]` if there is one."""
         super().reset(seed=seed)
+        self._end_once()
         options = options or {}
         self.state = {}
         self.sample: Sample = options.get("sample") or self.make_sample(self.np_random)
+        with self._ending_on_error():
+            self._is_begun, prompt = True, self.sample.prompt
+            self.begin_episode()
+            self._begin(options.get("prompt_ids") if self.sample.prompt is prompt else None)
+        return self._observe(), {PIXELS: self._prompt.arrays} if isinstance(self._prompt, Pictured) else {}
+
+    def _begin(self, prompt_ids: Sequence[int] | None) -> None:
         # Whoever encoded the prompt may not know a subclass's tools. But only they can encode images.
-        given = None if self._toolbox.tools and not self.sample.images else options.get("prompt_ids")
+        given = None if self._toolbox.tools and not self.sample.images else prompt_ids
         self._prompt: Sequence[int] = given or self._encode(self.sample)
         self._transcript = self._new_transcript()
         self._answers: dict[int, Any] = {}
@@ -169,9 +189,8 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self._mask[: self._end] = 1
         self._prompt_length = np.array([self._end], np.int64)
         self._shaped = self.reward_function._has_per_token()
-        self._over = self._ended = False
+        self._over = self._ended = self._is_cut = False
         self._failure: Score | None = None
-        return self._observe(), {PIXELS: self._prompt.arrays} if isinstance(self._prompt, Pictured) else {}
 
     def step(self, action: int) -> Step:
         if self._over:
@@ -184,14 +203,24 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self._mask[self._end] = 1
         self._end += 1
         self._ended = (self.terminate_on_eos and token in vocabulary.eos_ids) or vocabulary.stops(tokens)
+        self._is_cut = not self._ended and len(tokens) == self.max_turn_length
         # SB3 adds a value estimate to truncated episodes, and one at the limit already has its final score.
-        self._over = self._ended or self._end == self._limit
+        self._over = self._ended or self._is_cut or self._end == self._limit
         if not (self._over or self._shaped):
             return self._observe(), 0.0, False, False, {}
+        with self._ending_on_error():
+            return self._settle()
 
-        reward = self._answer_turn() if self._ended and self._converses else 0.0
+    def close(self) -> None:
+        self._end_once()
+
+    def _settle(self) -> Step:
+        """The rest of a step that ends a turn, or whose token is paid for."""
+        reward = self._answer_turn() if (self._ended or self._is_cut) and self._converses else 0.0
         if not (self._over or self._shaped):
             return self._observe(), reward, False, False, {}
+        if self._over:
+            self._end_once()
         completion = self._completion()
         reward += self._per_token(completion) if self._shaped else 0.0
         if not self._over:
@@ -202,10 +231,32 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             reward += number(completion, score) if self._raises_failures else score.value or 0.0
         return self._observe(), reward, True, False, info
 
+    def _end_once(self) -> None:
+        if self._is_begun:
+            self._is_begun, self._over = False, True
+            self.end_episode()
+
+    @contextlib.contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(Exception):  # It would hide the first error, of which it may well be a result.
+                self._end_once()
+            raise
+
+    def _ended_early(self) -> Completion:
+        """The episode, which a wrapper has ended."""
+        completion = self._completion()
+        self._end_once()
+        return replace(completion, state=dict(self.state))
+
     def _write(self, tokens: Sequence[int]) -> bool:
         """Does what a `step` for each would, if none would pay, end the turn or raise. Returns whether it did."""
         vocabulary, end = self.vocabulary, self._end + len(tokens)
         if self._over or self._shaped or end >= self._limit or not tokens:
+            return False
+        if len(self._tokens) + len(tokens) >= (self.max_turn_length or math.inf):
             return False
         if (self.terminate_on_eos and not vocabulary.eos_ids.isdisjoint(tokens)) or max(tokens) >= vocabulary.size:
             return False
@@ -378,7 +429,8 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         """Ends turns on these too, as a trainer's model and sampling ask, and says what the trainer must know."""
         self.vocabulary = self.vocabulary.ending_on(eos_ids, stop)
         ends = self.vocabulary.eos_ids if self.terminate_on_eos else frozenset()
-        return Rules(self.max_episode_length, ends, self.vocabulary.stop, self._converses, can_be_copied=False)
+        limits = self.max_episode_length, self.max_turn_length or self.max_episode_length
+        return Rules(*limits, ends, self.vocabulary.stop, self._converses, can_be_copied=False)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_scorer": None}

@@ -15,7 +15,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from rl4text.data.chats.calls import ToolCall
 from rl4text.envs.python import python_tool
-from rl4text.errors import UsageError
+from rl4text.errors import UsageError, suggestion
 from rl4text.rewards.functions import name_of
 from rl4text.support.seeds import undone_by
 from rl4text.support.user_code import load_object, make_portable
@@ -39,7 +39,8 @@ class Tool:
         self.function = load_object(source) if isinstance(source, str) else source
         if not callable(self.function):
             raise UsageError(f"A tool should be a function or file.py:function, not {source!r}.")
-        make_portable(self.function)
+        if not self.is_method:
+            make_portable(self.function)
         self.name, self.signature = name_of(self.function), _signature(self.function)
         self.types = {name: _adapter(p.annotation) for name, p in self.signature.parameters.items()}
 
@@ -85,6 +86,27 @@ class Tool:
             except ValidationError as error:
                 raise TypeError(f"{name}: {error.errors()[0]['msg']}") from None
         return functools.partial(self.function, *bound.args, **bound.kwargs)
+
+
+def with_methods_of(env: gymnasium.Env, sources: Iterable[Any]) -> list[Any]:
+    """`sources`, where each that is a method of the environment's class, or the name of one, is bound to `env`."""
+    own = [
+        base for base in reversed(type(env).__mro__) if not base.__module__.startswith(("rl4text.envs.", "gymnasium."))
+    ]
+    functions = [(name, value) for base in own for name, value in vars(base).items() if inspect.isfunction(value)]
+    names = dict.fromkeys(name for name, _ in functions if not name.startswith("_"))
+
+    def bound(source: Any) -> Any:
+        if isinstance(source, str) and source.isidentifier():
+            if source not in {*names, "python"} and names:
+                raise UsageError(
+                    f"{type(env).__name__} has no method {source} to be a tool. {suggestion(source, names)}"
+                )
+            return getattr(env, source) if source in names else source
+        found = load_object(source) if isinstance(source, str) else source
+        return next((getattr(env, name) for name, function in functions if function is found), found)
+
+    return list(map(bound, sources))
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:

@@ -18,6 +18,7 @@ PIXELS = "_pixels"
 @dataclass(frozen=True)
 class Rules:
     max_episode_length: int
+    max_turn_length: int
     eos_ids: frozenset[int]
     stop: tuple[str, ...]
     converses: bool

@@ -35,11 +35,11 @@ def play_turn(env: gymnasium.Env, tokens: Sequence[int]) -> TurnResult:
 
 def _play(env: gymnasium.Env, core: TextGenEnv, tokens: Sequence[int]) -> TurnResult:
     if not (is_plain(env) and core._write(tokens[:-1])):
-        return replay(env.step, core._completion, tokens)
+        return replay(env.step, core._ended_early, tokens)
     for monitor in filter(_is_monitor, wrappers_of(env)):
         monitor.rewards += [0.0] * (len(tokens) - 1)
         monitor.total_steps += len(tokens) - 1
-    last = replay(env.step, core._completion, tokens[-1:])
+    last = replay(env.step, core._ended_early, tokens[-1:])
     if last.info:
         core._drop_tokens()
     return replace(last, rewards=np.pad(last.rewards, (len(tokens) - 1, 0)))

@@ -25,7 +25,7 @@ _HARMLESS = {
 """By section, the keys that say how the work is done, or how much of it. So do all of `metrics`."""
 
 _REMEDIES = {
-    "env": "args max_prompt_length max_episode_length max_turns max_tool_output",
+    "env": "args max_prompt_length max_episode_length max_turns max_turn_length max_tool_output",
     "model": "precision",
     "rewards": "on_failure",
 }

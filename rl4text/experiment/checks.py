@@ -7,11 +7,15 @@ from typing import Any
 
 from rl4text.data.curricula import Curriculum, Difficulty
 from rl4text.data.images import chat_with_images, open_images
+from rl4text.envs.games import GameEnv
+from rl4text.envs.registry import find_env, game_maker, is_game
 from rl4text.envs.text_gen import ONE_TURN_ONLY, TextGenEnv, has_replies
-from rl4text.envs.tools import Tool
+from rl4text.envs.textarena import TEXTARENA
+from rl4text.envs.tools import Tool, with_methods_of
 from rl4text.errors import UsageError
 from rl4text.experiment.config import Config
 from rl4text.models.tokenizer import sees_images
+from rl4text.support.environ import expand
 from rl4text.support.settings import SettingError
 from rl4text.support.user_code import load_object
 from rl4text.types import Sample
@@ -28,22 +32,45 @@ def at_key(*key: Any) -> Iterator[None]:
         raise SettingError(key, str(error)) from None
 
 
-def checked_env_class(config: Config) -> type[TextGenEnv]:
+def checked_env(config: Config) -> tuple[type[TextGenEnv], dict[str, Any]]:
+    """The environment's class, and the arguments that it gets beside the usual ones."""
     settings = config.env
     with at_key("env", "id"):
-        found = load_object(settings.id) if isinstance(settings.id, str) else settings.id or TextGenEnv
-    if not (isinstance(found, type) and issubclass(found, TextGenEnv)):
-        raise SettingError(["env", "id"], f"{{key}} should be a subclass of rl4text.TextGenEnv, not {found!r}.")
+        found = find_env(TextGenEnv if settings.id is None else settings.id)
+    if settings.tools and settings.n_workers != 0 and 2 * settings.tool_timeout >= settings.timeout:
+        problem = "should be below env.timeout, a whole turn's deadline, by more than half."
+        raise SettingError(["env", "tool_timeout"], f"{{key}} {problem}")
+    if is_game(found):
+        _check_game(config, found)
+        return GameEnv, {"game": found, "game_args": expand(settings.args), "system": config.data.system}
     constructors = [vars(base)["__init__"] for base in found.__mro__[:-1] if "__init__" in vars(base)]
     known = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
     if "tools" in settings.args and found is TextGenEnv:
         raise SettingError(["env", "args", "tools"], "{key} belongs in env.tools.")
-    if settings.tools and settings.n_workers != 0 and 2 * settings.tool_timeout >= settings.timeout:
-        problem = "should be below env.timeout, a whole turn's deadline, by more than half."
-        raise SettingError(["env", "tool_timeout"], f"{{key}} {problem}")
     for name in settings.args.keys() - known:
         raise SettingError(["env", "args", name], f"unknown key {{key}}: {found.__name__} takes no such argument.")
-    return found
+    return found, expand(settings.args)
+
+
+def _check_game(config: Config, game: Any) -> None:
+    for key in "train", "eval":
+        if getattr(config.data, key) is not None:
+            problem = "does not apply to a game, which brings its own prompts. For a warm start, leave out env.id."
+            raise SettingError(["data", key], f"{{key}} {problem}")
+    with at_key("env", "args"):
+        make = game_maker(game, expand(config.env.args))
+    if str(config.env.id).startswith(TEXTARENA):  # Users' own code is first run in a worker.
+        with at_key("env", "id"):
+            make()
+
+
+def checked_tools(config: Config, env_class: type[TextGenEnv]) -> list[Any]:
+    """To describe the tools, and not to run them: methods are bound to an environment that was never set up."""
+    stand_in, tools = object.__new__(env_class), []
+    for index, source in enumerate(config.env.tools):
+        with at_key("env", "tools", index):
+            tools += [Tool(tool).function for tool in with_methods_of(stand_in, [source])]
+    return tools
 
 
 def curriculum_class(id: Any) -> type[Curriculum]:
@@ -79,9 +106,6 @@ def check_code(config: Config) -> None:
         if isinstance(spec, str):
             with at_key(*key):
                 load_object(spec)
-    for index, tool in enumerate(config.env.tools):
-        with at_key("env", "tools", index):
-            Tool(tool)
 
 
 def check_one_turn(config: Config, env_class: type[TextGenEnv], model_config: Any) -> None:

@@ -25,15 +25,16 @@ _MOST_ROWS_SAVED, _MOST_CHARACTERS_SAVED = 2000, 100_000
 
 class EnvSettings(WorkerSettings):
     id: Any = None
-    """A subclass of `TextGenEnv`, or `file.py:Class`."""
+    """A subclass of `TextGenEnv`, `file.py:Class`, or any game that `GameEnv` takes."""
     args: dict[str, Any] = {}
     n_envs: Annotated[Count, Field(le=_MOST_ENVS)] = 16
     n_workers: Whole | None = None
     max_prompt_length: Count = 128
     max_episode_length: Count = 32
     tools: Annotated[list[Any], BeforeValidator(listed)] = []
-    """Each a function, or `file.py:function`."""
+    """Each a function, `file.py:function`, or the name of a method of `id`."""
     max_turns: Count | None = None
+    max_turn_length: Count | None = None
     max_tool_output: Count = 256
     tool_timeout: Positive = 10
     tool_concurrency: Count = 64

@@ -73,6 +73,9 @@ def _resume(source: ConfigSource, plan: Plan) -> Iterator[str]:
 
 def _data(plan: Plan) -> Iterator[str]:
     held_out = sum(map(len, plan.eval.values()))
+    if not (plan.train or held_out):
+        yield "Samples: made by the environment, from other seeds in evaluation than in training."
+        return
     yield f"Samples: {len(plan.train) or 'made by the environment'} for training, {held_out} held out."
     limit = plan.stored.max_length if plan.is_whole(plan.train) else plan.encoder.max_length
     kind = "sample" if plan.is_whole(plan.train) else "prompt"

@@ -11,6 +11,7 @@ from statistics import fmean
 from rl4text.algorithms.references import as_written, stored_rollouts
 from rl4text.data.references import answers_of
 from rl4text.data.stored import StoredRow
+from rl4text.envs.games import FIRST_HELD_OUT_SEED, GameEnv, game_sample
 from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.spaces import limits_of
 from rl4text.errors import UsageError, printable
@@ -66,6 +67,9 @@ class Evaluation:
         own = (self.config.eval.limit or OWN_SAMPLES) if plan.env_makes_samples and not plan.train else 0
         tasks = Tasks(self.config.run.seed, "eval", decks_of(samples, {}, False, None), plan.encoder)
         self.tasks = [tasks.next() for _ in range(len(samples) or own)]
+        if issubclass(plan.env_class, GameEnv) and not samples:
+            seeded = enumerate(self.tasks, FIRST_HELD_OUT_SEED)
+            self.tasks = [replace(task, sample=game_sample(seed)) for seed, task in seeded]
         self.metrics = [(part, Scorer.of(envs.pool, part.reward, envs.timeout)) for part in plan.metrics._parts]
         for _, scorer in self.metrics if self.tasks and ranks.is_first() else ():
             scorer.load()

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rl4text.data.settings import HUB
+from rl4text.data.settings import HUB, REASONING_GYM
 from rl4text.errors import UsageError
 from rl4text.support.environ import expand
 from rl4text.support.settings import Key
@@ -34,7 +34,7 @@ def absolute(key: Key, text: str, tree: Mapping[str, Any], folder: Path) -> str:
     """`text`, which stands at `key` in `tree`, with any path in it made absolute. `${env:NAME}` stays in it."""
     meant = _expanded(text)
     dotted = ".".join(part for part in key if isinstance(part, str))
-    if not meant or meant.startswith("/"):
+    if not meant or meant.startswith(("/", REASONING_GYM)):
         return text
     if (reward := _built_in_taking(key, tree)) and (dotted not in _NAME_OR_PATH or reward in _SERVED):
         return text

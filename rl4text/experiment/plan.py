@@ -17,6 +17,7 @@ from rl4text.data.prompts import PromptEncoder
 from rl4text.data.references import count_cuts
 from rl4text.data.stored import StoredEncoder
 from rl4text.data.transcripts import Transcript
+from rl4text.envs.games import nothing_more
 from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.text_gen import TextGenEnv
 from rl4text.envs.tools import Toolbox
@@ -27,7 +28,8 @@ from rl4text.experiment.checks import (
     check_images,
     check_one_turn,
     check_routers,
-    checked_env_class,
+    checked_env,
+    checked_tools,
 )
 from rl4text.experiment.config import Config
 from rl4text.experiment.lengths import THE_SUM, fit_whole
@@ -44,7 +46,6 @@ from rl4text.models.tokenizer import (
 from rl4text.rewards.base import Reward
 from rl4text.rewards.load import load_reward
 from rl4text.rewards.mixture import Mixture, RewardSettings
-from rl4text.support.environ import expand
 from rl4text.support.settings import SettingError, listed
 from rl4text.types import Sample
 
@@ -53,7 +54,7 @@ logger = logging.getLogger("rl4text")
 DEFAULT_ITERATIONS = 20
 REFERENCE_PERPLEXITY = "reference_perplexity"
 """The one metric that needs the policy, and so is no reward."""
-_TURN_KEYS = {"max_turns", "max_tool_output", "tool_timeout", "tool_concurrency"}
+_TURN_KEYS = {"max_turns", "max_turn_length", "max_tool_output", "tool_timeout", "tool_concurrency"}
 
 
 class Plan:
@@ -64,8 +65,9 @@ class Plan:
         data = load_data(config.data, config.run.seed, split_by_row=split_by_row, form=config.algorithm.learns_from)
         self.reward = _mixture(config.rewards, "rewards")
         self.metrics = _mixture(config.metrics, "metrics")
-        self.env_class = checked_env_class(config)
+        self.env_class, self._env_args = checked_env(config)
         check_code(config)
+        tools = checked_tools(config, self.env_class)
         check_curriculum(config)
 
         from rl4text.models.devices import choose_device
@@ -87,7 +89,7 @@ class Plan:
         check_routers(config, model_config)
         check_one_turn(config, self.env_class, model_config)
         with at_key("env", "tools"):
-            toolbox = Toolbox(config.env.tools, config.env.tool_timeout)
+            toolbox = Toolbox(tools, config.env.tool_timeout)
         self.sees_images, self.is_encoder_decoder = sees_images(model_config), model_config.is_encoder_decoder
         check_images([data.train, *data.eval.values()], model_config)
         self.chat_template_kwargs = self._subclass_kwargs(data.train) or toolbox.described_in(
@@ -145,7 +147,7 @@ class Plan:
         config, plain = self.config, self.env_class is TextGenEnv and not self.config.env.tools
         kwargs = {
             **({"tokenizer": Vocabulary.of(self.tokenizer)} if plain else self._what_encodes()),
-            "reward_function": self.reward if config.rewards else load_reward(_nothing_more),
+            "reward_function": self.reward if config.rewards else load_reward(nothing_more),
             "max_prompt_length": config.env.max_prompt_length,
             "max_episode_length": config.env.max_episode_length,
             "prompt_truncation_side": config.data.truncation_side,
@@ -154,7 +156,7 @@ class Plan:
             **config.env.model_dump(include=_TURN_KEYS, exclude_defaults=True),
             **({"tools": config.env.tools} if config.env.tools else {}),
         }
-        return [functools.partial(self.env_class, **kwargs | expand(config.env.args))] * config.env.n_envs
+        return [functools.partial(self.env_class, **kwargs | self._env_args)] * config.env.n_envs
 
     def is_whole(self, samples: list[Sample]) -> bool:
         """Whether they are pairs or transcripts, whose length limit is the two limits' sum."""
@@ -252,8 +254,3 @@ def _mixture(entries: list[RewardSettings], section: str) -> Mixture:
                 reward: Reward = entry.load()
             parts.append({"id": reward, "name": entry.name, "weight": entry.weight, "when": entry.when})
     return Mixture(parts)
-
-
-def _nothing_more(completion: str) -> float:
-    """The score where a config has no rewards, as its environment pays its own."""
-    return 0.0

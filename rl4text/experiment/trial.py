@@ -58,7 +58,7 @@ class _Script(Sampler):
 
     def __init__(self, tokenizer: Any, envs: PooledEnvironments) -> None:
         self.tokenizer, self.envs = tokenizer, envs
-        self._turns: dict[int, int] = {}  # By the room that is left, which shrinks with each.
+        self._turns: dict[int, int] = {}  # By the length of what comes before, which grows with each.
 
     @property
     def is_busy(self) -> bool:
@@ -68,7 +68,7 @@ class _Script(Sampler):
         """It answers at once, and holds nothing."""
 
     def submit(self, request: Request) -> Future[Turn]:
-        number, vocabulary = self._turns.setdefault(request.max_tokens, len(self._turns)), request.params.vocabulary
+        number, vocabulary = self._turns.setdefault(len(request.prompt), len(self._turns)), request.params.vocabulary
         names = "sample", "chat_template_kwargs", "max_turns", "_tool_schemas"
         sample, options, max_turns, schemas = self.envs.ask("get", [(0, name) for name in names])
         chats = ChatEncoder(self.tokenizer, options)

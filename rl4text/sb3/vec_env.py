@@ -164,7 +164,7 @@ class StockEnvironments:
         if isinstance(self.env, DummyVecEnv):
             played = play_turn(self.env.envs[env], tokens)
         else:
-            played = replay(self._method(env, "step"), self._method(env, "_completion"), tokens)
+            played = replay(self._method(env, "step"), self._method(env, "_ended_early"), tokens)
         self._method(env, "set_wrapper_attr")("_raises_failures", True)
         return played
 

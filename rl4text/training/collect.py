@@ -164,7 +164,8 @@ class Collector:
         """After an episode's last, its completion is handed on."""
         episode = round.episodes[row]
         if not episode.is_over:
-            answer = await on_caller(self.sampler.submit, episode.request(continues=self.rules.converses))
+            request = episode.request(self.rules.max_turn_length, continues=self.rules.converses)
+            answer = await on_caller(self.sampler.submit, request)
             turn = await asyncio.wrap_future(answer)
             episode.n_sampled += 1
             self._caller.wake()

@@ -19,6 +19,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
 
 from rl4text.support.event_loop import Caller
+from rl4text.support.seeds import seeded, seeded_apart
 from rl4text.workers.deadlines import Deadline, loop_stands_still
 
 T = TypeVar("T")
@@ -75,6 +76,11 @@ _trial: ContextVar[_Trial | None] = ContextVar("trial", default=None)
 def call_aside() -> ThreadedCall | None:
     """The call that this thread is working on, if it is one of a worker's other threads, and is free to wait."""
     return None if _is_main() or asyncio._get_running_loop() else threaded_call.get()
+
+
+def seeded_here(seed: int | None) -> contextlib.AbstractContextManager[None]:
+    """Seeds the global generators for a block, and for no other thread of the worker."""
+    return seeded_apart(seed) if call_aside() else seeded(seed)
 
 
 def on_main(function: Callable[..., T], *args: Any) -> T:

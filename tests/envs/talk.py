@@ -42,9 +42,9 @@ class Episode:
         return [message["content"] for message in self.completion.messages if message["role"] == "tool"]
 
 
-def play(env, *turns, prompt=CHAT, end="<|im_end|>"):
+def play(env, *turns, prompt=CHAT, end="<|im_end|>", sample=None):
     """Each turn is a text, which `end` follows, or ids."""
-    observation, _ = env.reset(options={"sample": Sample(prompt)})
+    observation, _ = env.reset(options={"sample": sample or Sample(prompt)})
     start, rewards = observation["attention_mask"].sum(), []
     for turn in turns:
         for token in env.tokenizer.encode(turn + end, add_special_tokens=False) if isinstance(turn, str) else turn:

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
+from rl4text import Sample
 from rl4text.support.user_code import load_object
-from tests.envs.talk import call, make, play
+from tests.envs.talk import CHAT, call, make, play
 
 ENVS = Path(__file__).parents[2] / "envs"
 
@@ -29,3 +30,20 @@ def test_halving_wins_every_guessing_game_in_three_turns():
         assert reward == 2
         secrets.add(env.state["guesses"][-1])
     assert secrets == set(range(1, 8))
+
+
+def test_the_inventory_is_scored_on_how_its_own_database_ends(tmp_path):
+    kind, reward = (load_object(f"{ENVS}/inventory.py:{name}") for name in ("Inventory", "is_booked"))
+    env = make(kind, tools="sql", reward_function=reward, max_episode_length=3000)
+    sample = Sample(CHAT, {"nut": 7, "bolt": 2}, meta={"stock": {"nut": 4, "bolt": 2}})
+
+    def book(*statements):
+        return play(env, *(call("sql", statement=text) for text in statements), "Done.", sample=sample)
+
+    right = "UPDATE stock SET count = count + 3 WHERE item = 'nut'"
+    wrong = [(), ("DROP TABLE stock",), (right, right), ("UPDATE stock SET count = count + 3",)]
+    assert [book(*statements).rewards[-1] for statements in [*wrong, (right,)]] == [0, 0, 0, 0, 1]
+    endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n"
+    refused = book(f"ATTACH '{tmp_path}/a' AS a", f"VACUUM INTO '{tmp_path}/b'", endless, right)
+    assert [result[:6] for result in refused.results] == ["Error:"] * 3 + ["Rows c"]
+    assert refused.rewards[-1] == 1 and not list(tmp_path.iterdir())

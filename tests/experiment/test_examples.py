@@ -10,6 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SST2 = ["data.train={data}/sst2/dev.tsv", "data.eval={data}/sst2/dev.tsv", 'data.columns=["sentence", "label"]']
 E2E = ["data.train={data}/e2e/devset.csv"]
+SUMS = ["data.train.args.size=20", "data.eval_size=2"]
 LOCAL = {
     "sentiment": SST2,
     "e2e-sft": E2E,
@@ -20,6 +21,10 @@ LOCAL = {
     "calculator-sft": ["data.train=rows.jsonl", "data.eval=rows.jsonl", "rewards=math", "env.max_prompt_length=59"],
     "calculator": [],
     "guessing-game": [],
+    "guess-the-number": [],
+    "inventory": ["env.max_prompt_length=59"],
+    "chain-sum-sft": SUMS,
+    "chain-sum": SUMS,
     "gsm8k": ["data.train={data}/gsm8k/train.jsonl", "data.eval={data}/gsm8k/test.jsonl"],
 }
 CHAIN = {

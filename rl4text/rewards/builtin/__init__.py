@@ -6,6 +6,7 @@ BUILT_IN = {
     "length": "rules:Length",
     "math": "math_answer:Math",
     "multiple_choice": "multiple_choice:MultipleChoice",
+    "reasoning_gym": "reasoning_gym:ReasoningGym",
     "reasoning_steps": "reasoning:ReasoningSteps",
     "regex": "rules:Regex",
     "repetition": "rules:Repetition",
