@@ -12,6 +12,7 @@ from rl4text.experiment.changes import Change
 from rl4text.experiment.display import say
 from rl4text.experiment.folder import CHANGES, RunFolder
 from rl4text.experiment.plan import Plan
+from rl4text.models.load import stored_network
 from rl4text.models.model import Policy
 from rl4text.sb3.trainer import Trainer, restore
 from rl4text.support import user_files
@@ -123,6 +124,7 @@ def _check_weights(record: Mapping[str, Any], loop: Loop) -> None:
 def _weights_digest(policy: Policy, frozen_as: torch.dtype | None = torch.bfloat16) -> str:
     """Of the start of each pretrained tensor. A base is rounded, as a run may resume in another precision."""
     dtype = frozen_as if policy.lm.has_adapter else None
-    weights = (weight for name, weight in policy.lm.named_parameters() if "lora_" not in name)
+    net = stored_network(policy.settings) if policy.settings.quantize else policy.lm  # 4-bit ones vary by device.
+    weights = (weight for name, weight in net.named_parameters() if "lora_" not in name)
     starts = [weight.flatten()[:64].to(dtype=dtype).tolist() for weight in weights]
     return hashlib.sha256(repr(starts).encode()).hexdigest()

@@ -19,7 +19,7 @@ RECORD, ADAPTER_CONFIG = "checkpoint.json", "adapter_config.json"
 HARMLESS_ARGS = ("dtype", "revision", "subfolder", "variant", "local_files_only", "token")
 """Of `from_pretrained`'s. Others, such as `trust_remote_code`, can run code."""
 
-_INHERITED = ("tokenizer", "chat_template", "eos_token", "response_template")
+_INHERITED = ("tokenizer", "chat_template", "eos_token", "response_template", "quantize")
 
 
 def resolve(settings: ModelSettings, *where: str) -> ModelSettings:

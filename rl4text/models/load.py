@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from rl4text.errors import UsageError
-from rl4text.models import fast
+from rl4text.models import fast, quantized
 from rl4text.models.adapters import check_lora_keys, moves_base, with_adapter, with_svd_seed
 from rl4text.models.devices import product_dtype
 from rl4text.models.folders import is_checkpoint, record_of, resolve
@@ -29,7 +29,9 @@ _LORA_TARGETS = ("target_modules", "target_parameters", "exclude_modules", "laye
 def load_model(settings: ModelSettings, device: torch.device, *, trained: bool = True) -> LanguageModel:
     """A loaded model in the settings is trained in place."""
     settings, dtype = resolve(settings, "model"), product_dtype(settings, device)
-    net, half = _network(settings, dtype, trained=trained), dtype == torch.bfloat16
+    net, half = _network(settings, dtype, device, trained=trained), dtype == torch.bfloat16
+    if settings.quantize is not None:
+        net.load_unquantized = lambda: _network(settings.model_copy(update={"quantize": None}), dtype, device)
     for parameter in net.parameters():
         if trained and parameter.requires_grad:  # An update is too small to change a bfloat16.
             parameter.data = parameter.data.float()
@@ -42,7 +44,7 @@ def load_model(settings: ModelSettings, device: torch.device, *, trained: bool =
     except (UsageError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # One that needs pixels or sound may fail in any way.
-        if half or all(weight.dtype == torch.float32 for weight in net.parameters()):
+        if half or all(weight.dtype in (torch.float32, torch.uint8) for weight in net.parameters()):
             name = net.name_or_path or net.config.model_type
             raise UsageError(f"The forward pass of {name} fails on a few tokens of text: {error!r}") from error
         problem = f"should be bfloat16 where whole layers are trained beside frozen ones in half precision: {error}"
@@ -52,6 +54,8 @@ def load_model(settings: ModelSettings, device: torch.device, *, trained: bool =
 def check_lora(settings: ModelSettings) -> None:
     """Before any weights load. The layers that it names are looked for in a model that has only shapes."""
     check_lora_keys(settings)
+    if settings.quantize is not None:
+        quantized.check_quantize(settings, load_config(settings))
     keys = settings.lora or {}
     targets = {key: keys[key] for key in _LORA_TARGETS if key in keys}
     if not targets or keys.keys() & {"peft_type", "layer_replication"} or not isinstance(settings.name, str):
@@ -81,25 +85,34 @@ def copy_sharing_frozen(module: Module) -> Module:
     return copy.deepcopy(module, shared)
 
 
+def stored_network(settings: ModelSettings) -> Any:
+    """The base as its files have it, on the CPU."""
+    plain = {"lora": None, "adapter": None, "quantize": None, "args": {**settings.args, "dtype": "auto"}}
+    return _network(settings.model_copy(update=plain), torch.float32, torch.device("cpu"))
+
+
 def base_dtype(settings: ModelSettings, products: torch.dtype, *, trained: bool = True) -> torch.dtype:
     """Frozen weights are held as the products use them, unless they are computed here, as PiSSA's are."""
     is_frozen = not trained or settings.lora is not None or settings.adapter is not None
     return products if is_frozen and not moves_base(settings.lora or {}) else torch.float32
 
 
-def _network(settings: ModelSettings, products: torch.dtype, *, trained: bool = True) -> Any:
+def _network(settings: ModelSettings, products: torch.dtype, device: torch.device, *, trained: bool = True) -> Any:
     if settings.adapter is not None and is_checkpoint(settings.adapter):
-        return _of_checkpoint(settings, Path(settings.adapter), products)
-    net = settings.name
+        return _of_checkpoint(settings, Path(settings.adapter), products, device)
+    net, config = settings.name, load_config(settings)
+    quantized.check_quantize(settings, config, trained=trained)
     if isinstance(net, str):
-        auto_class = auto_class_for(load_config(settings))
         args = {"dtype": base_dtype(settings, products, trained=trained), **expand(settings.args)}
+        args |= quantized.loading_args(products, device) if settings.quantize else {}
         with explained("model", net):
-            net = auto_class.from_pretrained(net, **args)
+            net = auto_class_for(config).from_pretrained(net, **args)
+        if settings.quantize:
+            quantized.prepare(net)
     return with_adapter(net, settings)
 
 
-def _of_checkpoint(settings: ModelSettings, checkpoint: Path, products: torch.dtype) -> Any:
+def _of_checkpoint(settings: ModelSettings, checkpoint: Path, products: torch.dtype, device: torch.device) -> Any:
     """The model as the checkpoint's run built it, with the weights that it had reached."""
     record = record_of(checkpoint)
     start = {key: record["model"][key] for key in ("lora", "adapter")}
@@ -108,7 +121,7 @@ def _of_checkpoint(settings: ModelSettings, checkpoint: Path, products: torch.dt
     settings = settings.model_copy(update=start)
     if record["format"] == 1:  # Later ones have the seed among the adapter's keys.
         settings = with_svd_seed(settings, record["counters"]["seed"])
-    net = _network(settings, products)
+    net = _network(settings, products, device)
     load_trained_weights(net, checkpoint)
     return net
 

@@ -95,8 +95,22 @@ def _warn_of_changes_to_base(net: Any, config: Any) -> None:
 
 def merged(adapted: Any) -> Any:
     """A copy on the CPU, in the base's type. It may share the weights that the adapter leaves alone."""
+    if hasattr(adapted, "load_unquantized"):
+        return _merge(_on_unquantized_base(adapted))
     on_cpu = {id(old): nn.Parameter(old.detach().cpu(), old.requires_grad) for old in adapted.parameters()}
     return _merge(copy.deepcopy(adapted, on_cpu))
+
+
+def _on_unquantized_base(adapted: Any) -> Any:
+    with torch.random.fork_rng([]):  # A new adapter draws its first weights.
+        net = adapted.load_unquantized()
+    for name, weight in adapted.named_parameters():
+        if weight.requires_grad:
+            net.get_parameter(name).data = weight.detach().to("cpu", copy=True)
+    base = net.get_base_model()
+    base.config, base.generation_config = copy.deepcopy((adapted.config, adapted.generation_config))
+    del base.config.quantization_config
+    return net
 
 
 def _merge(net: Any) -> Any:

@@ -22,6 +22,7 @@ class ModelSettings(Section):
     critic: Literal["shared", "separate"] | None = None
     lora: dict[str, Any] | None = None
     adapter: str | None = None
+    quantize: Literal["nf4"] | None = None
     gradient_checkpointing: bool = False
     device: str = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
