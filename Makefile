@@ -1,6 +1,7 @@
 PYTHON ?= python3
 # Installed first, so that nothing else picks one. The version that the figures in docs/ were measured with.
 TORCH ?= torch==2.13.0
+DEVICE ?= cuda
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -q -rsfE
 # Or each of the tests' many processes would compile torch again.
@@ -8,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Ray probes outside addresses, and torchrun listens on every interface.
 LOOPBACK_ONLY := $(BIN)/python tools/loopback-only
 
-.PHONY: demo test test-slow local-tests cluster-tests lint bench
+.PHONY: demo test test-slow local-tests cluster-tests lint bench gpu-check
 
 demo: .venv/core
 	$(BIN)/rl4text demo
@@ -45,12 +46,15 @@ bench: .venv/dev
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/scale.py
 
+gpu-check: .venv/quantize
+	$(BIN)/python benchmarks/gpu_check.py $(DEVICE)
+
 .venv/core: setup.cfg
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile $(TORCH) uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable .
 	touch $@
 
-.venv/dev: .venv/core
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[dev]'
+.venv/dev .venv/quantize: .venv/core
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[$(@F)]'
 	touch $@

@@ -38,6 +38,7 @@ def describe(source: ConfigSource, *, resume: bool) -> Iterator[str]:
     if resume:
         yield from _resume(source, plan)
 
+    from rl4text.experiment import peak_memory
     from rl4text.experiment.build import make_callbacks, make_decks  # SB3 loads only once the checks have passed.
 
     make_callbacks(plan)
@@ -53,6 +54,7 @@ def describe(source: ConfigSource, *, resume: bool) -> Iterator[str]:
         yield from _episode(plan, envs) if config.algorithm.is_sampled else _demonstration(plan)
         yield from _evaluation(plan, envs)
     yield from _sizes(plan)
+    yield from peak_memory.describe(config)
 
 
 def _resume(source: ConfigSource, plan: Plan) -> Iterator[str]:

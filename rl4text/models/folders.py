@@ -49,6 +49,11 @@ def record_of(checkpoint: Path) -> dict[str, Any]:
     return record
 
 
+def adapter_keys(settings: ModelSettings) -> dict[str, Any] | None:
+    """peft's keys for the adapter that these settings train, as far as they are known. None for a whole model."""
+    return _adapter_in({"lora": settings.lora, "adapter": settings.adapter})
+
+
 def _resolved(settings: ModelSettings) -> ModelSettings:
     if settings.adapter is not None and _exists(settings.adapter) and _is_run(Path(settings.adapter)):
         settings = settings.model_copy(update={"adapter": _part_of_run(Path(settings.adapter), "adapter", "adapter")})
@@ -126,7 +131,6 @@ def _of_checkpoint(settings: ModelSettings, path: Path) -> ModelSettings:
 
 
 def _adapter_in(saved: dict[str, Any]) -> dict[str, Any] | None:
-    """peft's keys for the adapter that a checkpoint trained, as far as they are known. None for a whole model."""
     if saved["adapter"] is None:
         return saved["lora"]
     if is_checkpoint(saved["adapter"]):

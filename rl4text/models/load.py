@@ -24,6 +24,7 @@ from rl4text.support.settings import SettingError
 Module = TypeVar("Module", bound=nn.Module)
 
 _LORA_TARGETS = ("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern")
+_LORA_SIZES = ("r", "rank_pattern", "modules_to_save")
 
 
 def load_model(settings: ModelSettings, device: torch.device, *, trained: bool = True) -> LanguageModel:
@@ -57,14 +58,23 @@ def check_lora(settings: ModelSettings) -> None:
     if settings.quantize is not None:
         quantized.check_quantize(settings, load_config(settings))
     keys = settings.lora or {}
-    targets = {key: keys[key] for key in _LORA_TARGETS if key in keys}
-    if not targets or keys.keys() & {"peft_type", "layer_replication"} or not isinstance(settings.name, str):
-        return
-    config = load_config(settings)
-    if type(config).__module__.startswith("transformers."):
-        with torch.device("meta"):
-            net = auto_class_for(config).from_config(config, attn_implementation=None, trust_remote_code=False)
-            with_adapter(net, settings.model_copy(update={"lora": targets}))
+    has_targets = keys.keys() & _LORA_TARGETS and not keys.keys() & {"peft_type", "layer_replication"}
+    if has_targets and isinstance(settings.name, str) and is_built_in(load_config(settings)):
+        skeleton(settings)
+
+
+def is_built_in(config: Any) -> bool:
+    """Whether transformers itself has the architecture's code."""
+    return type(config).__module__.startswith("transformers.")
+
+
+def skeleton(settings: ModelSettings, dtype: torch.dtype = torch.float32) -> Any:
+    """The model with any new adapter, in weights that have only shapes."""
+    config, keys = copy.deepcopy(load_config(settings)), settings.lora
+    shaping = None if keys is None else {key: keys[key] for key in (*_LORA_TARGETS, *_LORA_SIZES) if key in keys}
+    with torch.device("meta"):
+        net = auto_class_for(config).from_config(config, dtype=dtype, attn_implementation=None, trust_remote_code=False)
+        return with_adapter(net, settings.model_copy(update={"lora": shaping, "adapter": None}))
 
 
 def auto_class_for(config: Any) -> Any:

@@ -33,9 +33,7 @@ def obstacle(settings: ModelSettings, config: Any, *, trained: bool = True) -> s
     if "device_map" in settings.args:
         return "loads the model on model.device. Leave device_map out of model.args."
     if moves_base(lora) or lora.get("init_lora_weights") == "loftq":
-        return (
-            f"does not go with init_lora_weights: {lora['init_lora_weights']}, which rewrites the base."
-        )
+        return f"does not go with init_lora_weights: {lora['init_lora_weights']}, which rewrites the base."
     return None
 
 

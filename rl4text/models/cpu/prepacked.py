@@ -14,13 +14,13 @@ from transformers.pytorch_utils import Conv1D
 
 Product = Callable[[Tensor], Tensor]
 
-_MOST_PARAMETERS = 2 * 10**9
+MOST_PARAMETERS = 2 * 10**9
 """The rearranged matrices are copies, for which a larger model may leave no room."""
 
 
 def suits(net: nn.Module, dtype: torch.dtype) -> bool:
     weights = list(net.parameters())
-    small = sum(weight.numel() for weight in weights) <= _MOST_PARAMETERS
+    small = sum(weight.numel() for weight in weights) <= MOST_PARAMETERS
     return small and all(weight.is_cpu for weight in weights) and _works(dtype)
 
 

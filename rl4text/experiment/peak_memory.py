@@ -1,0 +1,168 @@
+"""The most memory that a run's models will take on one device, and the keys that would make them fit."""
+
+import math
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any, cast
+
+import psutil
+import torch
+
+from rl4text.algorithms.policy_gradient import PolicyGradient
+from rl4text.algorithms.registry import BUILT_IN, nearest_built_in
+from rl4text.experiment.config import Config
+from rl4text.models import quantized
+from rl4text.models.cpu import prepacked
+from rl4text.models.devices import choose_device, product_dtype
+from rl4text.models.footprint import Footprint
+from rl4text.models.load import is_built_in
+from rl4text.models.logprobs import LOGITS_AT_ONCE
+from rl4text.models.micro_batches import TOKENS_AT_ONCE
+from rl4text.models.tokenizer import load_config
+from rl4text.training import ranks
+
+_USABLE = 0.85
+"""Of a device's memory. The rest is for the driver, the allocator's waste and the estimate's error."""
+
+_ACTIVATION_BYTES = {torch.float32: 4.5, torch.bfloat16: 3.0}
+"""What the backward pass keeps for each number that enters or leaves a product. Norms keep float32."""
+
+
+class Estimate:
+    """In bytes, with every prompt and completion as long as it may be."""
+
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.config, self.on_cpu, self.dtype = config, device.type == "cpu", product_dtype(config.model, device)
+        self.model = Footprint.of(config.model, self.dtype)
+        teacher = getattr(config.algorithm, "teacher", None)
+        self.teacher = Footprint.of(teacher, self.dtype, trained=False) if teacher else None
+        self.n_trained = 2 if config.model.critic == "separate" else 1
+        self.n_ranks, self.token_budget = ranks.place().size, TOKENS_AT_ONCE.get(device.type, TOKENS_AT_ONCE["cpu"])
+
+    @property
+    def peak(self) -> float:
+        return self.weights + max(self.sampling, self.update)
+
+    @property
+    def weights(self) -> float:
+        """With Adam's two moments. Copies share what is frozen."""
+        frozen = self.model.frozen_bytes + (self.teacher.frozen_bytes if self.teacher else 0)
+        return frozen + self.model.trained * (12 * self.n_trained + 4 * len(self._copies()))
+
+    @property
+    def sampling(self) -> float:
+        config, model, size = self.config, self.model, self.dtype.itemsize
+        if not config.algorithm.is_sampled:
+            return 0
+        rows = min(config.sampling.max_batch, math.ceil(config.env.n_envs / self.n_ranks))
+        longest = config.env.max_prompt_length + config.env.max_episode_length
+        budget = max(longest, config.sampling.max_cache_tokens or config.sampling.max_batch * longest)
+        cache = min(budget, 1.5 * self._tokens(rows)) * model.cached * size  # It doubles as it grows.
+        copies = model.float32_matrices * 2 if self.dtype == torch.bfloat16 else 0
+        if self.on_cpu and model.unquantized_matrices <= prepacked.MOST_PARAMETERS:
+            copies = model.unquantized_matrices * size
+        return (cache + copies) * (1 + ("mask" in self._copies())) + 24 * rows * model.vocabulary_size
+
+    @property
+    def update(self) -> float:
+        config, model, rows = self.config, self.model, self.micro_batch_rows
+        kept = model.activations * _ACTIVATION_BYTES[self.dtype]
+        one_layer = kept / model.n_layers
+        if config.model.gradient_checkpointing:
+            kept = 4 * model.n_layers * model.hidden_size + one_layer
+        activations = self._tokens(rows) * (self.n_trained * kept + one_layer)
+        copies = 2 * model.float32_matrices if self.dtype == torch.bfloat16 else 0
+        logits = min(LOGITS_AT_ONCE, rows * config.env.max_episode_length * model.vocabulary_size)
+        needs_all_logits = getattr(config.algorithm, "ent_coef", 0) or "mask" in self._copies()
+        return self.n_trained * (4 * model.trained + copies) + activations + logits * (20 if needs_all_logits else 8)
+
+    @property
+    def micro_batch_rows(self) -> int:
+        algorithm, env = self.config.algorithm, self.config.env
+        most = math.ceil(algorithm.rows_in_minibatch(env.n_envs) / self.n_ranks)
+        if algorithm.micro_batch_size:
+            return min(most, algorithm.micro_batch_size)
+        fitting = (
+            rows
+            for rows in range(min(most, self.token_budget), 1, -1)  # A single prompt is not counted.
+            if self._tokens(rows) - (rows <= algorithm.rows_per_prompt) * env.max_prompt_length <= self.token_budget
+        )
+        return next(fitting, 1)
+
+    def _tokens(self, rows: int) -> int:
+        """A group's rows share their prompt."""
+        env, n_prompts = self.config.env, math.ceil(rows / self.config.algorithm.rows_per_prompt)
+        return n_prompts * env.max_prompt_length + rows * env.max_episode_length
+
+    def _copies(self) -> list[str]:
+        """The frozen copies of the policy. Only built-in code is asked, and none that would load a teacher."""
+        algorithm = self.config.algorithm
+        cls: Any = PolicyGradient if self.teacher else BUILT_IN[nearest_built_in(algorithm)]
+        return list(cls.frozen_models(algorithm, cast(Any, SimpleNamespace(frozen_copy=lambda: None))))
+
+
+def describe(config: Config) -> Iterator[str]:
+    if not is_built_in(load_config(config.model)):
+        yield "Peak memory: not estimated, as the model has code of its own."
+        return
+    device = choose_device(config.model.device)
+    found, capacity = Estimate(config, device), capacity_of(device)
+    parts = f"{_gib(found.weights)} for weights and the optimiser, and {_gib(found.update)} more in an update"
+    parts += f" or {_gib(found.sampling)} in sampling" if found.sampling else ""
+    yield f"Peak memory: about {_gib(found.peak)} of the {_gib(capacity)} on {device}: {parts}."
+    if found.peak > _USABLE * capacity:
+        keys, peak = keys_that_fit(config, device, capacity)
+        outcome = "It would take" if peak <= _USABLE * capacity else "Use a smaller model or shorter rows, as it takes"
+        yield f"That is likely too much. {outcome} about {_gib(peak)}" + (f" with: {' '.join(keys)}" if keys else ".")
+
+
+def capacity_of(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total / ranks.place().local_size
+
+
+def keys_that_fit(config: Config, device: torch.device, capacity: float) -> tuple[list[str], float]:
+    """Overrides, and the peak with them. Each is needed. If none are enough, they are all that help."""
+
+    def peak_with(keys: dict[str, Any]) -> float:
+        return Estimate(_with(config, keys), device).peak
+
+    keys: dict[str, Any] = {}
+    for key, value in _remedies(config):
+        if peak_with(keys := keys | {key: value}) <= _USABLE * capacity:
+            break
+    limit = max(_USABLE * capacity, 1.01 * peak_with(keys))
+    for key in reversed(list(keys)):
+        others = {other: value for other, value in keys.items() if other != key}
+        if not (key == "model.lora" and "model.quantize" in others) and peak_with(others) <= limit:
+            keys = others
+    return [f"{key}={value}".lower() for key, value in keys.items()], peak_with(keys)
+
+
+def _remedies(config: Config) -> Iterator[tuple[str, Any]]:
+    """Those that leave the result as it is come first."""
+    model, env = config.model, config.env
+    yield "model.gradient_checkpointing", True
+    yield "sampling.max_cache_tokens", 8 * (env.max_prompt_length + env.max_episode_length)
+    yield "algorithm.micro_batch_size", 2 if config.algorithm.learns_from == "pairs" else 1
+    if model.precision == "float32":
+        yield "model.precision", "bfloat16"
+    if model.critic == "separate":
+        yield "model.critic", "shared"
+    if model.lora is None and model.adapter is None:
+        yield "model.lora", True
+    if quantized.obstacle(model, load_config(model), trained=False) is None:
+        yield "model.quantize", "nf4"
+
+
+def _with(config: Config, keys: dict[str, Any]) -> Config:
+    for key, value in keys.items():
+        section, name = key.split(".")
+        changed = getattr(config, section).model_copy(update={name: {} if name == "lora" else value})
+        config = config.model_copy(update={section: changed})
+    return config
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:.1f} GiB"
