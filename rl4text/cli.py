@@ -1,18 +1,13 @@
 """The `rl4text` command. Each subcommand imports what it needs, and yields the lines of its result."""
 
 import argparse
-import contextlib
 import importlib.metadata
-import os
-import signal
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TextIO
 
-from rl4text.errors import RunError, UsageError, printable
-from rl4text.support.imports import keep_tensorflow_out
+from rl4text.errors import RunError, UsageError
+from rl4text.support.command import exit_status
 from rl4text.support.storage import json_line
 
 Command = Callable[[argparse.Namespace], Iterable[str]]
@@ -40,6 +35,13 @@ def train(arguments: argparse.Namespace) -> Iterator[str]:
             yield from describe(source, resume=arguments.resume)
     else:
         yield str(run(source, resume=arguments.resume)[1].path)
+
+
+def sweep(arguments: argparse.Namespace) -> Iterator[str]:
+    """Train each combination of keys and seeds, going on where it was stopped, and write one report."""
+    from rl4text.experiment.sweep.processes import sweep
+
+    yield from map(str, sweep(arguments.config, arguments.overrides, arguments.seeds, arguments.jobs))
 
 
 def evaluate(arguments: argparse.Namespace) -> Iterator[str]:
@@ -78,7 +80,7 @@ def score(arguments: argparse.Namespace) -> Iterator[str]:
 
 
 def report(arguments: argparse.Namespace) -> Iterator[str]:
-    """Write report.html, on one run or several side by side, in the first run's folder."""
+    """Write report.html, on runs or sweeps side by side, in the first folder."""
     from rl4text.experiment.report import write_report
 
     yield str(write_report(arguments.runs))
@@ -95,6 +97,12 @@ def convert(arguments: argparse.Namespace) -> Iterator[str]:
     yield yaml_file.dump(source.converted).rstrip()
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"should be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("rl4text", description="Train language models on any reward you can write.")
     parser.add_argument("--version", action="version", version=importlib.metadata.version("rl4text"))
@@ -103,7 +111,7 @@ def make_parser() -> argparse.ArgumentParser:
     def add(name: str, command: Command) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.set_defaults(command=command)
-        if command in (train, evaluate, convert):
+        if command in (train, sweep, evaluate, convert):
             or_run = "or a run's folder, for its trained model" if command is evaluate else None
             subparser.add_argument("config", metavar="CONFIG", help=or_run)
         if command in (demo, train, evaluate):
@@ -114,6 +122,10 @@ def make_parser() -> argparse.ArgumentParser:
 
     add("demo", demo)
     add("train", train).add_argument("--dry-run", action="store_true", help="check everything, and train nothing")
+    sweeping = add("sweep", sweep)
+    sweeping.add_argument("overrides", nargs="*", default=[], metavar="key=[a,b]", help="values to try, or key=value")
+    sweeping.add_argument("--seeds", type=_count, metavar="N", help="counted from run.seed; default: 1")
+    sweeping.add_argument("--jobs", type=_count, default=1, metavar="N", help="runs at a time; default: 1")
     add("eval", evaluate)
     scoring = add("score", score)
     scoring.add_argument("file", metavar="FILE", help="a data file, or - for JSON Lines on standard input")
@@ -137,32 +149,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     if rest:  # Overrides that follow a flag.
         arguments.overrides = [*arguments.overrides, *rest]
-    keep_tensorflow_out()
-    results = sys.stdout
-    try:
-        # What users' code prints must not mix with the results.
-        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
-            return _print_all(arguments.command(arguments), results)
-    except UsageError as error:
-        _complain("error", error)
-        return 2
-    except (RunError, OSError) as error:
-        _complain("error", error)
-        return 1
-    except KeyboardInterrupt as stop:
-        return 128 + (stop.args[0] if stop.args else signal.SIGINT)
-
-
-def _print_all(lines: Iterable[str], results: TextIO) -> int:
-    for line in lines:
-        try:
-            print(line, file=results, flush=True)
-        except BrokenPipeError:  # As in `rl4text score ... | head`.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), results.fileno())
-            return 128 + signal.SIGPIPE
-    return 0
-
-
-def _complain(kind: str, message: object) -> None:
-    print(f"{kind}: {printable(str(message))}", file=sys.stderr)
+    return exit_status(lambda: arguments.command(arguments))

@@ -38,8 +38,7 @@ def run(source: ConfigSource, *, resume: bool) -> tuple["Trainer", RunFolder]:
         plan = Plan(source.config)
         plan.require_training_data()
         with RunFolder.claim(source.config.run.output, source.name, resume=resume) as folder:
-            resolved = source.resolved()
-            resolved["run"]["output"] = "."  # Relative to the file, so that the folder may be copied or moved.
+            resolved = source.as_saved()
             _check_ranks_agree(resolved, plan)
             saved = ranks.from_first(folder.saved_config)
             changed = [] if saved is None else changes.remedies(saved, resolved, source.config, folder.path)

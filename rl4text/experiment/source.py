@@ -30,13 +30,17 @@ _ESCAPED = re.compile(f"[{''.join(_ESCAPES)}]")
 
 
 class ConfigSource:
-    """Paths in a file are relative to it, and those in `overrides` and `sections` to the working directory."""
+    """Paths in a file are relative to it, and those in `overrides` and `sections` to the working directory.
+
+    `adapt` may change the whole tree, just before it is checked.
+    """
 
     def __init__(
         self,
         config: str | os.PathLike[str] | Mapping[str, Any] | None,
         overrides: Sequence[str] = (),
         sections: Mapping[str, Any] | None = None,
+        adapt: Callable[[dict[str, Any]], dict[str, Any]] = dict,
     ) -> None:
         self.path = Path(config) if isinstance(config, str | os.PathLike) else None
         tree, self._lines = yaml_file.read(self.path) if self.path else (config or {}, {})
@@ -55,7 +59,7 @@ class ConfigSource:
                 tree = _assign(tree, key, value, ())
             tree = _with_absolute_paths(tree, Path())
             _edit(tree, self._check_escapes)
-            self.config = Config.parse(_edit(tree, self._expand))
+            self.config = Config.parse(adapt(_edit(tree, self._expand)))
 
     @property
     def name(self) -> str:
@@ -64,6 +68,11 @@ class ConfigSource:
     def resolved(self) -> dict[str, Any]:
         """What `config.yaml` holds: every default, and each text's `${env:NAME}` as it was written."""
         return _edit(self.config.resolved(), lambda _, text: self._unexpanded.get(text, text))
+
+    def as_saved(self) -> dict[str, Any]:
+        """With an output that is relative to the file, so that the run's folder may be copied or moved."""
+        tree = self.resolved()
+        return tree | {"run": tree["run"] | {"output": "."}}
 
     @contextlib.contextmanager
     def locating_errors(self) -> Iterator[None]:

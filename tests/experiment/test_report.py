@@ -13,6 +13,8 @@ from rl4text.errors import UsageError
 from rl4text.experiment.report import write_report
 from rl4text.experiment.report.dumps import diversity
 from rl4text.experiment.report.gaming import signs_of_gaming
+from rl4text.experiment.report.groups import by_seed
+from rl4text.experiment.report.noise import difference, mean_of
 from rl4text.experiment.report.run import Run
 
 WORDS = [f"word{number}" for number in range(300)]
@@ -267,3 +269,39 @@ def test_a_report_loads_no_torch(tmp_path):
     code = "import sys, rl4text.experiment.report as report; report.write_report(sys.argv[1:]); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code, run_of(tmp_path)], text=True).split()
     assert not {"torch", "transformers", "tensorflow"} & set(modules)
+
+
+def seeded_runs(folder, finals, **config):
+    for seed, final in enumerate(finals):
+        lines = [{"step": 0, "eval/reward": 0}, {"step": 5, "eval/reward": final, "eval/perplexity": 10 * final}]
+        write_lines(folder / f"seed-{seed}/metrics.jsonl", lines)
+        (folder / f"seed-{seed}/config.yaml").write_text(json.dumps({"run": {"seed": seed}, **config}))
+
+
+def test_a_sweeps_seeds_are_one_line_in_a_band_and_one_row_of_results(show, tmp_path):
+    for name, finals in {"bad": [1, 2, 3], "best": [7, 8, 9], "close": [6, 7, 8], "lone": [5]}.items():
+        seeded_runs(tmp_path / name, finals, model=name)
+    page = show(tmp_path)
+
+    assert visible(page, "#results .run") == ["best", "close", "lone/seed-0", "bad"]
+    assert visible(page, ".verdict") == ["best mean", "within the noise", "too few seeds to tell", "worse"]
+    # By the tables, t is 4.303 for 2 degrees of freedom and 2.776 for 4. Each group's standard deviation is 1.
+    cells = [" ".join(cell.split()) for cell in visible(page, "#results tr:last-child td")]
+    assert cells == ["bad", "2 ± 2.48 1 to 3", "worse-6 ± 2.27", "3", "5", "20 ± 24.8"]
+    band, line, *others = page.locator(".chart").first.evaluate("chart => chart.data")
+    assert (line["y"], len(others)) == ([0, 2], 5)
+    assert band["y"] == pytest.approx([0, 2 + 4.303 / 3**0.5, 2 - 4.303 / 3**0.5, 0], abs=1e-3)
+
+
+def test_welchs_interval_allows_for_unequal_noise():
+    # With no noise on one side, it is the other's own interval: t is 12.706 for one degree of freedom.
+    assert difference([1, 3], [5, 5, 5]) == pytest.approx((-3, 12.706), abs=1e-3)
+    assert difference([1, 1], [1, 1]) == (0, 0)
+    assert mean_of([-1, 1] * 50 + [0]).margin == pytest.approx(1.984 / 101**0.5, abs=1e-4)
+
+
+def test_a_seed_that_is_repeated_joins_no_group_twice(tmp_path):
+    seeded_runs(tmp_path / "a", [1, 2])
+    seeded_runs(tmp_path / "copy", [1])
+    runs = [Run(tmp_path / name, name) for name in ("a/seed-0", "a/seed-1", "copy/seed-0")]
+    assert [(group.name, len(group.runs)) for group in by_seed(runs)] == [("a", 2), ("copy/seed-0", 1)]

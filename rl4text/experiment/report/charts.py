@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rl4text.experiment.report.run import DIVERSITY, Run
+from rl4text.experiment.report.groups import Group
+from rl4text.experiment.report.run import DIVERSITY
 
 Trace = dict[str, Any]
 
@@ -38,61 +39,77 @@ class Chart:
 
 
 def colour(position: int) -> str:
-    """The colour of a run, the same all over the page."""
+    """The colour of a group of runs, the same all over the page."""
     return _COLOURS[position % len(_COLOURS)]
 
 
-def curve_charts(runs: Sequence[Run], points: int) -> dict[str, list[Chart]]:
-    """A chart for every metric, with a line for each run, under the headings main, parts, held_out and other."""
-    groups: dict[str, list[Chart]] = {"main": [], "parts": [], "held_out": [], "other": []}
-    for key in dict.fromkeys([*_MAIN, *(key for run in runs for key in run.curves)]):
-        traces = list(_lines(runs, key, points))
+def curve_charts(groups: Sequence[Group], points: int) -> dict[str, list[Chart]]:
+    """A chart for every metric, with a line for each group, under the headings main, parts, held_out and other."""
+    sections: dict[str, list[Chart]] = {"main": [], "parts": [], "held_out": [], "other": []}
+    for key in dict.fromkeys([*_MAIN, *(key for group in groups for run in group.runs for key in run.curves)]):
+        traces = list(_lines(groups, key, points))
         if not traces or key == "step":
             continue
         prefix, _, name = key.partition("/")
         if key in _MAIN:
-            groups["main"].append(Chart(*_MAIN[key], traces))
+            sections["main"].append(Chart(*_MAIN[key], traces))
         elif prefix in ("rewards", "eval"):
-            groups["parts" if prefix == "rewards" else "held_out"].append(Chart(name, "", traces))
+            sections["parts" if prefix == "rewards" else "held_out"].append(Chart(name, "", traces))
         else:
-            groups["other"].append(Chart(key, "", traces))
-    return groups
+            sections["other"].append(Chart(key, "", traces))
+    return sections
 
 
-def _lines(runs: Sequence[Run], key: str, points: int) -> Iterator[Trace]:
-    for position, run in enumerate(runs):
-        if key in run.curves:
-            steps, values = run.curves[key].thinned(points)
+def _lines(groups: Sequence[Group], key: str, points: int) -> Iterator[Trace]:
+    """A line for each group and, where it has several seeds, a band for the interval."""
+    for position, group in enumerate(groups):
+        mean, margin = group.curves(key)
+        if not mean:
+            continue
+        steps, values = mean.thinned(points)
+        if any(margin.values):
+            spans = list(zip(values, margin.thinned(points)[1], strict=True))
+            edge = [value + half for value, half in spans] + [value - half for value, half in reversed(spans)]
             yield {
-                "x": steps,
-                "y": values,
-                "name": _label(run),
-                "mode": "lines+markers" if len(steps) <= 20 else "lines",
-                "line": {"color": colour(position), "width": 1.8},
+                "x": steps + steps[::-1],
+                "y": [float(f"{value:.5g}") for value in edge],
+                "mode": "none",
+                "fill": "toself",
+                "fillcolor": f"{colour(position)}22",
+                "hoverinfo": "skip",
             }
+        yield {
+            "x": steps,
+            "y": values,
+            "name": _label(group),
+            "mode": "lines+markers" if len(steps) <= 20 else "lines",
+            "line": {"color": colour(position), "width": 1.8},
+        }
 
 
-def time_bars(runs: Sequence[Run]) -> list[Trace]:
-    """A stacked bar for each run that was timed: the seconds of each phase of its iterations."""
-    timed = [run for run in runs if run.seconds("iteration")]
+def time_bars(groups: Sequence[Group]) -> list[Trace]:
+    """A stacked bar for each group that was timed: the seconds of each phase of its iterations."""
+    timed = [group for group in groups if group.seconds("iteration")]
     if not timed:
         return []
-    phases = {look: [run.seconds(phase) for run in timed] for phase, look in _PHASES.items()}
-    phases["Other", "#64748b"] = [max(0.0, run.seconds("iteration") - sum(map(run.seconds, _PHASES))) for run in timed]
+    phases = {look: [group.seconds(phase) for group in timed] for phase, look in _PHASES.items()}
+    phases["Other", "#64748b"] = [
+        max(0.0, group.seconds("iteration") - sum(map(group.seconds, _PHASES))) for group in timed
+    ]
     return [
         {
             "type": "bar",
             "orientation": "h",
             "name": name,
             "x": seconds,
-            "y": [_label(run) for run in timed],
-            "text": [f"{part / run.seconds('iteration'):.0%}" for part, run in zip(seconds, timed, strict=True)],
+            "y": [_label(group) for group in timed],
+            "text": [f"{part / group.seconds('iteration'):.0%}" for part, group in zip(seconds, timed, strict=True)],
             "marker": {"color": fill},
         }
         for (name, fill), seconds in phases.items()
     ]
 
 
-def _label(run: Run) -> str:
+def _label(group: Group) -> str:
     # Plotly reads tags in its labels.
-    return html.escape(run.name, quote=False)
+    return html.escape(group.name, quote=False)

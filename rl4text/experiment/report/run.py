@@ -19,7 +19,7 @@ class Run:
     def __init__(self, folder: Path, name: str) -> None:
         if not (folder / "metrics.jsonl").is_file():
             raise UsageError(f"{folder} is not a run's folder: it has no metrics.jsonl. Give the run's run.output.")
-        self.name = name
+        self.name, self.folder = name, folder.resolve()
         config_text, self._config = read_config(folder / "config.yaml")
         self.config_text = excerpt(config_text, 20_000)
         self.curves = read_curves(folder / "metrics.jsonl")
@@ -34,6 +34,14 @@ class Run:
         """A value of the config, or None."""
         values = self._config.get(section)
         return values.get(key) if isinstance(values, dict) else None
+
+    def differs_only_by_seed(self, other: "Run") -> bool:
+        seeds = {self.setting("run", "seed"), other.setting("run", "seed")}
+        return len(seeds - {None}) == 2 and self._unseeded == other._unseeded
+
+    @property
+    def _unseeded(self) -> dict[str, Any]:
+        return self._config | {"run": self._config["run"] | {"seed": None, "output": None}}
 
     @property
     def model(self) -> str:

@@ -1,0 +1,138 @@
+"""From a sweep's arguments to its runs, each checked before any is trained."""
+
+import functools
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rl4text.errors import UsageError, printable
+from rl4text.experiment import changes, yaml_file
+from rl4text.experiment.display import say
+from rl4text.experiment.folder import RunFolder
+from rl4text.experiment.source import ConfigSource, key_and_value
+from rl4text.experiment.sweep.unused import unused_keys, without
+from rl4text.support.settings import SettingError
+
+_LONGEST_NAME = 120
+
+
+@dataclass
+class Job:
+    """One run of a sweep."""
+
+    config: str
+    overrides: list[str]
+    left_out: list[str]
+    """The dotted keys that its algorithm does not take."""
+
+    @functools.cached_property
+    def source(self) -> ConfigSource:
+        return ConfigSource(self.config, self.overrides, adapt=lambda tree: without(tree, self.left_out))
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(self.source.config.run.output))
+
+    @property
+    def is_finished(self) -> bool:
+        return self._marker.exists() and RunFolder(self.folder).saved_config() == self.source.as_saved()
+
+    def mark(self, *, finished: bool) -> None:
+        self._marker.touch() if finished else self._marker.unlink(missing_ok=True)
+
+    def check_folder(self) -> None:
+        """A resume may change the learning rate and the like. Here that would make a comparison untrue."""
+        folder = RunFolder(self.folder)
+        folder.check_free(resume=True)
+        if (saved := folder.saved_config()) is None:
+            return
+        with self.source.locating_errors():
+            changed = changes.remedies(saved, self.source.as_saved(), self.source.config, folder.path)
+            for key, before, now in changed if folder.last_saved else ():
+                problem = f"was {before!r} in the run at {folder.path}, and a sweep cannot make it {now!r} halfway."
+                raise SettingError(key, f"{{key}} {problem} Delete that folder, or choose another run.output.")
+
+    @property
+    def _marker(self) -> Path:
+        return self.folder / ".finished"
+
+
+def plan_sweep(config: str, arguments: Sequence[str], n_seeds: int | None) -> tuple[Path, list[Job]]:
+    """The sweep's folder and its runs. Every combination has its first seed before any has its second."""
+    given = [(argument.partition("=")[0], argument) for argument in arguments]
+    axes = {key: values for key, argument in given if (values := _values(argument)) is not None}
+    seeds = axes.pop("run.seed", None)
+    _check_axes([key for key, _ in given], axes, seeds_twice=seeds is not None and n_seeds is not None)
+    choices = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    fixed = [(key, argument) for key, argument in given if key != "run.seed" or seeds is None]
+    lines = [[f"{key}={json.dumps(each[key])}" if key in each else text for key, text in fixed] for each in choices]
+    bases = [Job(config, line, keys) for line, keys in zip(lines, unused_keys(config, lines), strict=True)]
+
+    first = bases[0].source
+    root = Path(first.config.run.output or Path("runs", f"{first.name}-sweep")).absolute()
+    if (root / "metrics.jsonl").exists():
+        raise UsageError(f"{root} holds a single run. Give the sweep a folder of its own, with run.output=FOLDER.")
+    for note in dict.fromkeys(_notes(bases)):
+        say(printable(note))
+    # Combinations that differ only in a key that is left out are one.
+    by_name = {_name(choice, base.left_out): base for choice, base in zip(choices, bases, strict=True)}
+    jobs = []
+    for seed in seeds or range(first.config.run.seed, first.config.run.seed + (n_seeds or 1)):
+        for name, base in by_name.items():
+            own = [f"run.seed={json.dumps(seed)}", f"run.output={root / name / f'seed-{seed}'}"]
+            jobs.append(Job(config, [*base.overrides, *own], base.left_out))
+            jobs[-1].check_folder()
+    return root, jobs
+
+
+def _values(argument: str) -> list[Any] | None:
+    """Those of `key=[a,b]`, or None for a plain override. Unlike in JSON, texts need no quotes."""
+    key, value = key_and_value(argument)
+    text = argument.partition("=")[2].strip()
+    if not isinstance(value, list):
+        if not text.startswith("[") or ("]" in text and not text.endswith("]")):
+            return None
+        try:
+            value = yaml_file.load(Path(key), text)
+        except UsageError:
+            example = f"""'{key}=["a", "b"]'"""
+            raise UsageError(
+                f"{argument} is no list of values. Put it in quotes, and each text too: {example}"
+            ) from None
+    if not value:
+        raise UsageError(f"{argument} has no value to try. For an empty list, write {key}=[[]].")
+    return list({json.dumps(item): item for item in value}.values())
+
+
+def _check_axes(keys: Sequence[str], axes: Mapping[str, Any], *, seeds_twice: bool) -> None:
+    if seeds_twice:
+        raise UsageError("--seeds and run.seed=[...] both give the seeds. Keep only one.")
+    for key in axes:
+        if key in ("run", "run.output"):
+            raise UsageError(f"{key} cannot be swept, as run.output is the one folder that holds all the runs.")
+        if keys.count(key) > 1:
+            raise UsageError(f"{key} is given twice. Put all its values in one list.")
+
+
+def _notes(jobs: Sequence[Job]) -> Iterator[str]:
+    for job in jobs:
+        if job.left_out:
+            name = job.source.config.algorithm.display_name
+            yield f"Left out for {name}, to which it does not apply: {', '.join(job.left_out)}."
+
+
+def _name(choice: Mapping[str, Any], left_out: Sequence[str]) -> str:
+    """A folder's name, which stays the same when values are added or keys are given in another order."""
+    used = sorted(key for key in choice if not any(f"{key}.".startswith(f"{gone}.") for gone in left_out))
+    exact = ",".join(f"{key}={_spelt(choice[key])}" for key in used)
+    safe = re.sub(r"[^\w.,=+-]+", "_", exact, flags=re.ASCII)[:_LONGEST_NAME]
+    return exact if safe == exact else f"{safe.rstrip('_')}-{hashlib.sha256(exact.encode()).hexdigest()[:6]}"
+
+
+def _spelt(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", "="), sort_keys=True)

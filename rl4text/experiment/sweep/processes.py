@@ -1,0 +1,128 @@
+"""Trains a sweep's runs, each in a process of its own, so that none can harm or sway another."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rl4text.errors import RunError, UsageError, printable
+from rl4text.experiment.display import say
+from rl4text.experiment.sweep.grid import Job, plan_sweep
+from rl4text.training import ranks
+
+LOG = "train.log"
+
+
+def sweep(config: str, arguments: Sequence[str], n_seeds: int | None, n_jobs: int) -> Iterator[Path]:
+    """Yields the report's path. If any run failed, it then raises."""
+    from rl4text.experiment.report import write_report
+
+    if ranks.launched():
+        raise UsageError("A sweep starts its own processes. Run it without torchrun, and with --jobs.")
+    root, jobs = plan_sweep(config, arguments, n_seeds)
+    waiting = [job for job in jobs if not job.is_finished]
+    say(printable(f"{len(jobs) - len(waiting)} of the {len(jobs)} runs in {root} are finished."))
+    failures = _Processes(root, min(n_jobs, len(waiting))).train(waiting)
+    if begun := [job.folder for job in jobs if (job.folder / "metrics.jsonl").exists()]:
+        yield write_report(begun, into=root)
+    if failures:
+        error = UsageError if set(failures.values()) == {2} else RunError
+        advice = "The same command tries them again."
+        raise error(f"{len(failures)} of the {len(jobs)} runs failed: {'; '.join(failures)}. {advice}")
+
+
+class _Processes:
+    """A signal is passed on to the runs, which save and end. It is then raised here."""
+
+    def __init__(self, root: Path, size: int) -> None:
+        self.root, self.size = root, size
+        self.running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
+        self.stopped_by: int | None = None
+
+    def train(self, jobs: Sequence[Job]) -> dict[str, int]:
+        """Returns the exit status of each run that failed, by its name."""
+        waiting, failures = list(jobs), {}
+        with self._passing_signals_on():
+            while self.running or (waiting and not self.stopped_by):
+                for slot in range(self.size):
+                    if slot not in self.running and waiting and not self.stopped_by:
+                        say(f"Training {self._name(waiting[0])} ({len(jobs) - len(waiting) + 1} of {len(jobs)})")
+                        self._start(waiting.pop(0), slot)
+                time.sleep(0.05)
+                for slot, (job, process) in list(self.running.items()):
+                    if process.poll() is not None and (status := self._end(slot)):
+                        failures[self._name(job)] = status
+        if self.stopped_by:
+            say("The sweep is stopped. The same command goes on with it.")
+            raise KeyboardInterrupt(self.stopped_by)
+        return failures
+
+    def _start(self, job: Job, slot: int) -> None:
+        job.folder.mkdir(parents=True, exist_ok=True)
+        job.mark(finished=False)
+        # -P, or a user's file in the working directory could shadow a module.
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            f"{__package__}.child",
+            json.dumps([job.config, job.overrides, job.left_out]),
+        ]
+        with (job.folder / LOG).open("ab") if self.size > 1 else contextlib.nullcontext() as log:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=log or 2,
+                stderr=log,
+                env=os.environ | share_of_machine(slot, self.size),
+                start_new_session=True,  # Or a terminal's Ctrl-C would reach it twice, which means not to save.
+            )
+        self.running[slot] = job, process
+        if self.stopped_by:
+            process.send_signal(self.stopped_by)
+
+    def _end(self, slot: int) -> int:
+        job, process = self.running.pop(slot)
+        process.communicate()
+        job.mark(finished=process.returncode == 0)
+        if process.returncode and not self.stopped_by:
+            say(f"{self._name(job)} failed, with the exit status {process.returncode}.")
+            if self.size > 1:
+                last = (job.folder / LOG).read_text(errors="replace").splitlines()[-5:]
+                say(printable("\n  ".join([f"{job.folder / LOG} ends:", *last])))
+        return process.returncode
+
+    def _name(self, job: Job) -> str:
+        return str(job.folder.relative_to(self.root))
+
+    @contextlib.contextmanager
+    def _passing_signals_on(self) -> Iterator[None]:
+        def pass_on(number: int, _frame: object) -> None:
+            self.stopped_by = number
+            for _, process in self.running.values():
+                process.send_signal(number)
+
+        numbers = [number for number in ranks.STOP_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+        previous = {number: signal.signal(number, pass_on) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+
+def share_of_machine(slot: int, size: int) -> dict[str, str]:
+    """The variables that give one of `size` runs its part of the cores, and one of any GPUs that are listed."""
+    if size == 1:
+        return {}
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    share = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // size))}
+    if listed := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        gpus = listed.split(",")
+        share["CUDA_VISIBLE_DEVICES"] = gpus[slot % len(gpus)]
+    return share
