@@ -13,7 +13,9 @@ from rl4text.support.settings import Key, Section, SettingError
 from rl4text.training import ranks
 
 _HARMLESS = {
-    "run": "iterations epochs output eval_every save_every dump_rollouts max_failure_rate tensorboard callbacks",
+    "run": "iterations epochs patience output eval_every save_every dump_rollouts max_failure_rate "
+    "tensorboard callbacks trackers",
+    "eval": "k",
     "env": "n_workers timeout tool_timeout tool_concurrency dispatch_size "
     "backend address cpus_per_worker gpus_per_worker runtime_env",
     "model": "device gradient_checkpointing",
@@ -26,6 +28,7 @@ _HARMLESS = {
 
 _REMEDIES = {
     "env": "args max_prompt_length max_episode_length max_turns max_turn_length max_tool_output",
+    "eval": "pass_on pass_threshold",
     "model": "precision",
     "rewards": "on_failure",
 }

@@ -12,7 +12,7 @@ from rl4text.envs.registry import find_env, game_maker, is_game
 from rl4text.envs.text_gen import ONE_TURN_ONLY, TextGenEnv, has_replies
 from rl4text.envs.textarena import TEXTARENA
 from rl4text.envs.tools import Tool, with_methods_of
-from rl4text.errors import UsageError
+from rl4text.errors import UsageError, suggestion
 from rl4text.experiment.config import Config
 from rl4text.models.tokenizer import sees_images
 from rl4text.support.environ import expand
@@ -94,6 +94,13 @@ def check_curriculum(config: Config) -> None:
     if curriculum_class(given.id) is Difficulty and not (algorithm.is_sampled and algorithm.rows_per_prompt > 1):
         problem = f"difficulty compares a prompt's completions, and {algorithm.display_name} samples no groups."
         raise SettingError(key, f"{{key}}: {problem} Use an algorithm such as grpo.")
+
+
+def check_pass_on(config: Config, reward_names: list[str]) -> None:
+    name = config.eval.pass_on
+    if name is not None and reward_names and not any(f"{name}/".startswith(f"{own}/") for own in reward_names):
+        advice = f"{suggestion(name, reward_names)} For one of a reward's extras, write reward/extra."
+        raise SettingError(["eval", "pass_on"], f"{{key}} is {name}, which is no reward's name. {advice}")
 
 
 def check_code(config: Config) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from enum import Enum
 from pathlib import PurePath
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -57,6 +57,20 @@ class EvalSettings(Section):
     n: Count = 1
     limit: Count | None = None
     pass_threshold: Number = 1.0
+    pass_on: str | None = None
+    """A reward's name, or `name/extra`. None is the total."""
+    k: Annotated[list[Count], BeforeValidator(listed)] | None = None
+
+    @model_validator(mode="after")
+    def _enough_completions(self) -> "EvalSettings":
+        if (most := max(self.ks, default=0)) > self.n:
+            raise SettingError(["k"], f"{{key}} {most} needs as many completions a prompt. Raise eval.n from {self.n}.")
+        return self
+
+    @property
+    def ks(self) -> list[int]:
+        """Those for which pass@k is wanted."""
+        return self.k or ([self.n] if self.n > 1 or self.pass_on else [])
 
 
 class CallbackSettings(Section):
@@ -67,6 +81,10 @@ class CallbackSettings(Section):
     @classmethod
     def _from_id(cls, value: Any) -> Any:
         return value if isinstance(value, Mapping | cls) else {"id": value}
+
+
+class TrackerSettings(CallbackSettings):
+    id: Literal["wandb", "mlflow"]
 
 
 class RunSettings(Section):
@@ -83,9 +101,15 @@ class RunSettings(Section):
     tensorboard: bool | None = None
     """None is true where TensorBoard is installed."""
     callbacks: Annotated[list[CallbackSettings], BeforeValidator(listed)] = []
+    patience: Count | None = None
+    trackers: Annotated[list[TrackerSettings], BeforeValidator(listed)] = []
 
     @model_validator(mode="after")
-    def _one_length(self) -> "RunSettings":
+    def _consistent(self) -> "RunSettings":
+        if self.patience is not None and not self.eval_every:
+            raise SettingError(["patience"], "{key} counts evaluations, and run.eval_every is 0.")
+        if len({tracker.id for tracker in self.trackers}) < len(self.trackers):
+            raise SettingError(["trackers"], "{key} names one tracker twice.")
         if self.iterations is not None and self.epochs is not None:
             raise SettingError(["epochs"], "{key} and run.iterations both set the run's length. Keep only one.")
         return self

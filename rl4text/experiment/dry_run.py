@@ -29,7 +29,7 @@ def describe(source: ConfigSource, *, resume: bool) -> Iterator[str]:
     plan = Plan(source.config)
     config, settings = plan.config, plan.config.env
     ranks.refuse_ray(settings.backend)
-    plan.require_training_data()
+    plan.check_trainable()
     if config.run.output is not None:
         RunFolder(Path(config.run.output)).check_free(resume=resume)
     if config.run.tensorboard:

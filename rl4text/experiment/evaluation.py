@@ -17,6 +17,7 @@ from rl4text.envs.spaces import limits_of
 from rl4text.errors import UsageError, printable
 from rl4text.experiment.build import make_trainer, started_envs
 from rl4text.experiment.held_out import loss_figures, with_losses
+from rl4text.experiment.passing import pass_figures, warn_if_absent
 from rl4text.experiment.plan import REFERENCE_PERPLEXITY, Plan
 from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts
@@ -113,6 +114,7 @@ class Evaluation:
                 if self.plan.wants_reference_perplexity:
                     found[REFERENCE_PERPLEXITY] = self._reference_perplexity(passes, subset)
                 figures |= {f"{prefix}/{name}": value for name, value in found.items()}
+        warn_if_absent(rollouts, self.config.eval.pass_on)
         if (failures := Failures(rollouts)).all:
             too_many = failures.exceed(self.config.run.max_failure_rate)
             consequence = ". That is over max_failure_rate, so eval/reward is null." if too_many else "."
@@ -139,10 +141,8 @@ class Evaluation:
             "failed": sum(score.error is not None for score in rollouts.scores),
             "length/mean": mean(rollouts.length_B.tolist()),
         }
-        if settings.n > 1:
-            passed = scored.group_B[rewards_B >= settings.pass_threshold - 1e-6].unique()
-            figures[f"pass@{settings.n}"] = len(passed) / len(rollouts.group_B.unique()) if is_trusted else None
-        return figures
+        passes = pass_figures(rollouts, settings)
+        return figures | (passes if is_trusted else dict.fromkeys(passes))
 
     def metric_figures(self, rollouts: Rollouts) -> Metrics:
         """A metric's figure for the corpus, or else the mean of its scores. One that fails is null, with a warning."""

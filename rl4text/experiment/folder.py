@@ -160,6 +160,12 @@ class RunFolder:
         """The first with the highest `eval/reward` since training began or, with no reward, the lowest `eval/loss`."""
         return max(filter(None, self.evaluated), key=self.merit, default=None)
 
+    @property
+    def evaluations_since_best(self) -> int:
+        """Here the evaluation before training counts too: a step has to beat it."""
+        best = max(self.evaluated, key=self.merit, default=0)
+        return sum(step > best for step in self.evaluated)
+
     @ranks.first_only
     def prune(self, is_regular: Callable[[int], bool]) -> None:
         """Keeps the best checkpoint, the last, and one before it: if possible a regular one, and not a stop's."""

@@ -27,6 +27,7 @@ from rl4text.experiment.checks import (
     check_curriculum,
     check_images,
     check_one_turn,
+    check_pass_on,
     check_routers,
     checked_env,
     checked_tools,
@@ -46,6 +47,7 @@ from rl4text.models.tokenizer import (
 from rl4text.rewards.base import Reward
 from rl4text.rewards.load import load_reward
 from rl4text.rewards.mixture import Mixture, RewardSettings
+from rl4text.support.imports import require
 from rl4text.support.settings import SettingError, listed
 from rl4text.types import Sample
 
@@ -69,6 +71,7 @@ class Plan:
         check_code(config)
         tools = checked_tools(config, self.env_class)
         check_curriculum(config)
+        check_pass_on(config, [part.reward.name for part in self.reward._parts])
 
         from rl4text.models.devices import choose_device
         from rl4text.models.load import check_lora
@@ -162,9 +165,13 @@ class Plan:
         """Whether they are pairs or transcripts, whose length limit is the two limits' sum."""
         return self.config.algorithm.learns_from == "pairs" or any(isinstance(each, Transcript) for each in samples)
 
-    def require_training_data(self) -> None:
+    def check_trainable(self) -> None:
         if not self.train and not (self.config.algorithm.is_sampled and self.env_makes_samples):
             raise SettingError(["data", "train"], "{key} is required for training.")
+        if self.config.run.patience is not None and self.train and not self.eval:
+            raise SettingError(["run", "patience"], "{key} counts evaluations, which need data.eval or data.eval_size.")
+        for tracker in self.config.run.trackers:
+            require(tracker.id, tracker.id)
 
     @property
     def env_makes_samples(self) -> bool:

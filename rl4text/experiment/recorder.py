@@ -1,6 +1,6 @@
 """What a run keeps of the loop's work: dumps, metrics, checkpoints, evaluations and the model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from rl4text.training import ranks
 from rl4text.training.batches import Batch
 from rl4text.training.collect import Collector
 from rl4text.training.hooks import Hook
+from rl4text.training.schedule import Position
 from rl4text.training.summary import CORE, Metrics
 
 
@@ -28,16 +29,25 @@ class Recorder(Hook):
         evaluation: Evaluation,
         sb3: TrainerHook,
         signals: Signals,
-        show: Callable[[Mapping[str, Any]], None],
+        listeners: Sequence[Callable[[Mapping[str, Any]], None]],
     ) -> None:
         self.run, self.total, self.loop = plan.config.run, plan.iterations, sb3.trainer.loop
-        self.folder, self.evaluation, self.sb3, self.signals, self.show = folder, evaluation, sb3, signals, show
+        self.folder, self.evaluation, self.sb3, self.signals = folder, evaluation, sb3, signals
+        self.listeners = listeners
         self._began_at = self.step
         self._recorded = folder.last_saved  # A checkpoint must never be ahead of the metrics.
+        self._is_called_off = False
 
     @property
     def step(self) -> int:
         return self.loop.state.iterations
+
+    def positions(self) -> Iterator[Position]:
+        """Those of the iterations that are left, until a callback or `run.patience` ends the run."""
+        for step in range(self.step, self.total):
+            if ranks.from_first(lambda: self._is_called_off or self._is_out_of_patience):
+                return
+            yield Position(step, self.total, 1 - step / self.total)
 
     def on_start(self, collector: Collector) -> None:
         self._collector = collector
@@ -59,7 +69,7 @@ class Recorder(Hook):
             self._save()
 
     def after_iteration(self, metrics: Metrics) -> None:
-        self.show(metrics | (self._evaluate() if self._evaluates_at(self.step) else {}))
+        self._tell(metrics | (self._evaluate() if self._evaluates_at(self.step) else {}))
 
     def on_end(self, error: BaseException | None) -> None:
         with self.signals.held():
@@ -69,10 +79,18 @@ class Recorder(Hook):
                 self._save()
                 self._write_model()
             self.folder.complete({})
-        if error is None and self.step < self.total:  # A callback has ended it.
+        if error is None and self.step < self.total:  # A callback or `run.patience` has ended it.
             self.folder.cut_back(self.step)
             self._evaluate_if_missing()
         self._say_how_it_ended()
+
+    @property
+    def _is_out_of_patience(self) -> bool:
+        return self.run.patience is not None and self.folder.evaluations_since_best >= self.run.patience
+
+    def _tell(self, metrics: Metrics) -> None:
+        for listener in self.listeners:
+            listener(metrics)
 
     def _saves_at(self, step: int) -> bool:
         return _is_due(step, self.run.save_every, self.total) or self._evaluates_at(step)
@@ -86,7 +104,7 @@ class Recorder(Hook):
             return any(line.get("eval/reward") is None and line.get("eval/failed", True) for line in lines)
 
         if bool(self.evaluation.tasks) and ranks.from_first(is_missing):
-            self.show({"step": self.step, **self._evaluate()})
+            self._tell({"step": self.step, **self._evaluate()})
 
     def _evaluate(self) -> Metrics:
         figures, rollouts = self.evaluation(self._collector, self.loop.passes, self.step)
@@ -96,6 +114,7 @@ class Recorder(Hook):
         self.folder.prune(self._saves_at)
         self.sb3.record(figures)
         self.sb3.trainer.logger.dump(self.sb3.trainer.num_timesteps)
+        self._is_called_off = not self.sb3.report_evaluation({"step": self.step, **figures})
         return figures
 
     @ranks.first_only
@@ -132,7 +151,9 @@ class Recorder(Hook):
         if not saved:
             return
         say(f"Step {saved} of {self.total} is saved in {self.folder.path}")
-        if saved < self.total:
+        if saved < self.total and self._is_out_of_patience:
+            say(f"It stopped early, as run.patience is {self.run.patience}. To go on, raise that and use --resume.")
+        elif saved < self.total:
             say("To go on, train again with --resume.")
         name, values = self.folder.criterion, self.folder.evaluated
         if best is not None and 0 in values and self.folder.merit(best) <= self.folder.merit(0):

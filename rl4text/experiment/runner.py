@@ -36,7 +36,7 @@ def run(source: ConfigSource, *, resume: bool) -> tuple["Trainer", RunFolder]:
     with ranks.joined(), source.locating_errors():
         ranks.refuse_ray(source.config.env.backend)
         plan = Plan(source.config)
-        plan.require_training_data()
+        plan.check_trainable()
         with RunFolder.claim(source.config.run.output, source.name, resume=resume) as folder:
             resolved = source.as_saved()
             _check_ranks_agree(resolved, plan)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from stable_baselines3.common.callbacks import CallbackList
 from stable_baselines3.common.type_aliases import MaybeCallback
 
 from rl4text.training.batches import Batch
@@ -115,6 +116,12 @@ class TrainerHook(Hook):
             if value is not None:
                 self.trainer.logger.record(key if "/" in key else f"train/{key}", value)
 
+    def report_evaluation(self, figures: Metrics) -> bool:
+        """Calls `on_evaluation` on each callback that has one. False where any returns False, to end the run."""
+        listeners = [callback for callback in _flattened(self.callback) if hasattr(callback, "on_evaluation")]
+        answers = [callback.on_evaluation(dict(figures)) for callback in listeners]
+        return all(answer is None or answer for answer in answers)
+
     def rewind(self) -> None:
         """Takes the tokens of an iteration that was given up out of the timesteps."""
         self.trainer.num_timesteps, self.trainer._unreported = self._whole
@@ -123,6 +130,12 @@ class TrainerHook(Hook):
 def blank_steps(count: int) -> list[Step]:
     """For tokens of which only the number is known."""
     return [(0, 0.0, False, {}) for _ in range(count)]
+
+
+def _flattened(callback: Any) -> Iterator[Any]:
+    yield callback
+    for inner in callback.callbacks if isinstance(callback, CallbackList) else ():
+        yield from _flattened(inner)
 
 
 def _steps(batch: Batch) -> Iterator[Step]:
