@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from rl4text.errors import RunError, UsageError
+from rl4text.errors import RunError, UsageError, printable
 from rl4text.support.command import exit_status
 from rl4text.support.storage import json_line
 
@@ -49,6 +49,25 @@ def evaluate(arguments: argparse.Namespace) -> Iterator[str]:
     from rl4text.experiment.runner import evaluate
 
     yield json_line(evaluate(Path(arguments.config), arguments.overrides))
+
+
+def generate(arguments: argparse.Namespace) -> Iterator[str]:
+    """Print a completion for each prompt, or for each line of standard input. On a terminal, chat."""
+    from rl4text.experiment.prompting import read_arguments
+
+    settings, prompts = read_arguments(arguments.model, arguments.overrides)
+
+    from rl4text.experiment.generate import completions  # torch loads only once the keys have passed.
+
+    for prompt, text in completions(settings, prompts):
+        yield json_line({"input": prompt, "output": text}) if arguments.jsonl else printable(text)
+
+
+def export(arguments: argparse.Namespace) -> Iterator[str]:
+    """Write one of a run's checkpoints as a model with its card, and push it if asked."""
+    from rl4text.experiment.export import export
+
+    yield from export(arguments.run, arguments.folder, arguments.step, arguments.push)
 
 
 def score(arguments: argparse.Namespace) -> Iterator[str]:
@@ -127,6 +146,15 @@ def make_parser() -> argparse.ArgumentParser:
     sweeping.add_argument("--seeds", type=_count, metavar="N", help="counted from run.seed; default: 1")
     sweeping.add_argument("--jobs", type=_count, default=1, metavar="N", help="runs at a time; default: 1")
     add("eval", evaluate)
+    generating = add("generate", generate)
+    generating.add_argument("model", metavar="MODEL", help="a model's name, or a run, checkpoint or adapter")
+    generating.add_argument("overrides", nargs="*", default=[], metavar="PROMPT", help="or as in sampling.top_p=0.9")
+    generating.add_argument("--jsonl", action="store_true", help="print a JSON line of input and output for each")
+    exporting = add("export", export)
+    exporting.add_argument("run", type=Path, metavar="RUN")
+    exporting.add_argument("folder", type=Path, metavar="FOLDER", help="new or empty")
+    exporting.add_argument("--step", default="best", metavar="N|best|last", help="default: best")
+    exporting.add_argument("--push", metavar="REPO", help="upload it to the Hugging Face hub; a new repo is private")
     scoring = add("score", score)
     scoring.add_argument("file", metavar="FILE", help="a data file, or - for JSON Lines on standard input")
     scoring.add_argument("--reward", required=True, metavar="ID", help="a built-in, file.py:name or module:name")

@@ -18,7 +18,7 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cluster") and not os.environ.get("LOOPBACK_ONLY"):
         why = os.environ.get("NOT_ISOLATED") or "`make test` starts them under tools/loopback-only"
-        pytest.skip(f"Ray, torchrun and trackers run only in an isolated network: {why}")
+        pytest.skip(f"Ray, torchrun and online clients run only in an isolated network: {why}")
 
 
 @pytest.fixture(scope="session")

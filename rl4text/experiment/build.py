@@ -5,13 +5,12 @@ import functools
 import inspect
 from collections.abc import Iterator
 
-from huggingface_hub.utils import enable_progress_bars
 from stable_baselines3.common.callbacks import BaseCallback
-from transformers.utils import logging as transformers_logging
 
 from rl4text.data.load import source_weights
 from rl4text.experiment.checks import at_key, curriculum_class
 from rl4text.experiment.config import CallbackSettings
+from rl4text.experiment.display import hide_loading_bars
 from rl4text.experiment.plan import Plan
 from rl4text.sb3.named import trainer_class
 from rl4text.sb3.policy import TextPolicy
@@ -27,8 +26,7 @@ from rl4text.training.decks import Deck, decks_of
 @contextlib.contextmanager
 def started_envs(plan: Plan) -> Iterator[TextVecEnv]:
     """In their workers, with their rewards loaded."""
-    transformers_logging.disable_progress_bar()
-    enable_progress_bars()  # Downloads keep theirs.
+    hide_loading_bars()
     settings = plan.config.env.for_workers
     settings["n_workers"] = ranks.workers_here(settings["n_workers"])
     with contextlib.closing(TextVecEnv(plan.env_fns(), **settings)) as env:

@@ -30,6 +30,14 @@ def say(message: str) -> None:
         print(message, file=sys.stderr, flush=True)
 
 
+def hide_loading_bars() -> None:
+    from huggingface_hub.utils import enable_progress_bars
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    enable_progress_bars()  # Downloads and uploads keep theirs.
+
+
 @contextlib.contextmanager
 def progress(done: int, total: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
     """Yields what to call with each iteration's metrics. A terminal gets a bar, and a log or a notebook lines."""

@@ -130,6 +130,14 @@ class RunFolder:
         lines = self._read_lines(_METRICS)
         return lines + [line for line in self._read_lines(_PENDING) if not lines or line["step"] > lines[-1]["step"]]
 
+    def changes(self) -> list[dict[str, Any]]:
+        return self._read_lines(CHANGES)
+
+    def read_evaluations(self) -> None:
+        """For `evaluated`, where this process does not train the run."""
+        for metrics in self.history():
+            self._note_evaluation(metrics)
+
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / str(step)
 
@@ -195,7 +203,7 @@ class RunFolder:
             if _LEFTOVER.fullmatch(leftover.name):
                 storage.remove(leftover)
         self._rewrite([metrics for metrics in self.history() if metrics["step"] <= last])
-        if changes := self._read_lines(CHANGES):  # They now hold from here.
+        if changes := self.changes():  # They now hold from here.
             self._write_lines(CHANGES, (line | {"step": min(line["step"], step or 0)} for line in changes))
 
     def _rewrite(self, history: list[dict[str, Any]]) -> None:

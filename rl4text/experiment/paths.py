@@ -33,7 +33,7 @@ _SERVED = ("judge",)
 def absolute(key: Key, text: str, tree: Mapping[str, Any], folder: Path) -> str:
     """`text`, which stands at `key` in `tree`, with any path in it made absolute. `${env:NAME}` stays in it."""
     meant = _expanded(text)
-    dotted = ".".join(part for part in key if isinstance(part, str))
+    dotted = _dotted(key)
     if not meant or meant.startswith(("/", REASONING_GYM)):
         return text
     if (reward := _built_in_taking(key, tree)) and (dotted not in _NAME_OR_PATH or reward in _SERVED):
@@ -44,6 +44,15 @@ def absolute(key: Key, text: str, tree: Mapping[str, Any], folder: Path) -> str:
     if _is_path(dotted, meant, exists=os.path.exists(_joined(folder, meant.removeprefix(HUB)))):  # noqa: PTH110
         return prefix + _joined(folder, text.removeprefix(prefix))
     return text
+
+
+def is_path_key(key: Key) -> bool:
+    """Whether a text there that begins with a slash is a path."""
+    return _dotted(key) in (*_CODE, *_DATA, *_NAME_OR_PATH)
+
+
+def _dotted(key: Key) -> str:
+    return ".".join(part for part in key if isinstance(part, str))
 
 
 def _expanded(text: str) -> str:

@@ -12,6 +12,7 @@ from rl4text.experiment.changes import Change
 from rl4text.experiment.display import say
 from rl4text.experiment.folder import CHANGES, RunFolder
 from rl4text.experiment.plan import Plan
+from rl4text.experiment.saved_run import prompt_form
 from rl4text.models.load import stored_network
 from rl4text.models.model import Policy
 from rl4text.sb3.trainer import Trainer, restore
@@ -76,15 +77,15 @@ def _announce(folder: RunFolder, step: int | None, damaged: Mapping[int, Damaged
 
 
 @ranks.first_only
-def check_code(folder: RunFolder, step: int | None) -> None:
-    """Warns of each of the user's files that is not as it was when the run stopped, and records them as they are."""
+def check_code(folder: RunFolder, plan: Plan, step: int | None) -> None:
+    """Warns of each of the user's files that is not as it was when the run stopped, and records the origin."""
     origin, code = folder.origin(), user_files.digests()
     for file, before in origin["code"].items() if step is not None else ():
         if code.get(file, before) != before:
             message = "%s has changed since this run last used it. The new code runs, unless this process ran the old."
             logger.warning(message, file)
             folder.append(CHANGES, {"step": step, "file": file, "before": before, "now": code[file]})
-    folder.write_origin(origin | {"code": code})
+    folder.write_origin(origin | {"code": code, "prompts": prompt_form(plan.train)})
 
 
 def _notes(plan: Plan, policy: Policy) -> dict[str, Any]:

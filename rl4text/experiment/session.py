@@ -23,7 +23,7 @@ def train_in(folder: RunFolder, plan: Plan, config: Mapping[str, Any], changes: 
         callbacks, evaluation = build.make_callbacks(plan), Evaluation(plan, env.environments)
         trainer = build.make_trainer(plan, env)
         resumed_at = resume.restore_last(folder, plan, trainer, changes)
-        resume.check_code(folder, resumed_at)
+        resume.check_code(folder, plan, resumed_at)
         trackers.start(plan.config.run.trackers, config, resumed_at)
         folder.write_config(config)
         folder.cut_back(resumed_at)

@@ -58,8 +58,8 @@ class ConfigSource:
                 self._overridden.append(key)
                 tree = _assign(tree, key, value, ())
             tree = _with_absolute_paths(tree, Path())
-            _edit(tree, self._check_escapes)
-            self.config = Config.parse(adapt(_edit(tree, self._expand)))
+            edit_texts(tree, self._check_escapes)
+            self.config = Config.parse(adapt(edit_texts(tree, self._expand)))
 
     @property
     def name(self) -> str:
@@ -67,7 +67,7 @@ class ConfigSource:
 
     def resolved(self) -> dict[str, Any]:
         """What `config.yaml` holds: every default, and each text's `${env:NAME}` as it was written."""
-        return _edit(self.config.resolved(), lambda _, text: self._unexpanded.get(text, text))
+        return edit_texts(self.config.resolved(), lambda _, text: self._unexpanded.get(text, text))
 
     def as_saved(self) -> dict[str, Any]:
         """With an output that is relative to the file, so that the run's folder may be copied or moved."""
@@ -123,6 +123,12 @@ def key_and_value(assignment: str) -> tuple[str, Any]:
         return key, text
 
 
+def overridden(tree: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    for key, value in map(_dotted, overrides):
+        tree = _assign(tree, key, value, ())
+    return tree
+
+
 def _dotted(override: str) -> tuple[Key, Any]:
     name, value = key_and_value(override)
     return tuple(int(part) if part.isdecimal() else part for part in name.split(".")), value
@@ -160,17 +166,17 @@ def _assign(node: Any, key: Key, value: Any, where: Key) -> Any:
 
 
 def _with_absolute_paths(tree: Any, folder: Path) -> Any:
-    return _edit(tree, functools.partial(absolute, tree=tree, folder=folder))
+    return edit_texts(tree, functools.partial(absolute, tree=tree, folder=folder))
 
 
-def _edit(node: Any, edit: Callable[[Key, str], str], key: Key = ()) -> Any:
+def edit_texts(node: Any, edit: Callable[[Key, str], str], key: Key = ()) -> Any:
     """A copy of the tree with its texts edited. Rows of data that came from Python are left alone."""
     if isinstance(node, os.PathLike):
         node = os.fspath(node)
     if isinstance(node, str):
         return edit(key, node)
     if type(node) is dict:
-        return {name: _edit(item, edit, (*key, name)) for name, item in node.items()}
+        return {name: edit_texts(item, edit, (*key, name)) for name, item in node.items()}
     if type(node) is list and (key not in (("data", "train"), ("data", "eval")) or lists_sources(node)):
-        return [_edit(item, edit, (*key, index)) for index, item in enumerate(node)]
+        return [edit_texts(item, edit, (*key, index)) for index, item in enumerate(node)]
     return node

@@ -146,7 +146,7 @@ def _check_continued(settings: ModelSettings, adapter: dict[str, Any] | None) ->
     if settings.lora is None:
         return
     if adapter is None:
-        remedy = "Name the run's model/, or write one by rl4text.PPO.load(CHECKPOINT).policy.save_pretrained(FOLDER)."
+        remedy = "Name the run's model/, or write one by rl4text export RUN FOLDER --step N."
         raise SettingError(["lora"], f"{{key}} needs a base that peft can load, which a checkpoint is not. {remedy}")
     # Lists of layers cannot be compared, as peft spells them out.
     for key, value in settings.lora.items():

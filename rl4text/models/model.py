@@ -178,6 +178,12 @@ class Policy(Model):
         return replace(vocabulary, image_ids=image_ids).ending_on(eos_ids, self.sampling.stop)
 
 
+def policy_alone(settings: ModelSettings, sampling: Sampling) -> Policy:
+    """One to sample from or to save, with no environment to set its limits."""
+    settings = resolve(settings, "model")
+    return Policy(settings, sampling, len(load_tokenizer(settings)), (1, 1), with_critic=False)
+
+
 class Models(Protocol):
     """What an algorithm has to work with. The methods take a whole iteration, and give no gradient."""
 

@@ -1,0 +1,114 @@
+"""What `rl4text generate` is asked for: its prompts, and its settings, which a run's folder fills in."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field
+
+from rl4text.data.rows import as_row
+from rl4text.data.samples import SampleMaker
+from rl4text.data.settings import DataSettings
+from rl4text.data.template import placeholders
+from rl4text.errors import UsageError
+from rl4text.experiment.display import say
+from rl4text.experiment.saved_run import SavedRun, is_run
+from rl4text.experiment.source import overridden
+from rl4text.models.folders import resolve
+from rl4text.models.settings import EvalSampling, ModelSettings, Sampling
+from rl4text.support.environ import expand
+from rl4text.support.settings import Count, Section, Whole
+from rl4text.types import Sample
+
+_OVERRIDE = re.compile(r"[a-z_]{3,}(\.\w+)+=")
+_MODELS = ("model", "adapter", "checkpoints")
+
+
+class _Data(Section):
+    prompt: str = "prompt"
+    chat: bool | None = None
+    """None is true where the tokenizer has a chat template."""
+    system: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def sample(self, text: str, number: int, *, has_template: bool) -> Sample:
+        """The text fills the prompt's template. For one of several columns, it is a JSON object of them."""
+        columns = list(dict.fromkeys(placeholders(self.prompt)))
+        row = _json_object(text) if columns[1:] else {columns[0] if columns else "prompt": text}
+        if row is None:
+            example = json.dumps(dict.fromkeys(columns, "..."))
+            advice = "To send it as it is, add data.prompt=prompt."
+            raise UsageError(
+                f"The prompt's template has several columns, so prompt {number} should be {example}. {advice}"
+            )
+        chat = has_template if self.chat is None else self.chat
+        settings = DataSettings(
+            prompt=self.prompt if columns else "prompt", chat=chat, system=self.system, images=False
+        )
+        return SampleMaker(settings)(as_row(row, number, "prompt "), number)
+
+
+class _Env(Section):
+    max_episode_length: Count = 256
+
+
+class _Run(Section):
+    seed: Annotated[Whole, Field(lt=2**32)] | None = None
+
+
+class Prompting(Section):
+    """The keys of a config that bear on generating."""
+
+    model: Annotated[ModelSettings, AfterValidator(lambda model: resolve(model))]
+    data: _Data = _Data()
+    sampling: EvalSampling = EvalSampling()
+    env: _Env = _Env()
+    run: _Run = _Run()
+
+
+def read_arguments(model: str, words: Sequence[str]) -> tuple[Prompting, list[str]]:
+    """The settings and the prompts. Only a word that begins with a dotted key and `=` is an override."""
+    homes = {key: f"sampling.{key}" for key in EvalSampling.model_fields} | {
+        "seed": "run.seed",
+        "system": "data.system",
+    }
+    homes |= dict.fromkeys(("max_episode_length", "max_new_tokens", "max_tokens"), "env.max_episode_length")
+    for key, equals, _ in (word.partition("=") for word in words):
+        if equals and key in homes:
+            raise UsageError(f"unknown key {key}. Did you mean {homes[key]}? If it is a prompt, use standard input.")
+    tree = overridden(_defaults_of(model), [word for word in words if _OVERRIDE.match(word)])
+    return Prompting.parse(expand(tree)), [word for word in words if not _OVERRIDE.match(word)]
+
+
+def _defaults_of(model: str) -> dict[str, Any]:
+    """A run's settings serve for its folder, and for the models and checkpoints in it."""
+    path = Path(model).resolve() if os.path.exists(model) else None  # noqa: PTH110
+    folder = next(filter(is_run, [path, *path.parents][:3]), None) if path else None
+    if path is None or folder is None or (path != folder and path.relative_to(folder).parts[0] not in _MODELS):
+        return {"model": {"name": model}}
+    run = SavedRun(folder)
+    if not run.writes_text:
+        raise UsageError(f"{model} is a {run.algorithm_id}, which writes no text. Use it as the classifier reward.")
+    if path == folder and not (folder / "model").exists():  # It is still going, or was killed.
+        model = str(run.folder.checkpoint(run.step("last")))
+    if any(run.keys("env", "tools", "id").values()):
+        say("The run had tools or an environment of its own. Here the model has neither.")
+    data = run.keys("data", "prompt", "system", "chat_template_kwargs")
+    data |= {"chat": True} if run.keys("data", "chat").get("chat") else {}
+    return {
+        "model": {"name": model, **run.keys("model", "precision")},
+        "data": run.folder.origin().get("prompts", {}) | {key: value for key, value in data.items() if value},
+        "sampling": run.keys("sampling", *Sampling.model_fields),
+        "env": run.keys("env", "max_episode_length"),
+    }
+
+
+def _json_object(text: str) -> dict[str, Any] | None:
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return found if isinstance(found, dict) else None

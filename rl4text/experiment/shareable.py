@@ -1,0 +1,36 @@
+"""A run's config without what is private to its machine: folders, addresses and passwords."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from rl4text.experiment.paths import is_path_key
+from rl4text.experiment.source import edit_texts
+from rl4text.support.settings import Key
+
+_LEFT_OUT = {"run": ("output", "callbacks", "trackers"), "env": ("address", "runtime_env")}
+_PATH = re.compile(r"(hf:)?(/.+?)(:[\w.]+)?")
+_LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
+
+
+def shareable(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A path becomes `./NAME`, with as many of its folders as tell it from the others."""
+    tree = dict(config)
+    for section, keys in _LEFT_OUT.items():
+        tree[section] = {key: value for key, value in tree.get(section, {}).items() if key not in keys}
+    short: dict[str, str] = {}
+
+    def shortened(key: Key, text: str) -> str:
+        found = _PATH.fullmatch(text)
+        if not found or not (is_path_key(key) or ("args" in str(key) and os.path.exists(found[2]))):  # noqa: PTH110
+            return _LOGIN.sub("", text)
+        prefix, path, name = found.groups("")
+        parts = PurePosixPath(path).parts[1:]
+        endings = ("./" + "/".join(parts[-count:]) for count in range(1, len(parts) + 1))
+        if path not in short:
+            short[path] = next((ending for ending in endings if ending not in short.values()), f".{path}")
+        return prefix + short[path] + name
+
+    return edit_texts(tree, shortened)

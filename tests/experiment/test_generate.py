@@ -1,0 +1,108 @@
+import io
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from rl4text.experiment import generate
+from tests import tiny
+
+GREEDY = "sampling.temperature=0"
+
+
+def by_transformers(folder, prompt, length):
+    net, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    ids = torch.tensor([tokenizer.encode(prompt)])
+    written = net.generate(ids, do_sample=False, max_new_tokens=length)[0, ids.shape[1] :]
+    return tokenizer.decode(written).removesuffix(tokenizer.eos_token).split()
+
+
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The prompts and the sampling settings that reach the sampler."""
+    calls, real = [], generate.generate
+
+    def spy(policy, samples, limit, settings):
+        calls.extend((sample.prompt, settings) for sample in samples)
+        return real(policy, samples, limit, settings)
+
+    monkeypatch.setattr(generate, "generate", spy)
+    return calls
+
+
+@pytest.fixture
+def chat_model(tmp_path):
+    tokenizer = tiny.byte_tokenizer()
+    tiny.model(vocab_size=len(tokenizer), n_positions=160, eos_token_id=0).save_pretrained(tmp_path / "chat")
+    tokenizer.save_pretrained(tmp_path / "chat")
+    return tmp_path / "chat"
+
+
+def test_greedy_completions_are_transformers_from_arguments_or_standard_input(project, tiny_folder, monkeypatch):
+    keys = [GREEDY, "env.max_episode_length=4", "model.precision=float32"]
+    expected = [by_transformers(tiny_folder, prompt, 4) for prompt in ("a b", "c =")]
+    status, output, _ = project.run("generate", tiny_folder, "a b", *keys, "c =")
+    assert (status, [line.split() for line in output.splitlines()]) == (0, expected)
+
+    monkeypatch.setattr("sys.stdin", io.StringIO("\N{BYTE ORDER MARK}a b\r\n\r\nc ="))
+    rows = map(
+        json.loads, project.run("generate", tiny_folder, "--jsonl", *keys, "sampling.max_batch=1")[1].splitlines()
+    )
+    assert [(row["input"], row["output"].split()) for row in rows] == list(zip(["a b", "c ="], expected, strict=True))
+
+
+def test_a_seed_repeats_the_completions(project, tiny_folder):
+    first, again, other = (project.run("generate", tiny_folder, *"abcd", f"run.seed={seed}")[1] for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_a_run_is_prompted_as_in_training_even_if_it_was_killed(project, asked):
+    project.write_rows([{"prompt": "a", "answer": "b"}])
+    project.train("data.prompt=c {prompt} d", "sampling.stop=bad", "model.lora.r=2", "run.iterations=1")
+    expected = by_transformers(project.out / "model", "c a d", 1)
+    for model in project.out, project.out / "adapter", project.out / "checkpoints/1":
+        assert project.run("generate", model, "a", GREEDY, "env.max_episode_length=1")[1].split() == expected
+    shutil.rmtree(project.out / "model")
+    assert project.run("generate", project.out, '{"x": 1, "y": "b"}', "data.prompt={y} {x}")[0] == 0
+    assert [(prompt, settings.stop) for prompt, settings in asked] == [("c a d", ["bad"])] * 3 + [("b 1", ["bad"])]
+
+
+def test_a_chat_has_its_runs_system_message_and_its_history(project, chat_model, asked, monkeypatch):
+    system = {"role": "system", "content": "Be brief."}
+    project.write_rows([{"prompt": [system, {"role": "user", "content": "a"}], "answer": "b"}])
+    project.train(f"model={chat_model}", "env.max_prompt_length=80", "data.eval=null", "run.iterations=1")
+    monkeypatch.setattr("sys.stdin", Terminal(f"one\n\ntwo\n{'x' * 200}\nthree\n"))
+    status, output, errors = project.run("generate", project.out, "--jsonl", "run.seed=0")
+    answer = {"role": "assistant", "content": json.loads(output.split("\n")[0])["output"]}
+    one, two, three = ({"role": "user", "content": text} for text in ("one", "two", "three"))
+    assert [prompt for prompt, _ in asked] == [[system, one], [system, one, answer, two], [system, three]]
+    assert (status, "starts afresh" in errors) == (0, True)
+
+
+def test_a_chat_model_gets_plain_text_only_where_its_run_did(project, chat_model, asked):
+    project.train(f"model={chat_model}", "data.eval=null", "run.iterations=1")
+    outputs = [project.run("generate", model, "a", "run.seed=0")[1] for model in (project.out, chat_model)]
+    assert [prompt for prompt, _ in asked] == ["a", [{"role": "user", "content": "a"}]]
+    assert "\\x" in outputs[1] and not re.search("[\x00-\x08\x1b]", outputs[1])  # A random model writes control bytes.
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["a", "temperature=0"], "Did you mean sampling.temperature?"),
+        (["a", "sampling.temprature=0"], "Did you mean temperature?"),
+        (["a", "data.prompt={x} {y}"], 'should be {"x": "...", "y": "..."}'),
+        (["a " * 2000], "leaves no room"),
+    ],
+)
+def test_a_mistake_is_explained(project, tiny_folder, words, message):
+    status, _, errors = project.run("generate", tiny_folder, *words)
+    assert (status, message in errors) == (2, True), errors
