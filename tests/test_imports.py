@@ -48,6 +48,7 @@ def test_nothing_heavy_is_loaded(code):
     assert loaded_by(code) == ""
 
 
+@pytest.mark.slow
 def test_training_loads_no_tensorflow(tiny_folder, tmp_path):
     keys = [f"model={tiny_folder}", "rewards=length", "run.iterations=1", f"run.output={tmp_path}"]
     assert loaded_by(f"from rl4text.cli import main; assert main(['demo', *{keys}]) == 0") == "torch transformers"

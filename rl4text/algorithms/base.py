@@ -158,9 +158,14 @@ class Algorithm(Section):
     def usable_samples(self, samples: list[Sample]) -> list[Sample]:
         return samples
 
+    @property
+    def frozen_copies(self) -> list[str]:
+        """The names of the policy's copies that it needs, such as the reference."""
+        return []
+
     def frozen_models(self, policy: Policy) -> dict[str, Model]:
-        """Those that it needs beside the policy, such as a reference, by name."""
-        return {}
+        """All that it needs beside the policy, by name."""
+        return {name: policy.frozen_copy() for name in self.frozen_copies}
 
     # An iteration's rollouts.
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from rl4text.data.stored import StoredEncoder, StoredRow
     from rl4text.envs.turns import Task
-    from rl4text.models.model import Model, Models, Policy
+    from rl4text.models.model import Models
     from rl4text.models.rollouts import Rollouts
 
 
@@ -34,8 +34,9 @@ class DPOAlgorithm(PreferenceAlgorithm):
             raise SettingError(["label_smoothing"], "{key} does not apply to the ipo loss.")
         return self
 
-    def frozen_models(self, policy: Policy) -> dict[str, Model]:
-        return {"reference": policy.frozen_copy()}
+    @property
+    def frozen_copies(self) -> list[str]:
+        return ["reference"]
 
     def stored_rows(self, task: Task, encoder: StoredEncoder) -> list[StoredRow]:
         assert task.sample is not None

@@ -12,7 +12,7 @@ from rl4text.sampling.sampler import TopMask
 from rl4text.support.settings import Count
 
 if TYPE_CHECKING:
-    from rl4text.models.model import Model, Models, Policy
+    from rl4text.models.model import Models
 
 
 class NLPOAlgorithm(PPOAlgorithm):
@@ -28,8 +28,9 @@ class NLPOAlgorithm(PPOAlgorithm):
             return value
         raise ValueError(f"should be a share of the probability (top-p) or a number of tokens (top-k), not {value!r}")
 
-    def frozen_models(self, policy: Policy) -> dict[str, Model]:
-        return super().frozen_models(policy) | {"mask": policy.frozen_copy()}
+    @property
+    def frozen_copies(self) -> list[str]:
+        return [*super().frozen_copies, "mask"]
 
     def sampling_mask(self, models: Models) -> TopMask:
         return TopMask(models.frozen["mask"], self.top_mask, self.min_tokens_to_keep)

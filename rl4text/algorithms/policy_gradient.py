@@ -16,7 +16,7 @@ from rl4text.support.settings import NonNegative, Positive, SettingError, Whole
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from rl4text.models.model import Model, Models, Outputs, Policy
+    from rl4text.models.model import Models, Outputs
     from rl4text.models.rollouts import Rollouts
 
 CLIP_KEYS = ("clip_range", "clip_range_high", "dual_clip")
@@ -68,8 +68,9 @@ class PolicyGradient(Algorithm):
     def iterations_ahead(self) -> int:
         return self.max_staleness
 
-    def frozen_models(self, policy: Policy) -> dict[str, Model]:
-        return {"reference": policy.frozen_copy()} if self.kl_coef > 0 else {}
+    @property
+    def frozen_copies(self) -> list[str]:
+        return ["reference"] if self.kl_coef > 0 else []
 
     def annotate(self, rollouts: Rollouts, models: Models) -> Rollouts:
         rollouts = replace(rollouts, rewards_BT=rollouts.rewards_BT.clone())  # An own advantage may write to it.

@@ -41,6 +41,7 @@ _CLASSES: list[type[Algorithm]] = [
     DistillAlgorithm,
 ]
 BUILT_IN = {cls.model_fields["id"].default: cls for cls in _CLASSES}
+DEFAULT_ID = "ppo"
 
 _COUNTS_TOKENS = {"batch_size": "algorithm.minibatch_size", "n_steps": "env.n_envs"}
 
@@ -50,7 +51,7 @@ def load_algorithm(given: Any) -> Algorithm:
     keys = {"id": given} if isinstance(given, str | type | Algorithm) else given
     if not isinstance(keys, Mapping):
         raise SettingError([], f"{{key}} should be keys and values, not {given!r}.")
-    id = keys.get("id", "ppo")
+    id = keys.get("id", DEFAULT_ID)
     if isinstance(made := id, Algorithm):
         id = type(made) if made.id in BUILT_IN and type(made) not in _CLASSES else made.id  # The id was inherited.
         if len(keys) == 1:

@@ -43,7 +43,8 @@ class GameEnv(TextGenEnv):
     def __init__(
         self, *, game: Any, game_args: Mapping[str, Any] | None = None, system: str | None = None, **kwargs: Any
     ) -> None:
-        super().__init__(**{"reward_function": nothing_more} | kwargs)
+        kwargs.setdefault("reward_function", nothing_more)
+        super().__init__(**kwargs)
         if self.samples:
             raise UsageError("A game brings its own prompts, and takes no samples.")
         self._system, self._is_chat = system, bool(self._encoder.chats.template.source)

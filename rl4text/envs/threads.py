@@ -98,8 +98,9 @@ class ThreadedHost:
 def _will_converse(env_fn: Any) -> bool:
     """Whether it makes a user's environment with tools or replies, as far as that shows before it is called."""
     kind, keys = (env_fn.func, env_fn.keywords) if isinstance(env_fn, functools.partial) else (env_fn, {})
-    is_subclass = isinstance(kind, type) and issubclass(kind, TextGenEnv) and kind is not TextGenEnv
-    return is_subclass and (has_replies(kind) or bool(keys.get("tools"))) and keys.get("tool_concurrency") != 1
+    if not (isinstance(kind, type) and issubclass(kind, TextGenEnv)) or kind is TextGenEnv:
+        return False
+    return (has_replies(kind) or bool(keys.get("tools"))) and keys.get("tool_concurrency") != 1
 
 
 def _overlaps(env: Any) -> bool:

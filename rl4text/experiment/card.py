@@ -31,7 +31,7 @@ def write_card(run: SavedRun, step: int, name: str, folder: Path) -> None:
     parts = [
         f"---\n{header.to_yaml()}\n---",
         f"# {_code(name)}",
-        f"{_code(base)}, trained with rl4text by {_code(_algorithm(config))}. This is the model after iteration {step}.",
+        f"{_code(base)}, trained with rl4text by {_code(_algorithm(config))}, as it was after iteration {step}.",
         _table(["Training", ""], _facts(config)),
         "## Results",
         *_results(run, step),

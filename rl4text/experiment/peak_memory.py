@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import psutil
 import torch
 
-from rl4text.algorithms.policy_gradient import PolicyGradient
-from rl4text.algorithms.registry import BUILT_IN, nearest_built_in
 from rl4text.experiment.config import Config
 from rl4text.models import quantized
 from rl4text.models.cpu import prepacked
@@ -36,6 +33,7 @@ class Estimate:
         self.model = Footprint.of(config.model, self.dtype)
         teacher = getattr(config.algorithm, "teacher", None)
         self.teacher = Footprint.of(teacher, self.dtype, trained=False) if teacher else None
+        self.copies = config.algorithm.frozen_copies
         self.n_trained = 2 if config.model.critic == "separate" else 1
         self.n_ranks, self.token_budget = ranks.place().size, TOKENS_AT_ONCE.get(device.type, TOKENS_AT_ONCE["cpu"])
 
@@ -47,7 +45,7 @@ class Estimate:
     def weights(self) -> float:
         """With Adam's two moments. Copies share what is frozen."""
         frozen = self.model.frozen_bytes + (self.teacher.frozen_bytes if self.teacher else 0)
-        return frozen + self.model.trained * (12 * self.n_trained + 4 * len(self._copies()))
+        return frozen + self.model.trained * (12 * self.n_trained + 4 * len(self.copies))
 
     @property
     def sampling(self) -> float:
@@ -61,7 +59,7 @@ class Estimate:
         copies = model.float32_matrices * 2 if self.dtype == torch.bfloat16 else 0
         if self.on_cpu and model.unquantized_matrices <= prepacked.MOST_PARAMETERS:
             copies = model.unquantized_matrices * size
-        return (cache + copies) * (1 + ("mask" in self._copies())) + 24 * rows * model.vocabulary_size
+        return (cache + copies) * (1 + ("mask" in self.copies)) + 24 * rows * model.vocabulary_size
 
     @property
     def update(self) -> float:
@@ -73,7 +71,7 @@ class Estimate:
         activations = self._tokens(rows) * (self.n_trained * kept + one_layer)
         copies = 2 * model.float32_matrices if self.dtype == torch.bfloat16 else 0
         logits = min(LOGITS_AT_ONCE, rows * config.env.max_episode_length * model.vocabulary_size)
-        needs_all_logits = getattr(config.algorithm, "ent_coef", 0) or "mask" in self._copies()
+        needs_all_logits = getattr(config.algorithm, "ent_coef", 0) or "mask" in self.copies
         return self.n_trained * (4 * model.trained + copies) + activations + logits * (20 if needs_all_logits else 8)
 
     @property
@@ -93,12 +91,6 @@ class Estimate:
         """A group's rows share their prompt."""
         env, n_prompts = self.config.env, math.ceil(rows / self.config.algorithm.rows_per_prompt)
         return n_prompts * env.max_prompt_length + rows * env.max_episode_length
-
-    def _copies(self) -> list[str]:
-        """The frozen copies of the policy. Only built-in code is asked, and none that would load a teacher."""
-        algorithm = self.config.algorithm
-        cls: Any = PolicyGradient if self.teacher else BUILT_IN[nearest_built_in(algorithm)]
-        return list(cls.frozen_models(algorithm, cast(Any, SimpleNamespace(frozen_copy=lambda: None))))
 
 
 def describe(config: Config) -> Iterator[str]:

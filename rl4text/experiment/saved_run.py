@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl4text.algorithms.registry import BUILT_IN
+from rl4text.algorithms.registry import BUILT_IN, DEFAULT_ID
 from rl4text.errors import UsageError
 from rl4text.experiment.folder import RunFolder
 from rl4text.types import Sample, content_text
@@ -25,7 +25,7 @@ class SavedRun:
 
     @property
     def algorithm_id(self) -> str:
-        return self.keys("algorithm", "id").get("id", "ppo")
+        return self.keys("algorithm", "id").get("id", DEFAULT_ID)
 
     @property
     def writes_text(self) -> bool:

@@ -27,7 +27,8 @@ class WeightsAndBiases:
         usual = {"name": name, "run_group": group, "dir": str(folder)}
         given = {key.removeprefix("run_"): os.environ.get(f"WANDB_{key.upper()}", usual[key]) for key in usual} | args
         same = {"id": id} if id else {}
-        self.run = wandb.init(**{"config": dict(config), "resume": "allow", "reinit": "create_new"} | given | same)
+        defaults: dict[str, Any] = {"config": dict(config), "resume": "allow", "reinit": "create_new"}
+        self.run = wandb.init(**defaults | given | same)
         self.id = self.run.id
         # W&B's own step only rises, so it would drop those that are made again after a kill.
         self.run.define_metric("*", step_metric="step")

@@ -59,7 +59,7 @@ def spelled_out(query_RAQD: Tensor, key: Tensor, value: Tensor, mask_R1QK: Tenso
     scores = (query_RAQD.reshape(rows, n_heads, -1, size) @ key.mT).view(rows, all_heads, n_queries, n_keys).float()
     scores *= options.scale or size**-0.5
     if options.softcap is not None:
-        scores.div_(options.softcap).tanh_().mul_(options.softcap)
+        scores = scores.div_(options.softcap).tanh_() * options.softcap  # The backward pass reads the tanh.
     scores += mask_R1QK
     if options.sinks_A is not None:
         scores = torch.cat([scores, options.sinks_A.view(-1, 1, 1).expand(rows, -1, n_queries, 1)], 3)

@@ -80,7 +80,8 @@ class Layout:
                 order += [token for one in part for token in _padded(one.tokens, n_queries, one.tokens[-1]).tolist()]
         back = np.unique(order, return_index=True)[1]
         in_order = order == list(range(len(back)))
-        self.order, self.back = (None, None) if in_order else (upload(np.array(order), device), upload(back, device))
+        self.order = None if in_order else upload(np.array(order), device)
+        self.back = None if in_order else upload(back, device)
 
     def _stretches(self, pieces: Sequence[Piece]) -> Iterator[_Stretch]:
         groups = defaultdict(list)

@@ -103,7 +103,7 @@ def undone_by(*kinds: type[BaseException]) -> Iterator[None]:
 
 def install() -> None:
     """Prepares a worker for `seeded_apart`. It comes before users' code, which may import functions by name."""
-    for module, kind, shared in (random, "python", random._inst), (np.random, "numpy", np.random.mtrand._rand):  # type: ignore[attr-defined]
+    for module, kind, shared in (random, "python", random._inst), (np.random, "numpy", np.random.mtrand._rand):
         for name in module.__all__:
             if getattr(function := getattr(module, name), "__self__", None) is shared or name == "seed":
                 setattr(

@@ -59,9 +59,9 @@ def decks_of(
     curriculum: Callable[[Sequence[Sample]], Curriculum] | None,
 ) -> list[Deck]:
     """`weights` are by the name of a source. Without any, all samples are one deck."""
-    by_source: dict[str, Sequence[Sample]] = {"": samples} if samples else {}
+    by_source: Mapping[str, Sequence[Sample]] = {"": samples} if samples else {}
     if weights:
-        by_source = grouped = defaultdict(list)
+        by_source = grouped = defaultdict[str, list[Sample]](list)
         for sample in samples:
             grouped[str(sample.source)].append(sample)
         for name in weights.keys() - by_source.keys():

@@ -119,7 +119,7 @@ def install() -> MainThread:
         setattr(module, name, _only_on_main(getattr(module, name)))
     sys.__class__ = _Sys
     sqlite3.connect = _connecting(sqlite3.connect)
-    sqlite3.ProgrammingError.__init__ = _notice_sqlite  # type: ignore[method-assign]
+    sqlite3.ProgrammingError.__init__ = _notice_sqlite  # type: ignore[method-assign, assignment]
     main = MainThread()
     return main
 

@@ -212,8 +212,9 @@ class Supervisor:
             return list(after_death(load.jobs, end))
         if isinstance(end, Lost):
             return list(after_loss(load.jobs, str(end), self._n_workers))
-        for job in load.jobs.values() if isinstance(end, Exception) else ():
-            job.work.fail(end)
+        if isinstance(end, Exception):
+            for job in load.jobs.values():
+                job.work.fail(end)
         return [job.again(job.left) for job in load.jobs.values()]
 
     async def _interrupt(self, loads: Iterable[_Load]) -> None:

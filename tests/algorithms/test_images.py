@@ -95,6 +95,7 @@ def test_a_groups_image_is_prepared_once_and_seen_once_a_pass(monkeypatch):
     assert (len(prepared), seen) == (4, [4, 4])
 
 
+@pytest.mark.slow
 def test_an_environments_own_images_come_back_from_its_worker():
     net, processor = tiny_vision.smolvlm()
     trainer = trainer_for(net, processor, [CASES[2][0]], env_class=TextGenEnv, n_envs=4, n_workers=1)

@@ -142,6 +142,7 @@ def test_micro_batches_and_checkpointing_leave_the_gradient_as_it_is(architectur
         torch.testing.assert_close(gradient(trainer, rollouts, micro_batch_size=size), expected, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_the_number_of_workers_changes_nothing():
     found = []
     for n_workers in 0, 2:

@@ -61,7 +61,7 @@ def test_rows_in_memory_are_never_copied(rows):
         ),
         ({"train": [{"source": "a.csv", "prompt": "question"}]}, "unknown key data.train.0.prompt"),
         ({"train": [{"source": "a.csv", "prompt": "Solve {question}"}]}, "unknown key data.train.0.prompt"),
-        ({"train": [{"source": "a.csv", "weight": 2}]}, "unknown key data.train.0.weight"),
+        ({"train": [{"source": "a.csv", "share": 2}]}, "unknown key data.train.0.share"),
         ({"eval": [{"source": "a.csv", "note": "the hard ones"}]}, "unknown key data.eval.0.note"),
         ({"train": ["a.csv", {"source": "b.csv", "prompt": "Say it"}]}, "unknown key data.train.1.prompt"),
         ({"train": ["a.csv", {"sorce": "b.csv"}]}, "unknown key data.train.1.sorce. Did you mean source"),

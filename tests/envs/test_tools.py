@@ -196,6 +196,7 @@ class Counting(TextGenEnv):
         return Reply(f"reply of {os.getpid()}")
 
 
+@pytest.mark.slow
 def test_an_episode_that_outlives_its_worker_keeps_the_answers_that_the_model_saw():
     def whoami():
         return f"tool of {os.getpid()}"

@@ -12,8 +12,8 @@ from rl4text import Score
 def tidy(completion):
     return Score(1.0, extras={"has_a": "a" in completion.split()})
 
-def scripted(completion, trainer_state):
-    return [0.5, 0.4, 0.6, 0.6, 0.5, 0.7, 0.1][trainer_state.global_step]
+def scripted(completions, trainer_state):
+    return [[0.5, 0.4, 0.6, 0.6, 0.5, 0.7, 0.1][trainer_state.global_step]] * len(completions)
 
 class Listener(BaseCallback):
     def _on_step(self):

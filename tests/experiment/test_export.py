@@ -12,7 +12,8 @@ from markdown_it import MarkdownIt
 from rl4text.experiment.shareable import shareable
 
 PEAKED = (
-    "\ndef peaked(completion, trainer_state):\n    return goodness(completion) + 9 * (trainer_state.global_step == 2)\n"
+    "\ndef peaked(completions, trainer_state):\n"
+    "    return [goodness(text) + 9 * (trainer_state.global_step == 2) for text in completions]\n"
 )
 
 

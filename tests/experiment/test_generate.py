@@ -47,7 +47,7 @@ def chat_model(tmp_path):
 
 
 def test_greedy_completions_are_transformers_from_arguments_or_standard_input(project, tiny_folder, monkeypatch):
-    keys = [GREEDY, "env.max_episode_length=4", "model.precision=float32"]
+    keys = [GREEDY, "env.max_episode_length=4", "model.precision=float32", "data.chat=false"]
     expected = [by_transformers(tiny_folder, prompt, 4) for prompt in ("a b", "c =")]
     status, output, _ = project.run("generate", tiny_folder, "a b", *keys, "c =")
     assert (status, [line.split() for line in output.splitlines()]) == (0, expected)

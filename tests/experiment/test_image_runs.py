@@ -39,6 +39,7 @@ def tinted(seed):
     return rl4text.Sample("a", ["good", "bad"][seed % 2], images=[Image.fromarray(pixels)])
 
 
+@pytest.mark.slow
 def test_a_tiny_model_learns_what_only_the_image_can_tell(vision_folder, project):
     rl4text.train(
         model={"name": vision_folder, "precision": "float32"},

@@ -43,6 +43,7 @@ def test_the_weights_are_those_that_loading_gives(architecture, keys, tmp_path):
     assert found.activations > 0
 
 
+@pytest.mark.slow
 def test_a_dry_run_names_keys_with_which_the_model_fits(project, large, monkeypatch):
     def said(gib, *keys):
         monkeypatch.setattr(peak_memory, "capacity_of", lambda _: gib * 2**30)

@@ -237,6 +237,7 @@ def test_a_folder_that_holds_no_run_is_refused(tmp_path):
         write_report([tmp_path / "typo"])
 
 
+@pytest.mark.slow
 def test_100_000_long_completions_make_under_10_mb(tmp_path):
     # A quote takes five bytes in HTML.
     long = ['"' * 2100, '"' * 1000]

@@ -82,6 +82,7 @@ def test_odd_extras_are_valid_json_and_averaged_where_present(project):
     assert named == {"rewards/odd": 1, "rewards/odd/some": 3, "rewards/odd/flag": 1}
 
 
+@pytest.mark.slow
 def test_of_a_thousand_in_training_exactly_the_faulty_fail_and_the_run_goes_on(project):
     faults = dict(zip([0, 333, 334, 500, 777, 999], unruly.FAULTS, strict=True))
     project.write_rows([{"prompt": "a", "id": row, "order": faults.get(row, str(row))} for row in range(1000)])
@@ -267,6 +268,7 @@ def test_from_python_with_objects(tmp_path):
     assert all(name in (tmp_path / "config.yaml").read_text() for name in ("<goodness>", "<4 rows from Python>"))
 
 
+@pytest.mark.slow
 def test_in_a_notebook_with_a_reward_defined_there(tiny_folder, tmp_path):
     cells = [
         "import rl4text\nBONUS = 2\nasync def mine(completion): return BONUS",

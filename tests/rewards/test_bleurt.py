@@ -77,6 +77,7 @@ def score_and_count_threads(rewards, pairs):
 
 
 @pytest.mark.parametrize("start_method", ["spawn", "forkserver"])
+@pytest.mark.slow
 def test_after_use_it_pickles_small_and_scores_in_a_daemon_with_limited_threads(rewards, rows, pairs, start_method):
     for reward in rewards.values():
         reward(pairs[:1])

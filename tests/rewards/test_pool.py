@@ -286,6 +286,7 @@ def test_negative_and_large_scores_are_left_as_they_are():
         assert pool([]) == []
 
 
+@pytest.mark.slow
 def test_bleurt_in_workers_gives_googles_scores(shared_data):
     rows = [json.loads(line) for line in (shared_data / "bleurt/expected.jsonl").read_text().splitlines()]
     layouts = ["wordpiece", "sentencepiece"]

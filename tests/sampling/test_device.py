@@ -55,6 +55,7 @@ def observe():
     }
 
 
+@pytest.mark.slow
 def test_another_device_gives_the_cpus_turns_with_one_wait_in_8_tokens_and_few_shapes():
     observed = pretend.run(observe)
     for found, expected in zip(observed["pretend"], observed["cpu"], strict=True):

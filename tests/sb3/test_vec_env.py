@@ -179,6 +179,7 @@ def test_a_rewards_error_in_a_worker_shows_here_with_its_sample():
             env.step([EOS])
 
 
+@pytest.mark.slow
 def test_under_stock_sb3_the_worker_prints_why_a_reward_cannot_start_processes(capfd):
     def parallel(completion):
         multiprocessing.Process(target=int).start()
@@ -206,6 +207,7 @@ def test_our_trainers_refuse_wrappers_that_turns_bypass(make):
         tiny.trainer(env=make())
 
 
+@pytest.mark.slow
 def test_token_by_token_too_a_new_worker_carries_on_where_the_old_one_was():
     ours, theirs = tiny.vec_env(2, n_workers=1), tiny.vec_env(2)
     with contextlib.closing(ours):

@@ -102,6 +102,7 @@ def test_while_one_episode_waits_another_plays_to_its_end_and_is_scored(train, t
     assert [row["state"]["waited"] for row in lines(out / "rollouts/1.jsonl")] == [True, False]
 
 
+@pytest.mark.slow
 def test_with_slow_tools_a_resumed_run_ends_with_the_same_bytes(train):
     keys = {"algorithm": {"id": "ppo", "learning_rate": 1e-3}, "sampling": {"max_batch": 4}}
     whole = train("whole", run={"iterations": 3}, **keys)
@@ -132,7 +133,7 @@ def test_until_the_rollouts_take_it_a_mask_of_few_tokens_is_held_in_few_bytes():
     mask_TW[0, :40], mask_TW[1, -3] = 129, 4
     episode = Episode(Task(0, None, None), 0, None, 8)
     episode.begin([4])
-    episode.extend(Turn([5, 6], {"allowed": mask_TW}), TurnResult(np.array([4, 5, 6]), np.zeros(2), {}))
+    episode.extend(Turn([5, 6], {"allowed": mask_TW}), TurnResult(np.zeros(2), np.array([4, 5, 6]), {}))
     held = episode.turns[0].columns["allowed"]
     assert held.indices().nbytes + held.values().nbytes < mask_TW.nbytes / 50
     episode.info = {"completion": None, "score": None}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rl4text.algorithms.base import Algorithm
-from rl4text.algorithms.registry import BUILT_IN, class_of
+from rl4text.algorithms.registry import BUILT_IN, DEFAULT_ID, class_of
 from rl4text.experiment.source import ConfigSource
 from rl4text.support.settings import SettingError
 
@@ -47,7 +47,7 @@ def _not_taken(tree: Mapping[str, Any]) -> Iterator[str]:
     section, model = tree.get("algorithm") or {}, tree.get("model")
     given = section if isinstance(section, Mapping) else {"id": section}
     try:
-        cls = class_of(given.get("id", "ppo"))
+        cls = class_of(given.get("id", DEFAULT_ID))
     except SettingError:  # The config's own check says what is wrong, and where.
         return
     yield from (f"algorithm.{key}" for key in given if key not in cls.key_names())

@@ -64,11 +64,8 @@ def _attention(
     return own.o_proj(packing.attend(query, key, value, Options(own.scaling), window).flatten(1)[None]), None
 
 
-_BY_CLASS: dict[str, Callable[..., Any]] = {
-    name + part: forward
-    for name in _FAMILY
-    for part, forward in {"RMSNorm": _norm, "MLP": _feed_forward, "Attention": _attention}.items()
-}
+_BY_PART: dict[str, Callable[..., Any]] = {"RMSNorm": _norm, "MLP": _feed_forward, "Attention": _attention}
+_BY_CLASS = {name + part: forward for name in _FAMILY for part, forward in _BY_PART.items()}
 
 
 def _is_silu(activation: Any) -> bool:
