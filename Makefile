@@ -44,6 +44,7 @@ bench: .venv/dev
 	$(BIN)/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/update.py
 	$(BIN)/python benchmarks/waiting.py
+	$(BIN)/python benchmarks/many_episodes.py
 	$(BIN)/python benchmarks/scale.py
 
 gpu-check: .venv/quantize

@@ -25,10 +25,10 @@ class WeightsAndBiases:
 
         name, group = _names(folder)
         usual = {"name": name, "run_group": group, "dir": str(folder)}
-        given = {key.removeprefix("run_"): os.environ.get(f"WANDB_{key.upper()}", usual[key]) for key in usual} | args
-        same = {"id": id} if id else {}
-        defaults: dict[str, Any] = {"config": dict(config), "resume": "allow", "reinit": "create_new"}
-        self.run = wandb.init(**defaults | given | same)
+        keys: dict[str, Any] = {"config": dict(config), "resume": "allow", "reinit": "create_new"}
+        keys |= {key.removeprefix("run_"): os.environ.get(f"WANDB_{key.upper()}", usual[key]) for key in usual} | args
+        keys |= {"id": id} if id else {}
+        self.run = wandb.init(**keys)
         self.id = self.run.id
         # W&B's own step only rises, so it would drop those that are made again after a kill.
         self.run.define_metric("*", step_metric="step")
