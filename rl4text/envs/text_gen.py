@@ -20,7 +20,7 @@ from rl4text.envs.spaces import spaces_for
 from rl4text.envs.tokenizer import is_for_encoder_decoder, open_tokenizer
 from rl4text.envs.tools import CONCURRENCY, Toolbox, with_methods_of
 from rl4text.envs.transcript import Transcript, shortened
-from rl4text.envs.turns import PIXELS, Rules
+from rl4text.envs.turns import ONE_TURN_ONLY, PIXELS, Rules
 from rl4text.errors import UsageError
 from rl4text.models.tokenizer import Vocabulary, processor_from
 from rl4text.rewards.base import Reward
@@ -33,9 +33,6 @@ from rl4text.workers.pool import Pool
 
 Observation = dict[str, np.ndarray]
 Step = tuple[Observation, float, bool, bool, dict[str, Any]]
-
-
-ONE_TURN_ONLY = "{name} is an encoder-decoder model, which cannot have tools or replies. Use a causal model."
 
 
 class _Limits(Section):

@@ -14,6 +14,8 @@ from rl4text.workers.jobs import Failure
 PIXELS = "_pixels"
 """Where `reset`'s info has what the processor made of the prompt's images."""
 
+ONE_TURN_ONLY = "{name} is an encoder-decoder model, which cannot have tools or replies. Use a causal model."
+
 
 @dataclass(frozen=True)
 class Rules:

@@ -9,9 +9,10 @@ from rl4text.data.curricula import Curriculum, Difficulty
 from rl4text.data.images import chat_with_images, open_images
 from rl4text.envs.games import GameEnv
 from rl4text.envs.registry import find_env, game_maker, is_game
-from rl4text.envs.text_gen import ONE_TURN_ONLY, TextGenEnv, has_replies
+from rl4text.envs.text_gen import TextGenEnv, has_replies
 from rl4text.envs.textarena import TEXTARENA
 from rl4text.envs.tools import Tool, with_methods_of
+from rl4text.envs.turns import ONE_TURN_ONLY
 from rl4text.errors import UsageError, suggestion
 from rl4text.experiment.config import Config
 from rl4text.models.tokenizer import sees_images

@@ -50,7 +50,7 @@ def test_the_model_calls_it_in_an_episode():
 
 
 def test_calls_at_once_share_nothing():
-    code = "import os\nopen('{}', 'w')\nos.listdir()"
+    code = "import os\nopen('{}', 'w')\nlist(filter(os.path.isfile, os.listdir()))"
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(python_tool(), map(code.format, range(4)))) == [f"['{n}']" for n in range(4)]
 

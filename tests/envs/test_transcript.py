@@ -1,6 +1,7 @@
 """What stands between turns, when an episode ends, and what its rewards are told."""
 
 import pytest
+from stable_baselines3.common.env_util import make_vec_env
 
 from rl4text import Completion, Reply, Sample, TextGenEnv, UsageError
 from rl4text.rewards import load_reward
@@ -172,6 +173,14 @@ def test_a_column_called_messages_keeps_its_name_in_trls_convention():
 
 
 @pytest.mark.parametrize("keys", [{"tools": [add]}, {"kind": Parrot}])
-def test_an_encoder_decoder_is_refused_by_name(keys):
-    with pytest.raises(UsageError, match="google/flan-t5-small is an encoder-decoder model"):
-        make(tokenizer="google/flan-t5-small", **keys)
+def test_an_encoder_decoder_is_refused_by_name(keys, tmp_path):
+    tiny.model("t5").config.save_pretrained(tmp_path)
+    tiny.byte_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(UsageError, match=f"{tmp_path.name} is an encoder-decoder model"):
+        make(tokenizer=tmp_path, **keys)
+
+
+def test_an_encoder_decoder_is_refused_where_its_tokenizer_does_not_tell():
+    env = make_vec_env(Parrot, 8, env_kwargs=tiny.env_kwargs())
+    with pytest.raises(UsageError, match="is an encoder-decoder model, which cannot have tools or replies"):
+        tiny.trainer("grpo", tiny.model("t5"), env).learn(1)
