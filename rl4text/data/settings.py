@@ -15,7 +15,7 @@ from rl4text.data.files import READERS
 from rl4text.data.rows import fold, is_chat
 from rl4text.data.template import placeholders
 from rl4text.support.environ import VARIABLE
-from rl4text.support.settings import Positive, Section, SettingError, listed
+from rl4text.support.settings import IdAndArgs, Positive, Section, SettingError, listed
 
 HUB, REASONING_GYM = PREFIXES = "hf:", "reasoning_gym:"
 # We cannot read these, but their names are no prompts either.
@@ -162,16 +162,6 @@ InMemory = Annotated[object, GetPydanticSchema(lambda *_: _UNTOUCHED)]
 Given = Annotated[str | Source | list[Source] | InMemory | None, WrapValidator(_sources_or_rows)]
 
 
-class CurriculumSettings(Section):
-    id: Any
-    args: dict[str, Any] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_id(cls, value: Any) -> Any:
-        return value if isinstance(value, Mapping | cls) else {"id": value}
-
-
 class DataSettings(Section):
     """Where the rows are, and how they become samples."""
 
@@ -193,7 +183,7 @@ class DataSettings(Section):
     """A column, or whether to take the usual ones."""
     merge_references: bool = False
     shuffle: bool = True
-    curriculum: CurriculumSettings | None = None
+    curriculum: IdAndArgs | None = None
 
     chat: bool = False
     system: str | None = None

@@ -9,7 +9,6 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 from rl4text.data.load import source_weights
 from rl4text.experiment.checks import at_key, curriculum_class
-from rl4text.experiment.config import CallbackSettings
 from rl4text.experiment.display import hide_loading_bars
 from rl4text.experiment.plan import Plan
 from rl4text.sb3.named import trainer_class
@@ -17,7 +16,7 @@ from rl4text.sb3.policy import TextPolicy
 from rl4text.sb3.trainer import Trainer
 from rl4text.sb3.vec_env import TextVecEnv
 from rl4text.support.environ import expand
-from rl4text.support.settings import SettingError
+from rl4text.support.settings import IdAndArgs, SettingError
 from rl4text.support.user_code import load_object
 from rl4text.training import ranks
 from rl4text.training.decks import Deck, decks_of
@@ -71,7 +70,7 @@ def make_callbacks(plan: Plan) -> list[BaseCallback]:
     return [_callback(index, settings) for index, settings in enumerate(entries)]
 
 
-def _callback(index: int, settings: CallbackSettings) -> BaseCallback:
+def _callback(index: int, settings: IdAndArgs) -> BaseCallback:
     """From a callback, or from a class or function that makes one."""
     key = ("run", "callbacks", index)
     found = load_object(settings.id) if isinstance(settings.id, str) else settings.id

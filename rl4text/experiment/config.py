@@ -15,7 +15,7 @@ from rl4text.models.folders import resolve
 from rl4text.models.settings import EvalSampling, ModelSettings, Sampling
 from rl4text.rewards.mixture import RewardSettings
 from rl4text.support.environ import without_literal_secrets
-from rl4text.support.settings import Count, Number, Positive, Section, SettingError, Share, Whole, listed
+from rl4text.support.settings import Count, IdAndArgs, Number, Positive, Section, SettingError, Share, Whole, listed
 from rl4text.types import Sample
 from rl4text.workers.settings import WorkerSettings
 
@@ -73,17 +73,7 @@ class EvalSettings(Section):
         return self.k or ([self.n] if self.n > 1 or self.pass_on else [])
 
 
-class CallbackSettings(Section):
-    id: Any
-    args: dict[str, Any] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_id(cls, value: Any) -> Any:
-        return value if isinstance(value, Mapping | cls) else {"id": value}
-
-
-class TrackerSettings(CallbackSettings):
+class TrackerSettings(IdAndArgs):
     id: Literal["wandb", "mlflow"]
 
 
@@ -100,7 +90,7 @@ class RunSettings(Section):
     max_failure_rate: Share = 0.25
     tensorboard: bool | None = None
     """None is true where TensorBoard is installed."""
-    callbacks: Annotated[list[CallbackSettings], BeforeValidator(listed)] = []
+    callbacks: Annotated[list[IdAndArgs], BeforeValidator(listed)] = []
     patience: Count | None = None
     trackers: Annotated[list[TrackerSettings], BeforeValidator(listed)] = []
 

@@ -2,10 +2,10 @@
 
 import reprlib
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from rl4text.errors import UsageError, suggestion
@@ -100,3 +100,15 @@ def _sections_in(annotation: Any) -> Iterator[type[Section]]:
         yield annotation
     for argument in typing.get_args(annotation):
         yield from _sections_in(argument)
+
+
+class IdAndArgs(Section):
+    """Something to make, and its arguments. An id alone will do."""
+
+    id: Any
+    args: dict[str, Any] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_id(cls, value: Any) -> Any:
+        return value if isinstance(value, Mapping | cls) else {"id": value}
