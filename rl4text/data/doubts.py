@@ -5,11 +5,11 @@ import re
 from collections.abc import Sequence
 
 from rl4text.data.cells import looks_like_chat
+from rl4text.data.transcripts import USUAL_ROLES, Transcript
 from rl4text.types import Sample
 
 logger = logging.getLogger(__name__)
 
-USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
 _LIST_OF_TEXTS = re.compile(r"""\s*\[\s*(["']).*\1\s*\]\s*""", re.DOTALL)
 
 
@@ -21,7 +21,9 @@ def warn_of_doubts(samples: Sequence[Sample], label: str, *, table: bool) -> Non
     if n_chats := sum(looks_like_chat(prompt) for prompt in prompts if isinstance(prompt, str)):
         message = "%s: %d of %d prompts look like messages, but are read as text. If they are, parse them in data.map."
         logger.warning(message, label, n_chats, len(samples))
-    if roles := {m["role"] for chat in prompts if not isinstance(chat, str) for m in chat} - USUAL_ROLES:
+    chats = [prompt for prompt in prompts if not isinstance(prompt, str)]
+    chats += [sample.ground_truth for sample in samples if isinstance(sample, Transcript) and sample.ground_truth]
+    if roles := {message["role"] for chat in chats for message in chat} - USUAL_ROLES:
         message = "%s: a message has the role %r, which a chat template may leave out. Rename it in data.map."
         logger.warning(message, label, min(roles))
     if table and _all_spell_lists(samples):

@@ -15,6 +15,7 @@ from rl4text.data.template_columns import TEMPLATE_COLUMNS, template_options
 from rl4text.errors import UsageError
 from rl4text.types import Message, Prompt, Sample
 
+USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 
 
@@ -41,6 +42,9 @@ class TranscriptMaker(SampleMaker):
         turns = [n for n, role in enumerate(roles) if role == "assistant" and {*roles[:n]} - {"system", "assistant"}]
         if any(later == turn + 1 for turn, later in pairwise(turns)):
             raise UsageError(f"{row.where}: the assistant speaks twice in a row. Join the two messages in data.map.")
+        if turns and (unknown := {*roles[turns[-1] :]} - USUAL_ROLES):
+            problem = f"a message with the role {min(unknown)!r} follows the assistant's last, and would be left out"
+            raise UsageError(f"{row.where}: {problem}. Rename or remove it in data.map.")
         prompt, answer = (chat[: turns[0]], list(chat[turns[0] : turns[-1] + 1])) if turns else (chat, None)
         sample = super().__call__(row._replace(values=values | {"prompt": prompt}), default_id)
         return Transcript(**vars(replace(sample, ground_truth=answer)))
@@ -76,7 +80,13 @@ def text_or_messages(cell: Any, row: Row, column: str, *, table: bool = False) -
         raise UsageError(
             f"{row.where}: {column} should be text, or messages with role and content, not {reprlib.repr(cell)}."
         )
-    return checked_prompt(value, row)
+    prompt = checked_prompt(value, row)
+    return prompt if isinstance(prompt, str) else [_with_usual_role(message) for message in prompt]
+
+
+def _with_usual_role(message: Message) -> Message:
+    role = message["role"].strip().lower()
+    return {**message, "role": role} if role in USUAL_ROLES else message
 
 
 def _column(row: Row, settings: DataSettings) -> str | None:
@@ -89,7 +99,7 @@ def _is_sharegpt(message: Any) -> bool:
 
 
 def _from_sharegpt(message: Mapping[str, Any], row: Row) -> Message:
-    speaker, text = str(message["from"]), message["value"]
+    speaker, text = str(message["from"]).strip().lower(), message["value"]
     if speaker != "function_call":
         return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": text}
     value = spelt_out(text) if isinstance(text, str) else text

@@ -113,6 +113,23 @@ def test_sharegpt_is_read_as_the_same_messages():
     assert [*sample.prompt, *sample.ground_truth] == CHAT
 
 
+@pytest.mark.parametrize(
+    ("keys", "roles"), [(("role", "content"), ["User", "ASSISTANT "]), (("from", "value"), ["Human", "GPT"])]
+)
+def test_a_role_may_have_any_letter_case(keys, roles):
+    chat = [dict(zip(keys, pair, strict=True)) for pair in zip(roles * 2, ["Q?", "Y", "Q?", "N"], strict=True)]
+    [sample] = load([{"messages": chat}], "answers")
+    assert [*sample.prompt, *sample.ground_truth] == [ASK, YES, ASK, NO]
+
+
+def test_a_transcript_loses_no_turn_in_silence_to_an_unknown_role(caplog):
+    unknown = {"role": "bot", "content": "N"}
+    with pytest.raises(UsageError, match="the role 'bot' follows the assistant's last"):
+        load([{"messages": [ASK, YES, ASK, unknown]}], "answers")
+    load([{"messages": [ASK, YES, ASK, unknown, ASK, NO]}], "answers")
+    assert "a message has the role 'bot'" in caplog.text
+
+
 def test_messages_beside_a_ground_truth_stay_a_prompt():
     rows = [{"messages": [ASK, YES, ASK]}, {"messages": [ASK], "ground_truth": "Y"}]
     data = load_data(
