@@ -180,8 +180,10 @@ def _on_new_thread(seconds: float, function: Callable[[], Any], deadline: Deadli
     all_cpu, n_threads = time.process_time() - start, threading.active_count()
     if deadline and all_cpu > seconds / 10:
         thread.join(_CROWDED_GRACE / 4)
-        # It was computing, as it had a thread's share of the process's time, and so were others.
-        if all_cpu / n_threads / 2 < sum(own_cpu) < all_cpu * 0.8:
+        # It was computing, as it had a thread's share of the process's time, and so were others. The GIL goes round
+        # by chance, so a share of only a few turns may be missed altogether.
+        least = all_cpu / n_threads / 2 - 2 * sys.getswitchinterval()
+        if own_cpu and least < own_cpu[0] < all_cpu * 0.8:
             raise Starved
     raise Overdue
 

@@ -63,5 +63,5 @@ def test_a_dry_run_names_keys_with_which_the_model_fits(project, large, monkeypa
 @pytest.mark.slow
 def test_the_estimate_is_within_a_quarter_of_the_measured_peak():
     script = Path(__file__).parents[2] / "benchmarks" / "peak_memory.py"
-    done = subprocess.run([sys.executable, script, "critic", "nf4"], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script, "critic"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

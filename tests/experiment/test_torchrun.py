@@ -64,12 +64,17 @@ def figures(metrics):
     return {key: value for key, value in metrics.items() if value is not None and not key.startswith("time/")}
 
 
-def assert_same_run(found, expected):
+def assert_same_run(found, expected, of_pairs=False):
+    """The scores in a dump of pairs are the model's own numbers."""
     assert files(found) == files(expected)
     for name in files(expected):
         if name.name == "metrics.jsonl":
             for ours, theirs in zip(lines(found / name), lines(expected / name), strict=True):
                 assert figures(ours) == pytest.approx(figures(theirs), rel=1e-4, abs=1e-5)
+        elif name.suffix == ".jsonl" and of_pairs:
+            for ours, theirs in zip(lines(found / name), lines(expected / name), strict=True):
+                rounded = {key: pytest.approx(theirs[key], abs=1e-5) for key in ("score", "return", "extras")}
+                assert ours == theirs | rounded
         elif name.suffix == ".safetensors":
             torch.testing.assert_close(load_file(found / name), load_file(expected / name), atol=1e-5, rtol=0)
         elif name.name == "checkpoint.json":
@@ -104,7 +109,7 @@ def test_two_ranks_give_the_gradients_metrics_and_files_of_one(case, folder, ran
     )
     torch.testing.assert_close(ranks[0][case], expected, atol=1e-5, rtol=0)
     torch.testing.assert_close(ranks[1][case], ranks[0][case], atol=0, rtol=0)
-    assert_same_run(folder / case, tmp_path)
+    assert_same_run(folder / case, tmp_path, of_pairs=case in ("dpo", "reward_model"))
 
 
 @pytest.mark.parametrize("id", [id for id in ALGORITHMS if ALGORITHMS[id].needs_rewards])
