@@ -72,7 +72,7 @@ class Host:
     def play(self, item: tuple[int, Sequence[int]]) -> TurnResult:
         index, tokens = item
         with self._in_episode(index), self._scoring_later(index, raises_failures=False):
-            played = play_turn(self.envs[index], tokens)
+            played = play_turn(self.envs[index], list(tokens))
         return played if played.info else replace(played, answers=dict(self._core(index)._answers))
 
     def recall(self, item: tuple[int, Mapping[int, Any]]) -> None:

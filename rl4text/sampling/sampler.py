@@ -56,7 +56,7 @@ class Request:
 
 @dataclass
 class Turn:
-    tokens: list[int]
+    tokens: Sequence[int]
     columns: dict[str, Tensor] = field(default_factory=dict)
     """What was known as each token was sampled: `logp`, `entropy`, and where they apply `values` and `allowed`."""
     version: int = 0

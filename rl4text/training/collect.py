@@ -5,6 +5,7 @@ import copy
 import itertools
 import math
 import time
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -167,8 +168,8 @@ class Collector:
         episode = round.episodes[row]
         if not episode.is_over:
             request = episode.request(self.rules.max_turn_length, continues=self.rules.converses)
-            answer = await on_caller(self.sampler.submit, request)
-            turn = await asyncio.wrap_future(answer)
+            turn = await asyncio.wrap_future(await on_caller(self.sampler.submit, request))
+            turn = replace(turn, tokens=array("i", turn.tokens))  # A tenth of a list's memory, while it waits.
             episode.n_sampled += 1
             self._caller.wake()
             episode.extend(turn, await self.envs.play(row % round.n_envs, turn.tokens))

@@ -97,7 +97,9 @@ def pooled_means(sums: Iterable[tuple[str, float, int]]) -> dict[str, float]:
 
 
 def token_mean(values_BT: Tensor | None, rollouts: Rollouts) -> float | None:
-    return None if values_BT is None or not len(rollouts) else values_BT[rollouts.trained_BT].mean().item()
+    if values_BT is None or not len(rollouts):
+        return None
+    return (values_BT.where(rollouts.trained_BT, 0).sum() / rollouts.trained_BT.count_nonzero()).item()
 
 
 def describe_extras(scores: Sequence[Score]) -> Metrics:
