@@ -14,7 +14,7 @@ from typing import Any
 
 from rl4text.data.images import Pictured
 from rl4text.envs.episode import Episode
-from rl4text.envs.turns import ONE_TURN_ONLY, Environments, Task
+from rl4text.envs.turns import Environments, Task
 from rl4text.errors import UsageError
 from rl4text.models.model import Policy
 from rl4text.models.settings import Sampling
@@ -62,8 +62,6 @@ class Collector:
     def __init__(self, envs: Environments, policy: Policy, sampler: Sampler) -> None:
         self.envs, self.policy, self.sampler = envs, policy, sampler
         self.rules = envs.rules(policy.vocabulary.eos_ids, policy.sampling.stop)
-        if self.rules.converses and policy.lm.encoder_decoder:
-            raise UsageError(ONE_TURN_ONLY.format(name=policy.lm.name))
         self._caller = event_loop.Caller()
         self._rounds: list[Round] = []
         self._in_use = defaultdict[int, asyncio.Lock](asyncio.Lock)

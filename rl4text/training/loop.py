@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from rl4text.algorithms.base import Algorithm
-from rl4text.envs.turns import Environments
+from rl4text.envs.turns import ONE_TURN_ONLY, Environments
+from rl4text.errors import UsageError
 from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts
 from rl4text.sampling.builtin import BuiltinSampler
@@ -86,6 +87,8 @@ class Loop:
         self.tasks.restore(self.state.tasks)
         self.sampler.set_weights(self.state.iterations)
         collector = Collector(envs, self.policy, self.sampler)
+        if collector.rules.converses and self.policy.lm.encoder_decoder:
+            raise UsageError(ONE_TURN_ONLY.format(name=self.policy.lm.name))
         return Batches(collector, self.tasks, self.algorithm, self.passes, self.n_episodes)
 
     def learn(self, batch: Batch, position: Position, hooks: Sequence[Hook] = ()) -> Metrics:

@@ -150,7 +150,9 @@ def test_rewards_and_replies_that_draw_random_numbers_resume_exactly(project):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_it_saves_before_it_evaluates_and_resume_makes_up_the_evaluation(project, monkeypatch, number):
+def test_it_saves_before_it_evaluates_and_resume_makes_up_the_evaluation(project, monkeypatch, request, number):
+    before = signal.signal(number, signal.SIG_DFL)  # The tests may run under nohup.
+    request.addfinalizer(lambda: signal.signal(number, before))
     keys = "run.save_every=0", "run.iterations=6"
     project.train(*keys, "run.output=whole")
     on_disk = []

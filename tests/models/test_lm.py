@@ -166,16 +166,16 @@ def test_a_shared_prompt_is_computed_once_without_packing_too(architecture):
 
 
 def bytes_kept_for_backward(compute):
-    kept = {}
+    kept = {}  # It holds each storage, or a freed one's address could be used again.
 
     def note(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         result = compute()
     assert result.requires_grad
-    return sum(kept.values())
+    return sum(storage.nbytes() for storage in kept.values())
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
