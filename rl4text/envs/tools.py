@@ -7,7 +7,9 @@ import json
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from typing import Any
 
 import gymnasium
@@ -28,6 +30,8 @@ CONCURRENCY = 64
 
 _kept_on_main: set[str] = set()
 """The names of the tools that have shown, in this worker, that they cannot leave its main thread."""
+_calls_aside = defaultdict[str, set[Future[None]]](set)
+"""By tool, the calls that are under way on other threads."""
 _semaphores: dict[int, threading.Semaphore] = {}
 
 
@@ -207,6 +211,7 @@ class Toolbox:
                 stack.callback(_slots(limit).release)
             if not aside.is_alone and tool.name not in _kept_on_main:
                 with (
+                    _running_aside(tool.name),
                     contextlib.suppress(NeedsMainThread, Starved),
                     undone_by(NeedsMainThread, Starved),
                     aside.deadline.replaced(self.timeout),
@@ -216,7 +221,19 @@ class Toolbox:
                 _kept_on_main.add(tool.name)
             if tool.is_method and not aside.is_alone:
                 raise NeedsMainThread(tool.name)  # Its environment moves with it.
+            with aside.deadline.replaced(math.inf):  # Or the tool's other calls would starve this one again.
+                wait(_calls_aside[tool.name].copy())
             return on_main(under_alarm)
+
+
+@contextlib.contextmanager
+def _running_aside(name: str) -> Iterator[None]:
+    _calls_aside[name].add(over := Future[None]())
+    try:
+        yield
+    finally:
+        _calls_aside[name].remove(over)
+        over.set_result(None)
 
 
 def _slots(limit: int) -> threading.Semaphore:

@@ -166,8 +166,8 @@ def _on_new_thread(seconds: float, function: Callable[[], Any], deadline: Deadli
         try:
             future.set_result(function())
         except BaseException as error:
-            own_cpu.append(time.thread_time())
             future.set_exception(error)
+        own_cpu.append(time.thread_time())
 
     thread = threading.Thread(target=contextvars.copy_context().run, args=[run], name="rl4text-tool", daemon=True)
     start = time.process_time()
