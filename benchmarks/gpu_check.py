@@ -51,7 +51,8 @@ def gradient(loop: Loop, batch: Batch) -> Tensor:
 
 def check_algorithm(folder: Path, device: str, name: str, id: str, keys: dict[str, Any]) -> bool:
     """The device samples, and both learn from that."""
-    wanted = {"group_size": GROUP_SIZE, "kl_coef": 0.05, "teacher": write_model(folder, "tiny", seed=1)}
+    other = write_model(folder, "tiny", seed=1)
+    wanted = {"group_size": GROUP_SIZE, "kl_coef": 0.05, "teacher": {"name": other, "tokenizer": f"{other}/tokenizer"}}
     algorithm = {key: value for key, value in wanted.items() if key in BUILT_IN[id].key_names()}
     algorithm |= {"id": id, "n_epochs": 1, "minibatch_size": 16, "max_grad_norm": None}
     model = {"name": write_model(folder, "tiny"), **keys}
