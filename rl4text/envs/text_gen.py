@@ -271,8 +271,10 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self._tokens, self._transcript = [], Transcript("")
 
     def _observe(self) -> Observation:
-        own = {"input_ids": self._ids, "attention_mask": self._mask, "prompt_length": self._prompt_length}
-        return {key: array.copy() for key, array in own.items()} if self._copies_observations else own
+        ids, mask, prompt_length = self._ids, self._mask, self._prompt_length
+        if self._copies_observations:
+            ids, mask, prompt_length = ids.copy(), mask.copy(), prompt_length.copy()
+        return {"input_ids": ids, "attention_mask": mask, "prompt_length": prompt_length}
 
     def _answer_turn(self) -> float:
         """Records the turn that has ended, appends the answer to it if the episode goes on, and returns its reward."""
