@@ -3,7 +3,7 @@ import io
 import sys
 
 from rl4text.cli import main
-from rl4text.training import ranks
+from rl4text.parallel import ranks
 
 _SHARED_OUT = ("demo", "train", "eval")
 """Under torchrun, any other command runs on the first rank alone."""

@@ -15,6 +15,7 @@ ORDER = [
     "support",
     "data",
     "workers",
+    "parallel",
     "models",
     "sampling",
     "rewards",

@@ -11,6 +11,7 @@ from rl4text.data.load import source_weights
 from rl4text.experiment.checks import at_key, curriculum_class
 from rl4text.experiment.display import hide_loading_bars
 from rl4text.experiment.plan import Plan
+from rl4text.parallel import ranks
 from rl4text.sb3.named import trainer_class
 from rl4text.sb3.policy import TextPolicy
 from rl4text.sb3.trainer import Trainer
@@ -18,7 +19,6 @@ from rl4text.sb3.vec_env import TextVecEnv
 from rl4text.support.environ import expand
 from rl4text.support.settings import IdAndArgs, SettingError
 from rl4text.support.user_code import load_object
-from rl4text.training import ranks
 from rl4text.training.decks import Deck, decks_of
 
 

@@ -8,9 +8,9 @@ from rl4text.experiment.config import Config, plain
 from rl4text.experiment.folder import RunFolder
 from rl4text.experiment.plan import Plan
 from rl4text.models.settings import EvalSampling
+from rl4text.parallel import ranks
 from rl4text.rewards.builtin import BUILT_IN
 from rl4text.support.settings import Key, Section, SettingError
-from rl4text.training import ranks
 
 _HARMLESS = {
     "run": "iterations epochs patience output eval_every save_every dump_rollouts max_failure_rate "
@@ -18,7 +18,7 @@ _HARMLESS = {
     "eval": "k",
     "env": "n_workers timeout tool_timeout tool_concurrency dispatch_size "
     "backend address cpus_per_worker gpus_per_worker runtime_env",
-    "model": "device gradient_checkpointing",
+    "model": "device gradient_checkpointing shard",
     "algorithm": "micro_batch_size",
     "sampling": "max_batch max_cache_tokens",
     "rewards": "timeout concurrency",

@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from rl4text.training import ranks
+from rl4text.parallel import ranks
 
 _SHOWN = {
     "reward": "reward/mean",

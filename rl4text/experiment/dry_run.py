@@ -13,10 +13,10 @@ from rl4text.experiment import changes
 from rl4text.experiment.folder import RunFolder
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.source import ConfigSource
+from rl4text.parallel import ranks
 from rl4text.rewards.progress import at_step
 from rl4text.support.imports import keep_tensorflow_out, require
 from rl4text.support.storage import json_line
-from rl4text.training import ranks
 
 if TYPE_CHECKING:
     from rl4text.models.rollouts import Rollouts

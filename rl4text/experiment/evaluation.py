@@ -22,11 +22,12 @@ from rl4text.experiment.plan import REFERENCE_PERPLEXITY, Plan
 from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts
 from rl4text.models.tokenizer import room_after
+from rl4text.parallel import ranks
 from rl4text.rewards.progress import at_step
 from rl4text.rewards.scoring import Scorer
 from rl4text.sampling.builtin import BuiltinSampler
 from rl4text.support.settings import SettingError
-from rl4text.training import distributed, ranks
+from rl4text.training import distributed
 from rl4text.training.collect import Collector
 from rl4text.training.decks import decks_of
 from rl4text.training.failures import Failures

@@ -15,9 +15,9 @@ from filelock import FileLock, Timeout
 
 from rl4text.errors import RunError, UsageError
 from rl4text.experiment import yaml_file
+from rl4text.parallel import ranks
 from rl4text.support import storage
 from rl4text.support.settings import SettingError
-from rl4text.training import ranks
 
 if TYPE_CHECKING:
     from rl4text.models.rollouts import Rollouts

@@ -6,7 +6,8 @@ import torch
 
 from rl4text.algorithms.base import Algorithm
 from rl4text.models.rollouts import Rollouts
-from rl4text.training import distributed, ranks
+from rl4text.parallel import ranks
+from rl4text.training import distributed
 from rl4text.training.passes import Passes
 from rl4text.training.summary import Metrics, numeric_extras
 

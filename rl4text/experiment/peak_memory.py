@@ -16,7 +16,7 @@ from rl4text.models.load import is_built_in
 from rl4text.models.logprobs import LOGITS_AT_ONCE
 from rl4text.models.micro_batches import TOKENS_AT_ONCE
 from rl4text.models.tokenizer import load_config
-from rl4text.training import ranks
+from rl4text.parallel import ranks
 
 _USABLE = 0.85
 """Of a device's memory. The rest is for the driver, the allocator's waste and the estimate's error."""

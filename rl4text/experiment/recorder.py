@@ -10,8 +10,8 @@ from rl4text.experiment.evaluation import Evaluation
 from rl4text.experiment.folder import RunFolder
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.signals import Signals
+from rl4text.parallel import ranks
 from rl4text.sb3.hook import TrainerHook
-from rl4text.training import ranks
 from rl4text.training.batches import Batch
 from rl4text.training.collect import Collector
 from rl4text.training.hooks import Hook

@@ -15,10 +15,11 @@ from rl4text.experiment.plan import Plan
 from rl4text.experiment.saved_run import prompt_form
 from rl4text.models.load import stored_network
 from rl4text.models.model import Policy
+from rl4text.parallel import ranks
 from rl4text.sb3.trainer import Trainer, restore
 from rl4text.support import user_files
 from rl4text.support.settings import SettingError
-from rl4text.training import checkpoint, ranks
+from rl4text.training import checkpoint
 from rl4text.training.archive import Damaged
 from rl4text.training.loop import Loop
 

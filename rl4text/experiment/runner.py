@@ -11,9 +11,9 @@ from rl4text.experiment.display import say
 from rl4text.experiment.folder import RunFolder
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.source import ConfigSource
+from rl4text.parallel import ranks
 from rl4text.support.imports import keep_tensorflow_out
 from rl4text.support.settings import SettingError
-from rl4text.training import ranks
 
 if TYPE_CHECKING:
     from rl4text.sb3.trainer import Trainer

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from rl4text.experiment.display import say
+from rl4text.parallel.ranks import STOP_SIGNALS
 from rl4text.training.hooks import Hook
-from rl4text.training.ranks import STOP_SIGNALS
 from rl4text.training.summary import Metrics
 
 PATIENCE = 3.0

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from stable_baselines3.common.logger import Logger, configure
 
+from rl4text.parallel import ranks
 from rl4text.support import storage
 from rl4text.support.imports import require
-from rl4text.training import ranks
 
 
 def open_log(folder: Path, wanted: bool | None, resumed_at: int | None) -> Logger:

@@ -10,8 +10,8 @@ from rl4text.errors import RunError, UsageError, printable
 from rl4text.experiment.config import TrackerSettings
 from rl4text.experiment.folder import RunFolder
 from rl4text.experiment.tracker_clients import CLIENTS, Tracker
+from rl4text.parallel import ranks
 from rl4text.support.environ import expand
-from rl4text.training import ranks
 
 _STATE = "trackers.json"
 

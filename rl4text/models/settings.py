@@ -23,6 +23,8 @@ class ModelSettings(Section):
     lora: dict[str, Any] | None = None
     adapter: str | None = None
     quantize: Literal["nf4"] | None = None
+    shard: bool = False
+    """Under torchrun, FSDP2 divides the weights, gradients and optimiser state among the ranks."""
     gradient_checkpointing: bool = False
     device: str = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"

@@ -17,10 +17,11 @@ from rl4text.algorithms.registry import load_algorithm
 from rl4text.envs.spaces import limits_of, spaces_for
 from rl4text.errors import UsageError
 from rl4text.models.settings import ModelSettings
+from rl4text.parallel import ranks
 from rl4text.sb3.hook import Step, TrainerHook, blank_steps
 from rl4text.sb3.policy import TextPolicy
 from rl4text.sb3.vec_env import environments_of
-from rl4text.training import checkpoint, ranks
+from rl4text.training import checkpoint
 from rl4text.training.archive import Place
 from rl4text.training.loop import Loop
 from rl4text.training.schedule import Position

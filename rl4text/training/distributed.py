@@ -13,11 +13,11 @@ from torch import Tensor
 
 from rl4text.envs.turns import Task
 from rl4text.models.rollouts import Rollouts
+from rl4text.parallel.ranks import add_up, from_first, gather, have_joined, place
 from rl4text.rewards.scoring import Scorer
 from rl4text.sampling.sampler import SamplingParams
 from rl4text.support import event_loop
 from rl4text.training.collect import Collector, Round
-from rl4text.training.ranks import add_up, from_first, gather, have_joined, place
 from rl4text.training.rows import Infos, as_rollouts
 from rl4text.training.summary import Clock
 from rl4text.types import Score

@@ -15,11 +15,12 @@ from rl4text.envs.turns import ONE_TURN_ONLY, Environments
 from rl4text.errors import UsageError
 from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts
+from rl4text.parallel import ranks
 from rl4text.sampling.builtin import BuiltinSampler
 from rl4text.sampling.sampler import Sampler
 from rl4text.support.seeds import derive_seed, seeded
 from rl4text.support.storage import json_line
-from rl4text.training import ranks, summary
+from rl4text.training import summary
 from rl4text.training.batches import Batch, Batches
 from rl4text.training.collect import Collector
 from rl4text.training.diagnosis import why_nothing_was_learned

@@ -12,7 +12,8 @@ from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.losses import Aggregation
 from rl4text.models.rollouts import Rollouts
 from rl4text.models.routers import Routers
-from rl4text.training import distributed, ranks, summary
+from rl4text.parallel import ranks
+from rl4text.training import distributed, summary
 from rl4text.training.passes import Passes
 
 

@@ -13,8 +13,9 @@ import rl4text
 from rl4text import Completion, Sample
 from rl4text.algorithms.references import stored_rollouts
 from rl4text.data.pairs import SIDES
+from rl4text.parallel import ranks
 from rl4text.rewards import load_reward
-from rl4text.training import distributed, ranks
+from rl4text.training import distributed
 from rl4text.training.update import Update
 from tests import tiny
 from tests.algorithms.test_against_trl import shake

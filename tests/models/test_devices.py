@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rl4text.models.devices import choose_device
-from rl4text.training import ranks
+from rl4text.parallel import ranks
 from tests import pretend, tiny
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from rl4text.errors import RunError, UsageError, printable
 from rl4text.experiment.display import say
 from rl4text.experiment.sweep.grid import Job, plan_sweep
-from rl4text.training import ranks
+from rl4text.parallel import ranks
 
 LOG = "train.log"
 

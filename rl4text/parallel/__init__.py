@@ -1,0 +1,1 @@
+"""Several ranks under torchrun: how they meet, and how they share a model."""
