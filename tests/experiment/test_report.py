@@ -16,6 +16,7 @@ from rl4text.experiment.report.gaming import signs_of_gaming
 from rl4text.experiment.report.groups import by_seed
 from rl4text.experiment.report.noise import difference, mean_of
 from rl4text.experiment.report.run import Run
+from tests.envs import talk
 
 WORDS = [f"word{number}" for number in range(300)]
 
@@ -173,6 +174,96 @@ def test_markup_and_terminal_escapes_stay_text(show, tmp_path):
     assert visible(page, "#time .ytick") == ["<b>it's"]
     assert page.evaluate("window.ran") is None
     assert page.locator("img").count() == 0
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def messages_in(page, column):
+    return [
+        (message.locator(".facts").text_content(), *message.locator(".text").all_text_contents())
+        for message in page.locator(f"article:visible {column} .message").all()
+    ]
+
+
+def test_an_episode_with_tools_is_a_conversation_that_begins_where_its_prompt_ends(show, tmp_path):
+    prompt = [said("user", "1 + 1?"), said("assistant", "2"), said("user", [{"type": "text", "text": "2 + 3?"}])]
+    turns = "Let me see." + talk.call(a=2, b=3), talk.call("sum"), "It is 5."
+    done = talk.play(talk.make(tools=[talk.add]), *turns, prompt=prompt).completion
+    page = show(run_of(tmp_path, [row(done.sample.prompt_text, done.text, 1, messages=done.messages)]))
+
+    choose(page, "Best")
+    assert messages_in(page, ".task") == [("user", "1 + 1?"), ("assistant", "2"), ("user", "2 + 3?")]
+    error = "Error: there is no tool sum. Choose from: add."
+    assert messages_in(page, ".answer") == [
+        ("assistant", "Let me see.", "add(a=2, b=3)"),
+        ("tool · add", "5"),
+        ("assistant", "sum()"),
+        ("tool · sum", error),
+        ("assistant", "It is 5."),
+    ]
+    assert visible(page, ".failed") == [error]
+    page.get_by_role("searchbox").fill("no tool sum")
+    assert visible(page, "output") == ["1 of 1 match"]
+
+
+def test_a_single_turn_is_plain_text_and_a_long_episode_loses_its_middle(show, tmp_path):
+    moves = [said(role, f"{role} {number}") for number in range(15) for role in ("assistant", "user")]
+    rows = [
+        row("Hi", "Hello", 1, messages=[said("user", "Hi"), said("assistant", "Hello")]),
+        row("Play", "", 0, messages=[said("user", "Play"), *moves]),
+    ]
+    page = show(run_of(tmp_path, rows))
+
+    choose(page, "Best")
+    assert visible(page, ".output") == ["Hello"]
+    assert [text for _, text in messages_in(page, ".answer")][8:12] == [
+        "assistant 4",
+        "user 4",
+        "assistant 10",
+        "user 10",
+    ]
+    assert visible(page, ".gap") == ["Messages left out: 10"]
+
+
+def test_markup_in_a_conversation_stays_text_and_fits_a_phone(show, tmp_path):
+    markup = '"><img src=x>' + "w" * 200
+    call = {"function": {"name": markup, "arguments": {}}}
+    turn = said("assistant", markup, reasoning_content=markup, tool_calls=[call, markup])
+    messages = [said("user", "Hi"), turn, said("tool", markup, name=markup), said(markup, markup)]
+    page = show(run_of(tmp_path, [row("Hi", markup, 1, messages=messages)]))
+    page.set_viewport_size({"width": 360, "height": 700})
+
+    choose(page, "Best")
+    assert visible(page, ".message .text") == [markup, markup, f"{markup}()", markup, markup, markup]
+    assert page.locator("img").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_a_games_episodes_are_ranked_by_return_and_paired_by_their_secret(show, tmp_path):
+    def episode(output, secret, paid):
+        return row("Guess", output, 0, gts=secret, **{"return": paid})
+
+    early, late = [episode("a", 1, 0.5), episode("b", 2, -1)], [episode("c", 1, 1), episode("d", 2, 0)]
+    page = show(run_of(tmp_path, early, late))
+
+    assert visible(page, ".output") == ["a", "c", "b", "d"]
+    choose(page, "Best")
+    assert (visible(page, ".output"), visible(page, ".score")) == (["c", "a", "d", "b"], ["1", "0.5", "0", "-1"])
+
+
+def test_flat_groups_and_cut_completions_are_drawn_from_0_to_100_percent(show, tmp_path):
+    lines = [{"step": step, "reward/flat_groups": step / 8, "length/unfinished": 0} for step in (1, 2)]
+    write_lines(tmp_path / "metrics.jsonl", lines)
+    page = show(tmp_path)
+
+    assert visible(page, "figcaption b") == ["Cut completions", "Flat groups"]
+    assert [chart.evaluate("chart => chart.data[0].y") for chart in page.locator(".chart:visible").all()] == [
+        [0, 0],
+        [0.125, 0.25],
+    ]
+    assert visible(page, ".ytick") == ["0%", "25%", "50%", "75%", "100%"] * 2
 
 
 def test_a_supervised_run_shows_its_loss(show, tmp_path):

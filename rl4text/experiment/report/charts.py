@@ -17,12 +17,15 @@ _MAIN = {
     "eval/reward": ("Held-out reward", "Mean over prompts that are never trained on"),
     "eval/loss": ("Held-out loss", "The algorithm's loss on data that is never trained on"),
     "eval/accuracy": ("Held-out accuracy", "Share of held-out pairs whose chosen answer scores higher"),
-    "kl": ("KL", "Nats a token away from the starting model"),
-    "teacher_kl": ("Teacher KL", "Nats a token away from the teacher"),
-    "entropy": ("Entropy", "Nats a token: low means little exploring"),
+    "kl": ("KL", "From the starting model, in nats per token"),
+    "teacher_kl": ("Teacher KL", "From the teacher, in nats per token"),
+    "entropy": ("Entropy", "Nats per token: low means little exploration"),
     "length/mean": ("Length", "Mean tokens in a completion"),
+    "length/unfinished": ("Cut completions", "Share cut off by the length limit"),
+    "reward/flat_groups": ("Flat groups", "Share of groups whose rewards are all equal"),
     DIVERSITY: ("Diversity", "Share of word pairs that are distinct"),
 }
+_SHARES = {"length/unfinished", "reward/flat_groups", DIVERSITY}
 _PHASES = {
     "sample": ("Sampling", "#0d9488"),
     "env": ("Environment", "#db2777"),
@@ -36,6 +39,8 @@ class Chart:
     title: str
     caption: str
     traces: list[Trace]
+    layout: str = "curve"
+    """Its name in page.js."""
 
 
 def colour(position: int) -> str:
@@ -52,7 +57,7 @@ def curve_charts(groups: Sequence[Group], points: int) -> dict[str, list[Chart]]
             continue
         prefix, _, name = key.partition("/")
         if key in _MAIN:
-            sections["main"].append(Chart(*_MAIN[key], traces))
+            sections["main"].append(Chart(*_MAIN[key], traces, "share" if key in _SHARES else "curve"))
         elif prefix in ("rewards", "eval"):
             sections["parts" if prefix == "rewards" else "held_out"].append(Chart(name, "", traces))
         else:

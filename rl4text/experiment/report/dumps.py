@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rl4text.experiment.report.curves import Curve
 from rl4text.experiment.report.examples import Examples
-from rl4text.experiment.report.files import Row, as_number, read_dumps
+from rl4text.experiment.report.files import Row, read_dumps, total_reward
 
 # Any larger text repeats itself more, so diversity is always measured on the same amount.
 DIVERSITY_COMPLETIONS = 64
@@ -31,7 +31,7 @@ class Dumps:
                 self.examples.add(step, row)
                 if len(self.last_rows) < DIVERSITY_COMPLETIONS:
                     self.last_rows.append(row)
-                if (score := as_number(row.get("score"))) is not None:
+                if (score := total_reward(row)) is not None:
                     scores.append(score)
             if len(self.last_rows) > 1:
                 self.diversity.add(step, diversity([str(row.get("output") or "") for row in self.last_rows]))

@@ -1,12 +1,12 @@
 """The few completions that a report shows, chosen in one pass and in bounded memory."""
 
 import heapq
-import json
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
-from rl4text.experiment.report.files import Row, as_number
+from rl4text.experiment.report.excerpts import ShownMessage, conversation, excerpt
+from rl4text.experiment.report.files import Row, total_reward
 
 KEPT = 200
 """Completions in each list."""
@@ -14,20 +14,6 @@ WATCHED_PROMPTS = 1000
 """How many of a run's first prompts are watched for coming up again."""
 PER_SIDE = 3
 """Completions shown before, and after, for one prompt."""
-
-# A browser draws nothing for control characters, and they are just what a degenerate policy may be writing.
-_VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n\r"}
-
-
-def excerpt(value: Any, limit: int) -> str:
-    """Text of about `limit` characters at most. The middle goes, since answers and errors' causes come last."""
-    if value is None:
-        return ""
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    if len(text) > limit:
-        half = limit // 2
-        text = f"{text[:half]} […{len(text) - 2 * half:,} characters left out…] {text[-half:]}"
-    return text.translate(_VISIBLE)
 
 
 @dataclass
@@ -43,20 +29,25 @@ class Example:
     length: int | None
     finished: bool
     extras: dict[str, float | str]
+    prompt_messages: list[ShownMessage]
+    episode_messages: list[ShownMessage]
 
     @classmethod
     def of(cls, step: int, row: Row) -> Self:
         extras = [(name, value) for name, value in (row.get("extras") or {}).items() if value is not None]
+        prompt_messages, episode_messages = conversation(row)
         return cls(
             step=step,
             prompt=excerpt(row.get("input"), 600),
             output=excerpt(row.get("output"), 2000),
             truth=excerpt(row.get("gts"), 400),
-            score=as_number(row.get("score")),
+            score=total_reward(row),
             error=excerpt(row.get("error"), 1200),
             length=row.get("length"),
             finished=row.get("finished") is not False,
             extras={name: value if isinstance(value, float) else excerpt(value, 80) for name, value in extras[:12]},
+            prompt_messages=prompt_messages,
+            episode_messages=episode_messages,
         )
 
 
@@ -113,8 +104,8 @@ class Examples:
             self.best.add(example, example.score)
             self.worst.add(example, example.score)
 
-        # Long prompts may differ only in the part that an excerpt leaves out.
-        prompt = hash(str(row.get("input")))
+        # Long prompts may differ only in the part that an excerpt leaves out, and a game's only in their secret.
+        prompt = hash((str(row.get("input")), str(row.get("gts"))))
         if prompt in self._pairs:
             self._pairs[prompt].add(example)
         elif len(self._pairs) < WATCHED_PROMPTS:

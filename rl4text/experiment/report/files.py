@@ -40,6 +40,11 @@ def read_config(path: Path) -> tuple[str, dict[str, Any]]:
     return text, tree if isinstance(tree, dict) else {}
 
 
+def total_reward(row: Row) -> float | None:
+    """The score plus what the environment paid, which in a game is everything. Older dumps have only the score."""
+    return as_number(row.get("return", row.get("score")))
+
+
 def as_number(value: Any) -> float | None:
     """`value` if it is a finite number, and None for anything else."""
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None

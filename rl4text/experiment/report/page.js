@@ -13,6 +13,11 @@ const layouts = {
     xaxis: { ...axis, showgrid: false },
     yaxis: { ...axis, nticks: 6, hoverformat: ".4~g", exponentformat: "e" },
   }),
+  share: () => ({
+    ...layouts.curve(),
+    // A little past both ends, or half of a line at 0% or 100% would be hidden.
+    yaxis: { ...axis, range: [-0.04, 1.04], dtick: 0.25, tickformat: ".0%", hoverformat: ".1~%" },
+  }),
   bars: () => ({
     barmode: "stack",
     uniformtext: { mode: "hide", minsize: 11 },

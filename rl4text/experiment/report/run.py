@@ -6,7 +6,7 @@ from typing import Any
 from rl4text.errors import UsageError
 from rl4text.experiment.report.curves import read_curves
 from rl4text.experiment.report.dumps import Dumps
-from rl4text.experiment.report.examples import excerpt
+from rl4text.experiment.report.excerpts import excerpt
 from rl4text.experiment.report.files import read_config
 
 DIVERSITY = "report/diversity"
