@@ -101,6 +101,23 @@ def test_the_tutorial_runs_from_top_to_bottom(manual, capsys):
     assert capsys.readouterr().out.splitlines()[-1].startswith("<unk> <unk>")
 
 
+def test_the_first_script_from_python_trains_and_generates(manual, capsys):
+    python(manual.example("python", "python", "rl4text.train("))
+    last = last_metrics("runs/run")
+    assert (last["step"], last["reward/failed"]) == (2, 0)
+    assert last["rewards/brevity"] < 0
+    assert capsys.readouterr().out.startswith("['")
+
+
+def test_the_first_agent_calls_its_tool(manual, capsys):
+    tiny.byte_tokenizer().save_pretrained("bytes")
+    tiny.model(n_positions=2048, vocab_size=320).save_pretrained("bytes")
+    Path("my_tools.py").write_text(manual.example("environments", "python", "def convert"))
+    Path("agent.yaml").write_text(manual.example("environments", "yaml", "my_tools.py:convert"))
+    shell("rl4text train agent.yaml --dry-run model=bytes env.max_prompt_length=1024 env.max_episode_length=512")
+    assert "convert raised KeyError: '1'" in capsys.readouterr().out  # The dry run makes up its arguments.
+
+
 def test_the_script_for_trls_users_trains(manual):
     python(manual.example("moving", "python", "rl4text.train"))
     last = last_metrics("runs/run")

@@ -101,7 +101,8 @@ def test_stock_sb3_saves_a_loaded_model_with_lora_and_a2c_trains_it(tmp_path):
 @pytest.mark.slow
 def test_the_documented_script_runs_as_it_stands(shared_data, tmp_path):
     page = (Path(__file__).parents[2] / "docs/python.md").read_text()
-    (tmp_path / "script.py").write_text(page.split("```python\n")[1].split("```")[0].replace("learn(256)", "learn(64)"))
+    script = page.split("## With Stable-Baselines3")[1].split("```python\n")[1].split("```")[0]
+    (tmp_path / "script.py").write_text(script.replace("learn(256)", "learn(64)"))
     shutil.copytree(shared_data / "bleurt/sentencepiece", tmp_path / "checkpoints/BLEURT-20")
     subprocess.run([sys.executable, "script.py"], cwd=tmp_path, check=True)
     assert (tmp_path / "tuned/model.safetensors").exists()
