@@ -38,7 +38,7 @@ def train(arguments: argparse.Namespace) -> Iterator[str]:
 
 
 def sweep(arguments: argparse.Namespace) -> Iterator[str]:
-    """Train each combination of keys and seeds, going on where it was stopped, and write one report."""
+    """Train each combination of values and seeds, resuming any unfinished runs, and write one report."""
     from rl4text.experiment.sweep.processes import sweep
 
     yield from map(str, sweep(arguments.config, arguments.overrides, arguments.seeds, arguments.jobs))
@@ -71,7 +71,7 @@ def export(arguments: argparse.Namespace) -> Iterator[str]:
 
 
 def score(arguments: argparse.Namespace) -> Iterator[str]:
-    """Score a file's rows of input, output and gts, and print a JSON line for each."""
+    """Score each row's output, given its input and ground truth (gts), and print a JSON line for each."""
     from rl4text.experiment.score_file import score_file
     from rl4text.experiment.source import key_and_value
     from rl4text.rewards import RewardPool, load_reward
@@ -99,7 +99,7 @@ def score(arguments: argparse.Namespace) -> Iterator[str]:
 
 
 def report(arguments: argparse.Namespace) -> Iterator[str]:
-    """Write report.html, on runs or sweeps side by side, in the first folder."""
+    """Compare runs or sweeps in one report.html, which is written to the first folder."""
     from rl4text.experiment.report import write_report
 
     yield str(write_report(arguments.runs))
@@ -131,28 +131,30 @@ def make_parser() -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.set_defaults(command=command)
         if command in (train, sweep, evaluate, convert):
-            or_run = "or a run's folder, for its trained model" if command is evaluate else None
+            or_run = "a config, or a run's folder to evaluate its trained model" if command is evaluate else None
             subparser.add_argument("config", metavar="CONFIG", help=or_run)
         if command in (demo, train, evaluate):
             subparser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as in run.seed=1")
         if command in (demo, train):
-            subparser.add_argument("--resume", action="store_true", help="go on from the last checkpoint, if any")
+            subparser.add_argument("--resume", action="store_true", help="continue from the last checkpoint, if any")
         return subparser
 
     add("demo", demo)
     add("train", train).add_argument("--dry-run", action="store_true", help="check everything, and train nothing")
     sweeping = add("sweep", sweep)
     sweeping.add_argument("overrides", nargs="*", default=[], metavar="key=[a,b]", help="values to try, or key=value")
-    sweeping.add_argument("--seeds", type=_count, metavar="N", help="counted from run.seed; default: 1")
+    sweeping.add_argument("--seeds", type=_count, metavar="N", help="how many seeds, starting at run.seed; default: 1")
     sweeping.add_argument("--jobs", type=_count, default=1, metavar="N", help="runs at a time; default: 1")
     add("eval", evaluate)
     generating = add("generate", generate)
     generating.add_argument("model", metavar="MODEL", help="a model's name, or a run, checkpoint or adapter")
-    generating.add_argument("overrides", nargs="*", default=[], metavar="PROMPT", help="or as in sampling.top_p=0.9")
+    generating.add_argument(
+        "overrides", nargs="*", default=[], metavar="PROMPT", help="a prompt, or an override such as sampling.top_p=0.9"
+    )
     generating.add_argument("--jsonl", action="store_true", help="print a JSON line of input and output for each")
     exporting = add("export", export)
     exporting.add_argument("run", type=Path, metavar="RUN")
-    exporting.add_argument("folder", type=Path, metavar="FOLDER", help="new or empty")
+    exporting.add_argument("folder", type=Path, metavar="FOLDER", help="where to write it; must be new or empty")
     exporting.add_argument("--step", default="best", metavar="N|best|last", help="default: best")
     exporting.add_argument("--push", metavar="REPO", help="upload it to the Hugging Face hub; a new repo is private")
     scoring = add("score", score)
@@ -160,8 +162,12 @@ def make_parser() -> argparse.ArgumentParser:
     scoring.add_argument("--reward", required=True, metavar="ID", help="a built-in, file.py:name or module:name")
     scoring.add_argument("--arg", action="append", default=[], metavar="key=value", help="an argument of the reward")
     scoring.add_argument("--workers", type=int, default=2, metavar="N", help="default: 2")
-    scoring.add_argument("--timeout", type=float, default=30, metavar="S", help="for one call; default: 30")
-    scoring.add_argument("--scope", choices=["completion", "group", "iteration"], help="what one call must see")
+    scoring.add_argument(
+        "--timeout", type=float, default=30, metavar="S", help="seconds for one call of the reward; default: 30"
+    )
+    scoring.add_argument(
+        "--scope", choices=["completion", "group", "iteration"], help="which rows go to one call of the reward"
+    )
     scoring.add_argument("--backend", default="process", help="process (the default) or ray")
     scoring.add_argument("--address", metavar="HOST:PORT", help="a Ray cluster to join; default: start Ray here")
     add("report", report).add_argument("runs", nargs="+", type=Path, metavar="RUN")

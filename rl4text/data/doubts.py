@@ -19,7 +19,10 @@ def warn_of_doubts(samples: Sequence[Sample], label: str, *, table: bool) -> Non
     if n_empty := prompts.count(""):
         logger.warning("%s: %d of %d prompts are empty.", label, n_empty, len(samples))
     if n_chats := sum(looks_like_chat(prompt) for prompt in prompts if isinstance(prompt, str)):
-        message = "%s: %d of %d prompts look like messages, but are read as text. If they are, parse them in data.map."
+        message = (
+            "%s: %d of %d prompts look like messages, but are read as text. "
+            "To use them as chats, parse them in data.map."
+        )
         logger.warning(message, label, n_chats, len(samples))
     chats = [prompt for prompt in prompts if not isinstance(prompt, str)]
     chats += [sample.ground_truth for sample in samples if isinstance(sample, Transcript) and sample.ground_truth]

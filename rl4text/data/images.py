@@ -88,7 +88,9 @@ class Prepared:
     def into(self, ids: Sequence[int]) -> Pictured:
         """The prompt with each placeholder replaced by its image's tokens."""
         if (shown := ids.count(self.placeholder_id)) != len(self.tokens):
-            raise UsageError(f"The chat template shows {shown} images of a prompt that has {len(self.tokens)}.")
+            raise UsageError(
+                f"The chat template wrote {shown} image placeholders for a prompt with {len(self.tokens)} images."
+            )
         rows: dict[str, list[int]] = {name: [] for name in self.tokens[0]}
         images = iter(self.tokens)
         for id in ids:
@@ -167,8 +169,8 @@ def chat_with_images(sample: Sample) -> list[Message]:
         first = next((message for message in chat if message["role"] == "user"), chat[0])
         first["content"][:0] = [{"type": "image"}] * len(sample.images)
     elif placed != len(sample.images):
-        problem = f"The prompt of {named(sample)} places {placed} images, and it has {len(sample.images)}."
-        raise UsageError(f"{problem} They belong in the column images, or in the one that data.images names.")
+        problem = f"The prompt of {named(sample)} has {placed} image placeholders, but {len(sample.images)} images."
+        raise UsageError(f"{problem} Put its images in the column images, or name their column in data.images.")
     return list(chat)
 
 

@@ -20,7 +20,7 @@ def settle_last_turns(samples: list[Sample], settings: DataSettings, label: str)
     chosen = settings.last_turn == "continue" or settings.chat_template_kwargs.get("continue_final_message")
     if not chosen and (count := sum(map(_ends_with_assistant, samples))):
         logger.warning(
-            "%s: %d of %d prompts end with a message of the assistant's, which the model sees and continues. If that "
+            "%s: %d of %d prompts end with an assistant message, which the model sees and continues. If that "
             "is the answer, set data.last_turn to drop or ground_truth. If not, set it to continue.",
             *(label, count, len(samples)),
         )
@@ -36,7 +36,9 @@ def _without_last_turn(sample: Sample, label: str, *, as_truth: bool) -> Sample:
     chat: Sequence[Any] = sample.prompt
     *prompt, last = chat
     if all(message["role"] == "system" for message in prompt):
-        raise UsageError(f"{label}: data.last_turn leaves sample {sample.id} with no message to answer.")
+        raise UsageError(
+            f"{label}: sample {sample.id} has no prompt left once data.last_turn removes its last message."
+        )
     return replace(sample, prompt=prompt, ground_truth=_as_truth(last) if as_truth else sample.ground_truth)
 
 

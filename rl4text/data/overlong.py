@@ -38,7 +38,7 @@ def fit(samples: list[Sample], encoder: "PromptEncoder", overlong: str) -> Fitte
             dropped = set(_too_long(samples, encoder))
             if samples and len(dropped) == len(samples):
                 raise UsageError(
-                    f"data.overlong drops every prompt: all are over max_prompt_length, {encoder.max_length}."
+                    f"data.overlong drops every prompt: all are over max_prompt_length ({encoder.max_length})."
                 )
             return Fitted([s for index, s in enumerate(samples) if index not in dropped], len(dropped), len(samples))
         case "error":

@@ -46,7 +46,7 @@ class PairMaker(SampleMaker):
         row = Row(dict(sample.meta), 0, f"The meta of sample {default_id}, line ")
         if not all(side in sample.meta for side in SIDES):
             raise UsageError(
-                f"Sample {default_id} is no pair. Put its two answers in its meta, as chosen and rejected."
+                f"Sample {default_id} is not a pair. Put its two answers in its meta, as chosen and rejected."
             )
         chosen, rejected = (text_or_messages(sample.meta[side], row, side) for side in SIDES)
         return self._paired(super().adopt(sample, default_id), chosen, rejected, row)

@@ -45,7 +45,7 @@ class PromptEncoder:
         load_processor: Callable[[], Any] | None = None,
     ) -> None:
         if side not in ("left", "right"):
-            raise UsageError(f"A prompt is cut on the left or the right side, not {side!r}.")
+            raise UsageError(f"The truncation side should be left or right, not {side!r}.")
         if max_length is not None and max_length < 1:
             raise UsageError(f"max_prompt_length should be at least 1, not {max_length}.")
         self.tokenizer: Any = tokenizer
@@ -112,7 +112,7 @@ class PromptEncoder:
     @cached_property
     def _processor(self) -> Any:
         if self._load_processor is None:
-            raise UsageError("A sample has images, and there is no processor to prepare them.")
+            raise UsageError("A sample has images, but the model has no image processor.")
         processor = self._load_processor()
         if not self.chats.template.source:
             options = self.chats.template.options | {"chat_template": processor.chat_template}

@@ -171,7 +171,7 @@ def _is_ordinary(message: Any) -> bool:
 def _check_message(message: Message, row: Row) -> None:
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or (content is None and message.keys() <= {"role", "content"}):
-        raise UsageError(f"{row.where}: a message needs a role and content, and this is {reprlib.repr(message)}.")
+        raise UsageError(f"{row.where}: a message needs a role and content, but this is {reprlib.repr(message)}.")
     if isinstance(content, str):
         _checked_text(content, row)
     else:
@@ -185,7 +185,9 @@ def _checked_text(text: str, row: Row) -> str:
         if not text.isascii():
             text.encode()  # A Python string can hold half of an emoji, which no tokenizer takes.
     except UnicodeEncodeError as error:
-        raise UsageError(f"{row.where}: the prompt holds {text[error.start]!a}, which is half a character.") from None
+        raise UsageError(
+            f"{row.where}: the prompt holds {text[error.start]!a}, which is an unpaired surrogate."
+        ) from None
     return text
 
 

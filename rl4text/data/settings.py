@@ -196,13 +196,13 @@ class DataSettings(Section):
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         if self.eval_size is not None and self.eval is not None:
-            raise SettingError(["eval_size"], "{key} holds samples out of train, in place of eval. Keep only one.")
+            raise SettingError(["eval_size"], "{key} and data.eval both give the held-out data. Keep only one.")
         if self.eval_size is not None and self.train is None:
-            raise SettingError(["eval_size"], "{key} holds samples out of train, which is not given.")
+            raise SettingError(["eval_size"], "{key} needs data.train, from which it holds samples out.")
         if any(source.weight is not None for source in sources_in(self.eval)):
             raise SettingError(["eval"], "{key} cannot have weights, as each of its samples is evaluated once.")
         if self.map_args and self.map is None:
-            raise SettingError(["map_args"], "{key} is for map, which is not given.")
+            raise SettingError(["map_args"], "{key} needs data.map, which is not given.")
         if self.columns and len(set(self.columns)) < len(self.columns):
             raise SettingError(["columns"], "{key} has a name twice.")
         return self

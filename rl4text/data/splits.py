@@ -50,7 +50,7 @@ def _whole_prompts(samples: list[Sample], drawn: list[int]) -> set[int] | None:
             n_prompts += 1
     if len(chosen) == len(samples):
         raise UsageError(
-            f"data.eval_size holds out whole prompts, and {len(drawn)} samples take all {n_prompts} of them, "
+            f"data.eval_size holds out whole prompts, and its {len(drawn)} samples cover all {n_prompts} prompts, "
             "which leaves none to train on. Lower it."
         )
     if n_prompts < len(chosen):

@@ -36,7 +36,7 @@ class Template:
         self.missing = typos if fields else strays
         """Names that must have been meant as columns."""
         self.doubts = [
-            *(f"{{{name}}} is no column, so it stays as it is" for name in strays),
+            *(f"{{{name}}} is not a column, so it stays as it is" for name in strays),
             *(f"{match[0]} looks like LaTeX, but is a column and is replaced" for match in fields if _in_latex(match)),
         ]
 

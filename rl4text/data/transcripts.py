@@ -41,9 +41,11 @@ class TranscriptMaker(SampleMaker):
         # A greeting with which the assistant opens answers nothing, so it belongs to the prompt.
         turns = [n for n, role in enumerate(roles) if role == "assistant" and {*roles[:n]} - {"system", "assistant"}]
         if any(later == turn + 1 for turn, later in pairwise(turns)):
-            raise UsageError(f"{row.where}: the assistant speaks twice in a row. Join the two messages in data.map.")
+            raise UsageError(f"{row.where}: two assistant messages are in a row. Join them in data.map.")
         if turns and (unknown := {*roles[turns[-1] :]} - USUAL_ROLES):
-            problem = f"a message with the role {min(unknown)!r} follows the assistant's last, and would be left out"
+            problem = (
+                f"a message with the role {min(unknown)!r} follows the last assistant message, and would be dropped"
+            )
             raise UsageError(f"{row.where}: {problem}. Rename or remove it in data.map.")
         prompt, answer = (chat[: turns[0]], list(chat[turns[0] : turns[-1] + 1])) if turns else (chat, None)
         sample = super().__call__(row._replace(values=values | {"prompt": prompt}), default_id)

@@ -92,7 +92,9 @@ class Episode:
             paid[-1][-1] += score.value or 0.0
         if not fits_float32(sum(float(abs(rewards).sum()) for rewards in paid)):
             total = sum(sum(rewards.tolist()) for rewards in paid)
-            self.info["score"] = Score(None, error=f"The episode's rewards add up to {total}.")
+            self.info["score"] = Score(
+                None, error=f"The episode's rewards add up to {total}, which is not a finite float32."
+            )
             for rewards in paid:
                 rewards.fill(0)
         self.info.setdefault("episode", {"r": sum(float(one.sum()) for one in paid), "l": sum(map(len, paid))})

@@ -46,7 +46,7 @@ class GameEnv(TextGenEnv):
         kwargs.setdefault("reward_function", nothing_more)
         super().__init__(**kwargs)
         if self.samples:
-            raise UsageError("A game brings its own prompts, and takes no samples.")
+            raise UsageError("A game makes its own prompts, so it takes no samples.")
         self._system, self._is_chat = system, bool(self._encoder.chats.template.source)
         self.game = _of_strings(game_maker(find_env(game), copy.deepcopy(game_args or {}))())
 
@@ -55,7 +55,7 @@ class GameEnv(TextGenEnv):
 
     def begin_episode(self) -> None:
         if "seed" not in self.sample.meta:
-            raise UsageError('A game brings its own prompts. To choose one, give Sample("", meta={"seed": 7}).')
+            raise UsageError('A game makes its own prompts. To choose one, give Sample("", meta={"seed": 7}).')
         with self._seeded(0):
             observation, _ = self._unpacked("reset", self.game.reset(seed=self.sample.meta["seed"]), "info")
         texts = {"system": self._system, "user": observation}

@@ -194,7 +194,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             raise gymnasium.error.ResetNeeded("No episode is under way. Call reset first.")
         token, vocabulary, tokens = int(action), self.vocabulary, self._tokens
         if not 0 <= token < vocabulary.size:
-            raise UsageError(f"The action {token} is no token id: the tokenizer has {vocabulary.size}.")
+            raise UsageError(f"The action {token} is not a token id: the tokenizer has {vocabulary.size} tokens.")
         tokens.append(token)
         self._ids[self._end] = token
         self._mask[self._end] = 1
@@ -441,7 +441,7 @@ def has_replies(env_class: type[TextGenEnv]) -> bool:
 
 def _checked(reply: Any) -> Reply:
     if not (isinstance(reply, Reply) and isinstance(reply.content, str)):
-        raise UsageError(f"reply should return an rl4text.Reply of a text, not {reply!r}.")
+        raise UsageError(f"reply should return an rl4text.Reply whose content is a string, not {reply!r}.")
     if not (isinstance(reply.reward, numbers.Real | np.bool_) and math.isfinite(reply.reward)):
         raise UsageError(f"A Reply's reward should be a finite number, not {reply.reward!r}.")
     return reply

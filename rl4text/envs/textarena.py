@@ -63,7 +63,7 @@ class TextArenaGame(gymnasium.Env[str, str]):
     def _try_out(self) -> None:
         name = TEXTARENA + self._id
         if _is_for_several(_spec(self._id).entry_point):
-            raise UsageError(f"{name} is for several players, and rl4text plays only single-player games.")
+            raise UsageError(f"{name} is a multi-player game, and rl4text supports only single-player games.")
         try:
             with seeded_here(0):
                 self.reset(seed=0)

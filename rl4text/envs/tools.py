@@ -104,7 +104,7 @@ def with_methods_of(env: gymnasium.Env, sources: Iterable[Any]) -> list[Any]:
         if isinstance(source, str) and source.isidentifier():
             if source not in {*names, "python"} and names:
                 raise UsageError(
-                    f"{type(env).__name__} has no method {source} to be a tool. {suggestion(source, names)}"
+                    f"{type(env).__name__} has no method {source} to use as a tool. {suggestion(source, names)}"
                 )
             return getattr(env, source) if source in names else source
         found = load_object(source) if isinstance(source, str) else source

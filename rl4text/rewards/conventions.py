@@ -114,12 +114,14 @@ def recognise(signature: Signature, given: Collection[str], owner: str) -> Conve
         return nearest
     if names & trl_names:
         return TRL
-    problem = "no parameter says what to give it."
+    problem = "none of its parameters has a known name."
     if unknown:
         known = nearest.getters if names & nearest.getters.keys() else [*OURS.getters, *VERL.getters, *TRL.getters]
-        problem = f"nothing supplies {unknown[0]}. {suggestion(unknown[0], known)} If it is a setting, give it in args."
+        problem = (
+            f"{unknown[0]} is not a known name. {suggestion(unknown[0], known)} If it is a setting, give it in args."
+        )
     raise UsageError(
-        f"The reward {owner}({', '.join(signature.names)}) fits no convention: {problem}\n"
+        f"The reward {owner}({', '.join(signature.names)}) has an unsupported signature: {problem}\n"
         "A reward function takes completion, verl's solution_str or solution_strs, or TRL's completions. "
-        "For a function that returns one, set factory to true."
+        "If this function returns the reward function, set factory to true."
     )

@@ -38,8 +38,8 @@ class LoadedReward:
             inner = part.reward._load()
             if inner.scope in ("group", "iteration") or inner.timeout or inner.on_failure is not None:
                 raise UsageError(
-                    f"The scope, timeout and on_failure of {inner.name} cannot act inside a mixture that a factory or "
-                    "a subclass runs. Give the mixture itself, with the factory as its part."
+                    f"The scope, timeout and on_failure of {inner.name} would be ignored, because its Mixture is made "
+                    "by a factory or is a subclass. Use a plain Mixture, with any factory as one of its parts."
                 )
 
     def traits(self, _: Any) -> Traits:

@@ -43,7 +43,9 @@ def connected(address: str | None, runtime_env: dict[str, Any] | None) -> Iterat
         if not ray.is_initialized():
             _ours = _connect(address or os.environ.get("RAY_ADDRESS") or LOCAL, runtime_env)
         elif _ours is not None and address not in (None, _ours.address):
-            raise UsageError(f"Ray takes one address at a time. Close the workers on {_ours.address} first.")
+            raise UsageError(
+                f"A process can join only one Ray cluster at a time. Close the workers on {_ours.address} first."
+            )
         connection = _ours or Connection()
         connection.users += 1
     try:

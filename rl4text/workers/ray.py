@@ -168,7 +168,7 @@ class RayBackend:
         each = " and ".join(f"{amount:g} {name}" for name, amount in self._resources.items() if amount)
         has = " and ".join(f"{total.get(name, 0):g} {name}" for name in self._resources)
         return (
-            f"The Ray cluster has no room for {count} worker(s) of {each}. It has {has} in all, used or not. "
+            f"The Ray cluster has no room for {count} worker(s) of {each}. It has {has} in total, busy or free. "
             "Lower n_workers, cpus_per_worker or gpus_per_worker, or add nodes."
         )
 

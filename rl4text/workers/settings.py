@@ -29,14 +29,14 @@ class WorkerSettings(Section):
                 raise SettingError(["backend"], str(error)) from None
         for key in "address", "cpus_per_worker", "gpus_per_worker", "runtime_env":
             if self.backend != "ray" and getattr(self, key) is not None:
-                raise SettingError([key], "{key} is a setting of Ray's. Set backend to ray, or leave it out.")
+                raise SettingError([key], "{key} applies only to Ray. Set backend to ray, or leave it out.")
         for key in "cpus_per_worker", "gpus_per_worker":
             if (amount := getattr(self, key) or 0) > 1 and amount % 1:
-                raise SettingError([key], f"{{key}} should be a whole number or a share of one, not {amount:g}.")
+                raise SettingError([key], f"{{key}} should be a whole number or a fraction below 1, not {amount:g}.")
         return self
 
     def check_count(self, n_workers: int | None) -> None:
         if n_workers is not None and n_workers < 0:
             raise SettingError(["n_workers"], f"{{key}} must be 0 or more, not {n_workers}.")
         if n_workers == 0 and self.backend == "ray":
-            raise SettingError(["n_workers"], "{key} 0 keeps all work in this process, so backend ray needs 1 or more.")
+            raise SettingError(["n_workers"], "{key} must be at least 1 with backend ray: 0 means no workers.")

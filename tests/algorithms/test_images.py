@@ -139,7 +139,7 @@ def test_a_broken_image_names_its_sample(broken):
 
 
 def test_a_prompt_must_place_all_its_images_or_none():
-    with pytest.raises(UsageError, match="sample 3 places 2 images, and it has 1"):
+    with pytest.raises(UsageError, match="sample 3 has 2 image placeholders, but 1"):
         prompt_of(Sample("<image> a <image>", images=[noise(0)], id=3))
 
 

@@ -11,7 +11,7 @@ ROWS = [{"prompt": prompt, "labels": "own"} for prompt in (ANSWERED, ASKED, "3+3
 
 def test_by_default_the_turn_stays_with_a_warning_that_names_the_key(load, caplog):
     assert prompts(load(train=ROWS).train) == [ANSWERED, ASKED, "3+3?"]
-    assert "1 of 3 prompts end with a message of the assistant's" in caplog.text
+    assert "1 of 3 prompts end with an assistant message" in caplog.text
     assert "data.last_turn" in caplog.text
 
 
@@ -38,5 +38,5 @@ def test_a_last_turn_that_calls_a_tool_becomes_the_ground_truth_whole(load):
 
 
 def test_a_prompt_of_which_nothing_would_be_left_is_refused(load):
-    with pytest.raises(UsageError, match="leaves sample 1 with no message to answer"):
+    with pytest.raises(UsageError, match="sample 1 has no prompt left"):
         load(train=[ANSWERED[-1:]], last_turn="drop", system="Be brief.")

@@ -87,7 +87,7 @@ def test_a_template_replaces_only_columns(load, caplog):
 def test_doubtful_braces_and_empty_prompts_are_warned_of(load, caplog):
     load(train=[{"q": "a", "answer": "1"}], prompt=r"{q} as {format} in \boxed{answer}")
     load(train=["a", ""])
-    assert "{format} is no column" in caplog.text
+    assert "{format} is not a column" in caplog.text
     assert "{answer} looks like LaTeX" in caplog.text
     assert "1 of 2 prompts are empty" in caplog.text
 
@@ -123,7 +123,7 @@ def test_map_rewrites_and_drops_rows(write, load):
         ([{"prompt": "a"}, {"x": 1}], {}, ":2: no column 'prompt'"),
         ([{"prompt": None}], {}, ":1: the prompt should be text, .* not null"),
         ([{"prompt": [{"from": "human"}]}], {}, ":1: the prompt should be text, or messages with role and content"),
-        ([{"a": 1}], {"map": lambda row: {"prompt": "a\ud83d"}}, ":1: .* half a character"),
+        ([{"a": 1}], {"map": lambda row: {"prompt": "a\ud83d"}}, ":1: .* unpaired surrogate"),
         ([{"prompt": "a", "answer": 1}], {"ground_truth": "anser"}, ":1: no column 'anser'.* Did you mean answer"),
         ([{"prompt": "a", "x": {"y": 1}}], {"ground_truth": "x.z"}, ":1: no column 'x.z'"),
         ([{"title": "a", "b": 1}], {"prompt": "{b} {titel}"}, ":1: no column 'titel'.* Did you mean title"),

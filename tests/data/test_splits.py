@@ -45,7 +45,7 @@ def test_a_split_by_row_keeps_its_rows_and_warns(caplog):
 def test_holding_out_more_than_was_asked_is_said(caplog):
     assert len(split(list("abcdefgh") * 10, 4)[1]) == 10
     assert "holds out 10 samples with only 1 different prompt" in caplog.text
-    with pytest.raises(UsageError, match="take all 2 of them"):
+    with pytest.raises(UsageError, match="cover all 2 prompts"):
         split(list("ab") * 10, 11)
 
 

@@ -73,7 +73,7 @@ def test_a_pair_is_a_prompt_and_two_answers(row, keys, expected):
         ("pairs", {"chosen": "Y", "rejected": "N", "tools": "add"}, "row 1: tools should be a list"),
         ("answers", {"messages": [ASK, YES], "chat_template_kwargs": 1}, "chat_template_kwargs should be a mapping"),
         ("answers", {"messages": "Hello"}, "messages should be a list of messages"),
-        ("answers", {"messages": [ASK, YES, NO]}, "speaks twice in a row"),
+        ("answers", {"messages": [ASK, YES, NO]}, "two assistant messages are in a row"),
         ("answers", {"conversations": [{"from": "function_call", "value": "add(1)"}]}, "should be JSON"),
     ],
 )
@@ -124,7 +124,7 @@ def test_a_role_may_have_any_letter_case(keys, roles):
 
 def test_a_transcript_loses_no_turn_in_silence_to_an_unknown_role(caplog):
     unknown = {"role": "bot", "content": "N"}
-    with pytest.raises(UsageError, match="the role 'bot' follows the assistant's last"):
+    with pytest.raises(UsageError, match="the role 'bot' follows the last assistant message"):
         load([{"messages": [ASK, YES, ASK, unknown]}], "answers")
     load([{"messages": [ASK, YES, ASK, unknown, ASK, NO]}], "answers")
     assert "a message has the role 'bot'" in caplog.text

@@ -129,9 +129,9 @@ class Numbers(Dice):
         (Numbers, {}, "Numbers.reset should give a string as its observation, not 3"),
         ("textarena:Blackjak-v0", {}, "Did you mean Blackjack-v0"),
         ("textarena:Blackjack-v0", {"hands": 1}, "cannot be started: TypeError: .* 'hands'"),
-        ("textarena:TicTacToe-v0", {}, "for several players"),
-        ("textarena:PublicGoodsGame-v0", {}, "for several players"),
-        ("textarena:Codenames-v0", {}, "for several players"),
+        ("textarena:TicTacToe-v0", {}, "a multi-player game"),
+        ("textarena:PublicGoodsGame-v0", {}, "a multi-player game"),
+        ("textarena:Codenames-v0", {}, "a multi-player game"),
         ("textarena:Hangman-v0", {}, "needs a download, NLTK's words. Run: python -m nltk.downloader words"),
     ],
 )

@@ -53,7 +53,7 @@ def test_a_method_is_a_tool_of_its_own_environment_and_the_reward_sees_the_final
 
 
 def test_a_misspelt_method_is_refused():
-    with pytest.raises(UsageError, match=r"Counter has no method cuont to be a tool. Did you mean count"):
+    with pytest.raises(UsageError, match=r"Counter has no method cuont to use as a tool. Did you mean count"):
         make(Counter, tools=["cuont"])
 
 

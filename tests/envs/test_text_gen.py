@@ -144,7 +144,7 @@ def test_misuse_is_named():
         tiny.env(max_episode_length=0)
     with pytest.raises(UsageError, match="no samples"):
         tiny.env(samples=[]).reset()
-    with pytest.raises(UsageError, match="no token id"):
+    with pytest.raises(UsageError, match="not a token id"):
         play(tiny.env(), [len(tiny.TOKENS)])
     with pytest.raises(gymnasium.error.ResetNeeded):
         play(tiny.env(), [EOS, GOOD])

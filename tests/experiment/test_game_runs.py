@@ -75,7 +75,7 @@ def test_a_registered_game_that_is_resumed_in_a_worker_ends_with_the_same_weight
     [
         ("data.train=project/train.jsonl", "data.train does not apply to a game"),
         ("env.args.pai=1", "Praise got an unexpected keyword argument 'pai'"),
-        ("env.id=textarena:Chess-v0", "textarena:Chess-v0 is for several players"),
+        ("env.id=textarena:Chess-v0", "textarena:Chess-v0 is a multi-player game"),
         ("env.max_turn_length=0", "env.max_turn_length"),
     ],
 )

@@ -101,7 +101,7 @@ def test_bad_images_are_found_before_training(vision_folder, project):
 def test_a_prompt_that_places_an_image_it_lacks_is_refused(content, vision_folder, project):
     project.write_rows([{"prompt": [{"role": "user", "content": content}], "answer": "b", "id": "q"}])
     status, _, errors = project.run("train", project.config, f"model={vision_folder}", *GROUPS)
-    assert status == 2 and "sample q places 1 images, and it has 0" in errors
+    assert status == 2 and "sample q has 1 image placeholders, but 0" in errors
 
 
 @pytest.mark.parametrize(

@@ -95,7 +95,7 @@ def test_half_right_is_0_unless_the_share_is_asked_for():
         ("try:\n    assert add(1, 1) == 2\nexcept AssertionError:\n    print('failed')", "has no assert"),
         ("assert (add(1, 1) == 2, 'wrong')", "has no assert"),
         ("import not_installed\nassert add(1, 1) == 2", "imports not_installed"),
-        ("import unittest\nclass T(unittest.TestCase):\n    def test(self): assert add(1, 1)", "class of tests"),
+        ("import unittest\nclass T(unittest.TestCase):\n    def test(self): assert add(1, 1)", "has a test class"),
         ("def test_add(case):\n    assert add(*case)", "without a test framework"),
         ({"inputs": [], "outputs": []}, "has no tests"),
         ({"answer": 5}, "has no tests"),

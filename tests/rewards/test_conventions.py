@@ -222,14 +222,14 @@ def test_args_and_a_partials_keywords_win_over_columns():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda completoin: 0, "nothing supplies completoin. Did you mean completion?"),
-        (lambda solution_str, threshold: 0, "nothing supplies threshold"),
-        (lambda *args, **kwargs: 0, "no parameter says what to give it"),
-        (max, "no parameter says what to give it"),
+        (lambda completoin: 0, "completoin is not a known name. Did you mean completion?"),
+        (lambda solution_str, threshold: 0, "threshold is not a known name"),
+        (lambda *args, **kwargs: 0, "none of its parameters has a known name"),
+        (max, "none of its parameters has a known name"),
     ],
 )
 def test_a_signature_that_fits_no_convention_is_refused(function, message):
-    with pytest.raises(UsageError, match="fits no convention") as caught:
+    with pytest.raises(UsageError, match="unsupported signature") as caught:
         load_reward(function)
     assert message in str(caught.value)
 

@@ -21,13 +21,13 @@ from rl4text.rewards import RewardPool
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"address": "auto"}, "address is a setting of Ray's. Set backend to ray"),
-        ({"cpus_per_worker": 1}, "cpus_per_worker is a setting of Ray's"),
-        ({"gpus_per_worker": 0}, "gpus_per_worker is a setting of Ray's"),
-        ({"runtime_env": {}}, "runtime_env is a setting of Ray's"),
+        ({"address": "auto"}, "address applies only to Ray. Set backend to ray"),
+        ({"cpus_per_worker": 1}, "cpus_per_worker applies only to Ray"),
+        ({"gpus_per_worker": 0}, "gpus_per_worker applies only to Ray"),
+        ({"runtime_env": {}}, "runtime_env applies only to Ray"),
         ({"backend": "rey"}, "backend should be 'process' or 'ray', not 'rey'"),
-        ({"backend": "ray", "n_workers": 0}, "backend ray needs 1 or more"),
-        ({"backend": "ray", "gpus_per_worker": 1.5}, "gpus_per_worker should be a whole number or a share of one"),
+        ({"backend": "ray", "n_workers": 0}, "at least 1 with backend ray"),
+        ({"backend": "ray", "gpus_per_worker": 1.5}, "gpus_per_worker should be a whole number or a fraction below 1"),
         ({"dispatch_size": 0}, "dispatch_size should be greater than or equal to 1"),
     ],
 )

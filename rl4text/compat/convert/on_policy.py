@@ -120,7 +120,7 @@ class OnPolicy(Choice):
         if self.id == "nlpo":
             algorithm |= policy.mask()
         if not env.args.terminate_on_eos:
-            warn("env.args.terminate_on_eos is not true, but here the end-of-text token ends an episode.")
+            warn("env.args.terminate_on_eos is not true, which is ignored: in rl4text, EOS always ends an episode.")
         return {
             "model": {"name": policy.model_name, "critic": "separate"},
             "data": {"truncation_side": env.args.prompt_truncation_side},

@@ -143,5 +143,8 @@ def _by_turn(answer: Sequence[Message]) -> list[tuple[Message, Sequence[Message]
     starts = [index for index, message in enumerate(answer) if message["role"] == "assistant"]
     if starts[:1] != [0] or any(later == start + 1 for start, later in pairwise(starts)):
         roles = ", ".join(str(message["role"]) for message in answer)
-        raise UsageError(f"A reference should start with the assistant, who never speaks twice in a row: not {roles}.")
+        raise UsageError(
+            "A reference should start with the assistant, and not have two assistant messages in a row. "
+            f"This one has the roles {roles}."
+        )
     return [(answer[start], answer[start + 1 : stop]) for start, stop in pairwise([*starts, 0])]

@@ -43,7 +43,7 @@ class ResponseParser:
         if not self.template.writes_calls:
             if self._takes_tags and OPEN not in self.template.source:
                 warnings.warn(
-                    f"The chat template does not show how a call is written, so only {CALL_FORM} is read. "
+                    f"The chat template does not show how a tool call is written, so only {CALL_FORM} is read. "
                     "If the model writes another form, describe it in model.response_template.",
                     stacklevel=4,
                 )

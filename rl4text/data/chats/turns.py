@@ -76,7 +76,10 @@ class Turns:
                 stand_in = _calling({}, [{"name": "probe", **answers[-1]}])
             text = self.template.render([QUESTION, stand_in, *answers], **NEW_TURN)
         if PROBE not in text:
-            raise UsageError("The chat template leaves out the model's turns, so an episode cannot have several.")
+            raise UsageError(
+                "The chat template leaves out the model's turns, so it cannot be used with tools or replies. "
+                "Give another in model.chat_template."
+            )
         text = text.partition(PROBE)[2]
         if not by_tools:
             return text
@@ -112,7 +115,8 @@ class Turns:
             found = self._opened(before, self.template.render(self.joined(before, turn), **NO_TURN))
         if found is None or not self._shows_turns:
             raise UsageError(
-                "The chat template does not show the model's turn after its prompt, so none can be learnt."
+                "The chat template does not write the assistant's turn after the prompt, so there is nothing "
+                "to train on. Give another in model.chat_template."
             )
         content = text_of(turn)
         thought = _THINK.sub("", split_reasoning(content)[0]).strip()

@@ -46,7 +46,7 @@ def read_config(model: str) -> dict[str, Any]:
     except Exception as error:  # The hub's client raises its own errors, its HTTP library's and Python's.
         cause = str(error).partition("\n")[0]
         raise UsageError(
-            f"The model {model} is not a folder with a config.json, nor to be had from the Hugging Face hub: {cause}"
+            f"The model {model} is not a folder with a config.json, and the Hugging Face hub did not serve it: {cause}"
         ) from None
 
 

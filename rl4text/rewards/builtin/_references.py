@@ -68,7 +68,7 @@ def some_references(samples: Sequence[Sample]) -> list[str]:
 def refuse_if_most(texts: Sequence[str], is_unfit: Callable[[str], object], problem: str, remedy: str) -> None:
     """Refuses data in which most of the references `texts` are unfit, and warns where only some are."""
     if unfit := list(filter(is_unfit, texts)):
-        found = f"This concerns {len(unfit)} of the {len(texts)} references checked, such as {unfit[0][:60]!r}"
+        found = f"This affects {len(unfit)} of the {len(texts)} references checked, such as {unfit[0][:60]!r}"
         if 2 * len(unfit) > len(texts):
             raise UsageError(f"{problem} {found}. {remedy}")
         logger.warning("%s %s. %s", problem, found, remedy)

@@ -71,7 +71,7 @@ class Judge(AsyncReward):
         super().prepare(samples)
         self._endpoint()
         if any(sample.images and sample.ground_truth is None for sample in spread(samples)):
-            logger.warning("The reward %s is shown no images, so give it a ground truth to grade by.", self.name)
+            logger.warning("The reward %s cannot see images, so give it a ground truth to grade by.", self.name)
 
     async def call(self, completions: Sequence[Completion]) -> list[Score]:
         return await asyncio.gather(*map(self._grade, completions))

@@ -70,7 +70,7 @@ class Math(ReferenceReward, SingleReward):
         refuse_if_most(
             truths,
             lambda truth: _SENTENCE.search(truth) and not read_number(undecorated(truth)),
-            f"The reward {self.name} cannot judge by a ground truth that is prose, with no number or formula.",
+            f"The reward {self.name} needs a number or formula in the ground truth, but found only prose.",
             "Name the column of final answers in data.ground_truth, or use judge.",
         )
         bare_truths = map(undecorated, truths)

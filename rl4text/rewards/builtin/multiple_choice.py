@@ -63,7 +63,10 @@ class MultipleChoice(ReferenceReward, SingleReward):
         truths = {reference for sample in distinct for reference in references(sample)}
         letters = set(map(self._right_letter, truths))
         if len(letters) > 2 and self._choices[0] not in letters and all(truth[:1].isdigit() for truth in truths):
-            message = "The reward %s reads the ground truth 1 as %s, and no sample has 0. If 1 means %s, give letters."
+            message = (
+                "The reward %s counts options from 0, so it reads the ground truth 1 as %s, but no sample has 0. "
+                "If 1 means %s, give the ground truths as letters."
+            )
             logger.warning(message, self.name, self._choices[1], self._choices[0])
 
     def _score(self, completion: Completion) -> bool | None:

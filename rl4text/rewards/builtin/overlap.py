@@ -40,7 +40,7 @@ class _SacreBleuMetric(ReferenceMetric):
         refuse_if_most(
             some_references(samples),
             lambda text: is_mostly(script, text) and (_NO_SPACES.search(text) or " " not in text.strip()),
-            f"The reward {self.name} would take a whole sentence for one word where a script has no spaces.",
+            f"The reward {self.name} splits words at spaces, so it would count an unspaced sentence as one word.",
             remedy,
         )
 

@@ -32,7 +32,7 @@ class ReasoningGym(SingleReward):
         if samples and not any(map(_task_of, samples)):
             raise UsageError(
                 f"The reward {self.name} needs samples of a source such as reasoning_gym:chain_sum, "
-                "with their metadata column, and there are none."
+                "with their metadata column, but the data has none."
             )
 
     def _load(self) -> Reward:

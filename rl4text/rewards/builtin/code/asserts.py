@@ -81,7 +81,7 @@ def _check_runnable(nodes: list[ast.stmt]) -> None:
             raise UsageError(f"imports {package}, which is not installed")
     classes = (node for node in nodes if isinstance(node, ast.ClassDef))
     if any(name.startswith("test") for node in classes for name in syntax.defined_names(node.body)):
-        raise UsageError("has a class of tests, and those are not run")
+        raise UsageError("has a test class, which is not supported")
 
 
 def _with_check_inlined(nodes: list[ast.stmt], entry_point: str | None) -> list[ast.stmt]:

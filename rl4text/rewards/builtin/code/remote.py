@@ -103,7 +103,7 @@ class Link(Codec):
         if type(value) is Proxy:
             return "yours", value._proxied
         if self._guarded and type(value).__name__ in _INTERNALS:
-            raise TypeError(f"A test cannot give the solution a {type(value).__name__}.")
+            raise TypeError(f"A test cannot pass a {type(value).__name__} to the solution.")
         self._lent[id(value)] = value
         return "mine", id(value)
 
