@@ -17,6 +17,7 @@ from rl4text.cli import main
 from rl4text.experiment.source import ConfigSource
 from rl4text.rewards import Mixture
 from tests import tiny
+from tests.envs import talk
 from tests.rewards.scorer_helpers import save_tiny
 
 ROOT = Path(__file__).parents[1]
@@ -116,6 +117,16 @@ def test_the_first_agent_calls_its_tool(manual, capsys):
     Path("agent.yaml").write_text(manual.example("environments", "yaml", "my_tools.py:convert"))
     shell("rl4text train agent.yaml --dry-run model=bytes env.max_prompt_length=1024 env.max_episode_length=512")
     assert "convert raised KeyError: '1'" in capsys.readouterr().out  # The dry run makes up its arguments.
+
+
+def test_the_environments_with_replies_and_state_play(manual):
+    door = talk.make(python(manual.example("environments", "python", "class Password"))["Password"])
+    episode = talk.play(door, "Please", "Sesame", sample=Sample(talk.CHAT, "Sesame"))
+    assert [message["content"] for message in episode.completion.messages[2::2]] == ["Try again.", "Come in."]
+
+    shop = python(manual.example("environments", "python", "class Shop"))
+    env = talk.make(shop["Shop"], tools=["order"], reward_function=shop["is_right"])
+    assert talk.play(env, talk.call("order", item="tea"), "Done.", sample=Sample(talk.CHAT, ["tea"])).rewards[-1] == 1
 
 
 def test_the_script_for_trls_users_trains(manual):
