@@ -11,7 +11,7 @@ from rl4text.data.load import source_weights
 from rl4text.experiment.checks import at_key, curriculum_class
 from rl4text.experiment.display import hide_loading_bars
 from rl4text.experiment.plan import Plan
-from rl4text.parallel import ranks
+from rl4text.parallel import ranks, shards
 from rl4text.sb3.named import trainer_class
 from rl4text.sb3.policy import TextPolicy
 from rl4text.sb3.trainer import Trainer
@@ -44,7 +44,8 @@ def make_trainer(plan: Plan, env: TextVecEnv) -> Trainer:
         seed=config.run.seed,
         id=config.algorithm,
     )
-    ranks.copy_from_first(trainer.loop.parameters())  # A script may have given each rank other random ones.
+    # A script may have given each rank other random ones.
+    ranks.copy_from_first(weight for weight in trainer.loop.parameters() if not shards.is_sharded(weight))
     trainer.loop.policy.chat_template_kwargs = config.data.chat_template_kwargs
     tasks = trainer.loop.tasks
     tasks.decks, tasks.encode, tasks.stored = make_decks(plan), plan.encoder, plan.stored

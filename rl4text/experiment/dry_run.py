@@ -28,7 +28,6 @@ def describe(source: ConfigSource, *, resume: bool) -> Iterator[str]:
         return
     plan = Plan(source.config)
     config, settings = plan.config, plan.config.env
-    ranks.refuse_ray(settings.backend)
     plan.check_trainable()
     if config.run.output is not None:
         RunFolder(Path(config.run.output)).check_free(resume=resume)

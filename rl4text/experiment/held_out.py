@@ -7,7 +7,6 @@ import torch
 from rl4text.algorithms.base import Algorithm
 from rl4text.models.rollouts import Rollouts
 from rl4text.parallel import ranks
-from rl4text.training import distributed
 from rl4text.training.passes import Passes
 from rl4text.training.summary import Metrics, numeric_extras
 
@@ -15,8 +14,8 @@ from rl4text.training.summary import Metrics, numeric_extras
 @torch.no_grad()
 def with_losses(algorithm: Algorithm, rollouts: Rollouts, passes: Passes) -> Rollouts:
     """With the algorithm's scores in place of their own. Each rank computes its share."""
-    own = distributed.own_share(rollouts if algorithm.is_sampled else algorithm.annotate(rollouts, passes))
-    parts = passes.map(passes.policy, own, lambda part: algorithm.held_out_scores(part, passes))
+    annotated = rollouts if algorithm.is_sampled else algorithm.annotate(rollouts, passes)
+    parts = passes.map(passes.policy, annotated, lambda part: algorithm.held_out_scores(part, passes))
     by_row = {row: score for rows, scores in parts for row, score in zip(rows, scores, strict=True)}
     scores = [score for share in ranks.gather([by_row[row] for row in sorted(by_row)]) for score in share]
     values_B1 = torch.tensor([[score.value or 0.0] for score in scores])

@@ -20,7 +20,8 @@ from rl4text.training.summary import CORE, Metrics
 
 
 class Recorder(Hook):
-    """However the run ends, the last whole iteration is saved. Under torchrun only the first rank writes."""
+    """However the run ends, the last whole iteration is saved. Under torchrun only the first rank writes,
+    but for a sharded model's checkpoints."""
 
     def __init__(
         self,
@@ -73,9 +74,10 @@ class Recorder(Hook):
 
     def on_end(self, error: BaseException | None) -> None:
         with self.signals.held():
+            can_save = self._can_save(error)
             if isinstance(error, Diverged):
                 self._give_up_step()
-            elif self.loop.is_whole and self._recorded == self.step:
+            elif can_save:
                 self._save()
                 self._write_model()
             self.folder.complete({})
@@ -83,6 +85,13 @@ class Recorder(Hook):
             self.folder.cut_back(self.step)
             self._evaluate_if_missing()
         self._say_how_it_ended()
+
+    def _can_save(self, error: BaseException | None) -> bool:
+        """A sharded model's save needs every rank, at one step."""
+        is_whole = self.loop.is_whole and self._recorded == self.step and not isinstance(error, Diverged)
+        if not self.loop.policy.lm.is_sharded:
+            return is_whole
+        return ranks.regroup(error) and set(ranks.gather((is_whole, self.step))) == {(True, self.step)}
 
     @property
     def _is_out_of_patience(self) -> bool:
@@ -117,20 +126,19 @@ class Recorder(Hook):
         self._is_called_off = not self.sb3.report_evaluation({"step": self.step, **figures})
         return figures
 
-    @ranks.first_only
     def _save(self) -> None:
         self.sb3.rewind()
-        if self.folder.last_saved != self.step:
+        is_sharded, last = self.loop.policy.lm.is_sharded, self.folder.last_saved if ranks.is_first() else None
+        if (ranks.gather(last)[0] if is_sharded else last) != self.step:
             self._recorded = None  # If this fails, trying again on the way out would only hide why.
             self.sb3.trainer.save(self.folder.checkpoint(self.step))
             self._recorded = self.step
         self.folder.prune(self._saves_at)
 
-    @ranks.first_only
     def _write_model(self) -> None:
         if self.step == 0:
             return
-        policy, algorithm = self.loop.policy, self.loop.algorithm
+        policy, algorithm = self.loop.policy.for_saving(), self.loop.algorithm
         self.folder.write("model", lambda folder: algorithm.save_model(policy, folder))
         if policy.lm.has_adapter and algorithm.writes_text:
             self.folder.write("adapter", policy.save_adapter)

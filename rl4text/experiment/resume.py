@@ -1,5 +1,6 @@
 """Going on from a run's last whole checkpoint."""
 
+import contextlib
 import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,7 @@ from rl4text.experiment.plan import Plan
 from rl4text.experiment.saved_run import prompt_form
 from rl4text.models.load import stored_network
 from rl4text.models.model import Policy
-from rl4text.parallel import ranks
+from rl4text.parallel import ranks, shards
 from rl4text.sb3.trainer import Trainer, restore
 from rl4text.support import user_files
 from rl4text.support.settings import SettingError
@@ -50,7 +51,7 @@ def open_last_whole(
             problem = f"is {plan.iterations}, and the run is already at {step}."
             raise SettingError(["run", "iterations"], f"{{key}} {problem}")
         try:
-            with checkpoint.opened(folder.checkpoint(step)) as saved:
+            with checkpoint.opened(folder.checkpoint(step), together=True) as saved:
                 if saved.record["state"]["iterations"] != step:
                     raise Damaged(f"The checkpoint {saved.path} is damaged: its record is of another step.")
                 _check_samples(saved.record, plan)
@@ -128,5 +129,6 @@ def _weights_digest(policy: Policy, frozen_as: torch.dtype | None = torch.bfloat
     dtype = frozen_as if policy.lm.has_adapter else None
     net = stored_network(policy.settings) if policy.settings.quantize else policy.lm  # 4-bit ones vary by device.
     weights = (weight for name, weight in net.named_parameters() if "lora_" not in name)
-    starts = [weight.flatten()[:64].to(dtype=dtype).tolist() for weight in weights]
+    with ranks.in_step("start") if policy.lm.is_sharded else contextlib.nullcontext():
+        starts = [shards.whole(weight).flatten()[:64].to(dtype=dtype).tolist() for weight in weights]
     return hashlib.sha256(repr(starts).encode()).hexdigest()

@@ -14,6 +14,7 @@ from rl4text.experiment.source import ConfigSource
 from rl4text.parallel import ranks
 from rl4text.support.imports import keep_tensorflow_out
 from rl4text.support.settings import SettingError
+from rl4text.training.archive import NOT_SHARED
 
 if TYPE_CHECKING:
     from rl4text.sb3.trainer import Trainer
@@ -34,12 +35,13 @@ def train(
 def run(source: ConfigSource, *, resume: bool) -> tuple["Trainer", RunFolder]:
     keep_tensorflow_out()
     with ranks.joined(), source.locating_errors():
-        ranks.refuse_ray(source.config.env.backend)
         plan = Plan(source.config)
         plan.check_trainable()
         with RunFolder.claim(source.config.run.output, source.name, resume=resume) as folder:
             resolved = source.as_saved()
             _check_ranks_agree(resolved, plan)
+            if source.config.model.shard and not (folder.path / ".lock").exists():
+                raise UsageError(NOT_SHARED.format(folder=folder.path))
             saved = ranks.from_first(folder.saved_config)
             changed = [] if saved is None else changes.remedies(saved, resolved, source.config, folder.path)
             plan = changes.with_its_split(plan, source.config, folder)
@@ -65,7 +67,6 @@ def evaluate(path: Path, overrides: Sequence[str]) -> dict[str, float | None]:
     else:
         source = ConfigSource(path, overrides)
     with ranks.joined(), source.locating_errors():
-        ranks.refuse_ray(source.config.env.backend)
         plan = changes.with_its_split(Plan(source.config), source.config, folder)
         model = source.config.model
         say(

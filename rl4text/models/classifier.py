@@ -10,6 +10,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelFor
 
 from rl4text.models.model import Policy
 from rl4text.models.save import merged
+from rl4text.parallel import shards
 from rl4text.support.environ import expand
 from rl4text.support.settings import SettingError
 
@@ -33,7 +34,7 @@ def load_head(policy: Policy) -> None:
     settings, config = policy.settings, policy.lm.net.config
     if config.num_labels == 1 and any("SequenceClassification" in name for name in config.architectures or ()):
         classifier = AutoModelForSequenceClassification.from_pretrained(settings.name, **expand(settings.args))
-        policy.value_head.weight.detach().copy_(classifier.score.weight.detach())
+        shards.copy_into(policy.value_head.weight, classifier.score.weight)
 
 
 def save_classifier(policy: Policy, folder: Path) -> None:

@@ -1,10 +1,11 @@
 """A language model with its shortcuts. `plain.py` explains the shapes."""
 
 import contextlib
+import copy
 import functools
 import logging
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,11 +23,15 @@ from rl4text.models.packed import Packing, packed_attention
 from rl4text.models.plain import PlainModel, no_states
 from rl4text.models.trial import Trial
 
+T = TypeVar("T")
+
 logger = logging.getLogger("rl4text")
 
 
 class LanguageModel(PlainModel):
     """Each shortcut is tried against the plain forward pass, and used only if it agrees."""
+
+    is_sharded = False
 
     def __init__(self, net: Any, *, bfloat16: bool = False, checkpointing: bool = False) -> None:
         # The trials are stricter in float32, but weights of several types may meet only under autocast.
@@ -39,6 +44,15 @@ class LanguageModel(PlainModel):
         with torch.no_grad(), self.autocast():
             self._try_shortcuts()
         self.autocasts = bfloat16
+
+    def forward(self, compute: Callable[[], T]) -> T:
+        """Calls a function that uses the weights and returns tensors. A sharded model gathers them for it."""
+        return compute()
+
+    def copy(self, *, trained: bool) -> "LanguageModel":
+        """It shares the frozen weights, so under LoRA it costs only the adapter."""
+        twin = copy.deepcopy(self, {id(weight): weight for weight in self.parameters() if not weight.requires_grad})
+        return twin if trained else twin.requires_grad_(False)
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[None]:
@@ -131,21 +145,25 @@ class LanguageModel(PlainModel):
                 raise NotImplementedError("not every layer hands its window to transformers' attention interface")
             return hidden_BTH[:, -1]
 
-        def kept(shortcut: str, problem: str | None) -> bool:
-            if problem is not None:
-                logger.info("%s goes without %s: %s.", self.name, shortcut, problem)
-            return problem is None
-
         # These two began as layers that copy themselves. Others are written in place, where no gradient can follow.
         kinds = {type(layer) for layer in getattr(trial.cache, "layers", [trial.cache])}
         others = sorted(kind.__name__ for kind in kinds - {PreallocatedCacheLayer, DynamicSlidingWindowLayer})
-        self.trains_with_cache = kept("shared prompts", f"no gradient passes its {others[0]}" if others else None)
-        self.packs = self.trains_with_cache and kept("packed rows", trial.problem_with(packed))
-        self.fuses_layers = self.packs and kept("fused training", trial.problem_with(lambda: packed(fuses=True)))
+        problem = f"no gradient passes its {others[0]}" if others else None
+        self.trains_with_cache = self._keeps("shared prompts", problem)
+        self.packs = self.trains_with_cache and self._keeps("packed rows", trial.problem_with(packed))
+        self.fuses_layers = self.packs and self._keeps("fused training", trial.problem_with(lambda: packed(fuses=True)))
+        self._try_paging(trial)
+
+    def _try_paging(self, trial: Trial) -> None:
         paged, fused_step = (functools.partial(trial.paged, fuses=fuses) for fuses in (False, True))
-        self.pages = self.trains_with_cache and kept("continuous batching", trial.problem_with(paged))
+        self.pages = self.trains_with_cache and self._keeps("continuous batching", trial.problem_with(paged))
         may_fuse = self.pages and fused.suits(self.net, torch.float32)
-        self.fuses = may_fuse and kept("fused decoding", trial.problem_with(fused_step))
+        self.fuses = may_fuse and self._keeps("fused decoding", trial.problem_with(fused_step))
+
+    def _keeps(self, shortcut: str, problem: str | None) -> bool:
+        if problem is not None:
+            logger.info("%s goes without %s: %s.", self.name, shortcut, problem)
+        return problem is None
 
     def _try_the_cache_on_short_rows(self) -> None:
         """It may be right up to one of the model's limits, as Llama 4's is."""

@@ -1,12 +1,12 @@
 """From settings to a model on its device."""
 
+import contextlib
 import copy
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import transformers
-from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM
 
 from rl4text.errors import UsageError
@@ -16,12 +16,12 @@ from rl4text.models.devices import product_dtype
 from rl4text.models.folders import is_checkpoint, record_of, resolve
 from rl4text.models.lm import LanguageModel
 from rl4text.models.settings import ModelSettings
+from rl4text.models.sharded import ShardedModel, check_shard, reading_own_rows
 from rl4text.models.tokenizer import explained, load_config, sees_images
 from rl4text.models.trained import load_trained_weights
+from rl4text.parallel import ranks
 from rl4text.support.environ import expand
 from rl4text.support.settings import SettingError
-
-Module = TypeVar("Module", bound=nn.Module)
 
 _LORA_TARGETS = ("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern")
 _LORA_SIZES = ("r", "rank_pattern", "modules_to_save")
@@ -30,18 +30,24 @@ _LORA_SIZES = ("r", "rank_pattern", "modules_to_save")
 def load_model(settings: ModelSettings, device: torch.device, *, trained: bool = True) -> LanguageModel:
     """A loaded model in the settings is trained in place."""
     settings, dtype = resolve(settings, "model"), product_dtype(settings, device)
-    net, half = _network(settings, dtype, device, trained=trained), dtype == torch.bfloat16
+    half, checkpointing = dtype == torch.bfloat16, settings.gradient_checkpointing
+    if is_sharded := settings.shard and ranks.have_joined():
+        check_shard(settings)
+    with reading_own_rows(device) if is_sharded else contextlib.nullcontext():
+        net = _network(settings, dtype, device, trained=trained)
+    fast.fuse_activations(net)
+    if device.type == "cpu":
+        fast.keep_freed_memory()
+    if is_sharded:
+        return ShardedModel.of(net, device, trained=trained, bfloat16=half, checkpointing=checkpointing)
     if settings.quantize is not None:
         net.load_unquantized = lambda: _network(settings.model_copy(update={"quantize": None}), dtype, device)
     for parameter in net.parameters():
         if trained and parameter.requires_grad:  # An update is too small to change a bfloat16.
             parameter.data = parameter.data.float()
-    fast.fuse_activations(net)
-    if device.type == "cpu":
-        fast.keep_freed_memory()
     net = net.to(device).eval()
     try:
-        return LanguageModel(net, bfloat16=half, checkpointing=settings.gradient_checkpointing)
+        return LanguageModel(net, bfloat16=half, checkpointing=checkpointing)
     except (UsageError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # One that needs pixels or sound may fail in any way.
@@ -55,6 +61,7 @@ def load_model(settings: ModelSettings, device: torch.device, *, trained: bool =
 def check_lora(settings: ModelSettings) -> None:
     """Before any weights load. The layers that it names are looked for in a model that has only shapes."""
     check_lora_keys(settings)
+    check_shard(settings)
     if settings.quantize is not None:
         quantized.check_quantize(settings, load_config(settings))
     keys = settings.lora or {}
@@ -87,12 +94,6 @@ def auto_class_for(config: Any) -> Any:
         choices = [seq2seq]
     own_code = getattr(config, "auto_map", ())
     return next((auto for auto, known in choices if type(config) in known or auto.__name__ in own_code), choices[0][0])
-
-
-def copy_sharing_frozen(module: Module) -> Module:
-    """A copy with trainable weights of its own. It shares the frozen ones, so under LoRA it costs only the adapter."""
-    shared = {id(parameter): parameter for parameter in module.parameters() if not parameter.requires_grad}
-    return copy.deepcopy(module, shared)
 
 
 def stored_network(settings: ModelSettings) -> Any:

@@ -1,6 +1,8 @@
 """A model as training sees it: the log-probabilities and values of `Rollouts`, a step, and a save."""
 
 import contextlib
+import copy
+import functools
 import logging
 import math
 from collections.abc import Iterator, Mapping
@@ -16,12 +18,13 @@ from rl4text.models.adapters import with_svd_seed
 from rl4text.models.devices import choose_device
 from rl4text.models.folders import resolve
 from rl4text.models.lm import LanguageModel
-from rl4text.models.load import copy_sharing_frozen, load_model
+from rl4text.models.load import load_model
 from rl4text.models.logprobs import token_logprobs
 from rl4text.models.memory import is_out_of_memory
 from rl4text.models.rollouts import Rollouts
 from rl4text.models.save import save_adapter, save_model
 from rl4text.models.settings import ModelSettings, Sampling
+from rl4text.models.sharded import ShardedModel
 from rl4text.models.tokenizer import (
     Vocabulary,
     check_context,
@@ -31,6 +34,7 @@ from rl4text.models.tokenizer import (
     sees_images,
     warn_of_rope_switch,
 )
+from rl4text.parallel import ranks, shards
 from rl4text.support.settings import SettingError, listed
 
 logger = logging.getLogger("rl4text")
@@ -52,6 +56,8 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self.lm, self.critic, self.value_head = lm, critic, value_head
+        self._whole: list[Model] = []
+        """The copy that samples for a sharded model. In a list, it is no submodule."""
 
     def forward(
         self,
@@ -70,16 +76,20 @@ class Model(nn.Module):
         def states_of(lm: LanguageModel) -> Tensor:
             return lm.hidden(rollouts.prompt_ids, rollouts.token_ids_BT, rollouts.length_B.tolist())[places]
 
-        if logp:
-            states_NH, tokens_N = states_of(self.lm), rollouts.token_ids_BT[places]
+        def with_logprobs() -> tuple[Tensor, ...]:
+            hidden_NH, tokens_N = states_of(self.lm), rollouts.token_ids_BT[places]
             allowed_NW = None if rollouts.allowed_BTW is None else rollouts.allowed_BTW[places]
-            logp_N, entropy_N = token_logprobs(
-                self.lm, states_NH, tokens_N, temperature, allowed_NW=allowed_NW, with_entropy=entropy
+            return hidden_NH, *token_logprobs(
+                self.lm, hidden_NH, tokens_N, temperature, allowed_NW=allowed_NW, with_entropy=entropy
             )
+
+        if logp:
+            states_NH, logp_N, entropy_N = self.lm(with_logprobs)
             outputs = Outputs(zeros_BT.index_put(places, logp_N), zeros_BT.index_put(places, entropy_N), zeros_BT)
         if values:
             if states_NH is None or self.critic is not None:
-                states_NH = states_of(self.critic or self.lm)
+                critic = self.critic or self.lm
+                states_NH = critic(functools.partial(states_of, critic))
             outputs = outputs._replace(values_BT=zeros_BT.index_put(places, self.values_of(states_NH)))
         return outputs
 
@@ -91,7 +101,25 @@ class Model(nn.Module):
 
     def frozen_copy(self) -> "Model":
         """Of the language model as it is now."""
-        return Model(copy_sharing_frozen(self.lm).requires_grad_(False))
+        return Model(self.lm.copy(trained=False))
+
+    def for_sampling(self) -> "Model":
+        """Itself, or if it is sharded, a whole copy with its present weights. All ranks then make this call."""
+        if not isinstance(self.lm, ShardedModel):
+            return self
+        lm = self.lm.for_sampling(self._whole[0].lm if self._whole else None)
+        self._whole = self._whole or [Model(lm)]
+        self._whole[0].value_head = None if self.critic else self._whole_head(lm.device)
+        return self._whole[0]
+
+    def _whole_head(self, device: torch.device) -> nn.Linear | None:
+        if self.value_head is None:
+            return None
+        head = nn.Linear(self.lm.hidden_size, 1, device="meta")
+        with ranks.in_step("gather the value head"):
+            weights = {name: shards.whole(w).to(device, copy=True) for name, w in self.value_head.named_parameters()}
+        head.load_state_dict(weights, assign=True)
+        return head.requires_grad_(False)
 
 
 class Policy(Model):
@@ -113,8 +141,8 @@ class Policy(Model):
         self.max_prompt_length, self.max_episode_length = limits
         self.chat_template_kwargs: Mapping[str, Any] = {}
         self.vocabulary = self._vocabulary(n_actions)
-        self.critic = copy_sharing_frozen(lm) if settings.critic == "separate" else None
-        self.value_head = _zero_linear(lm.hidden_size, lm.device) if with_critic else None
+        self.critic = lm.copy(trained=True) if settings.critic == "separate" else None
+        self.value_head = _zero_head(lm) if with_critic else None
 
     @contextlib.contextmanager
     def learning(self) -> Iterator[None]:
@@ -124,7 +152,7 @@ class Policy(Model):
 
     def step(self, loss: float, max_grad_norm: float | None) -> float:
         """Applies the gradient of `loss`, unless either is not finite. Returns its norm before clipping."""
-        total = nn.utils.get_total_norm([weight.grad for weight in self.parameters() if weight.grad is not None])
+        total = shards.total_norm([weight.grad for weight in self.parameters() if weight.grad is not None])
         if math.isfinite(norm := float(total)) and math.isfinite(loss):
             try:
                 with self._clipping(total, max_grad_norm if norm > (max_grad_norm or math.inf) else None):
@@ -140,6 +168,9 @@ class Policy(Model):
 
     def save_pretrained(self, folder: Path) -> None:
         """Writes the model and its tokenizer or processor, for `from_pretrained`. LoRA is merged in."""
+        if self.lm.is_sharded:
+            ranks.first_only(self.for_saving().save_pretrained)(folder)
+            return
         if sees_images(self.lm.net.config):
             try:
                 load_processor(self.settings).save_pretrained(folder)
@@ -150,6 +181,15 @@ class Policy(Model):
     def save_adapter(self, folder: Path) -> None:
         """Writes what peft loads on the base model."""
         save_adapter(self.lm, self.tokenizer, folder)
+
+    def for_saving(self, *, with_frozen: bool = True) -> "Policy":
+        """Itself, or if it is sharded, a copy that is whole on the first rank. All ranks then make this call."""
+        if not isinstance(self.lm, ShardedModel):
+            return self
+        whole = copy.copy(self)
+        lm, head = self.lm.for_saving(with_frozen=with_frozen), self._whole_head(torch.device("cpu"))
+        whole._modules = {"lm": lm, "value_head": head, "critic": None}
+        return whole
 
     @contextlib.contextmanager
     def _clipping(self, norm: Tensor, limit: float | None) -> Iterator[None]:
@@ -197,8 +237,11 @@ class Models(Protocol):
         """BT, by the policy's scalar head."""
 
 
-def _zero_linear(size: int, device: torch.device) -> nn.Linear:
-    layer = nn.Linear(size, 1, device=device)
-    for parameter in layer.parameters():
+def _zero_head(lm: LanguageModel) -> nn.Linear:
+    head = nn.Linear(lm.hidden_size, 1, device=lm.device)
+    for parameter in head.parameters():
         nn.init.zeros_(parameter)
-    return layer
+    if lm.is_sharded:
+        rows = {name: shards.own_rows(weight) for name, weight in head.named_parameters()}
+        shards.shard(head.to("meta"), [], rows)
+    return head

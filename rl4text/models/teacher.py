@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rl4text.models import logprobs
+from rl4text.models import logprobs, sharded
 from rl4text.models.lm import LanguageModel
 from rl4text.models.load import load_model
 from rl4text.models.model import Model, Outputs, Policy
@@ -26,6 +26,7 @@ class Teacher(Model):
         check_teacher(settings, student.lm.net.config, student.tokenizer, limits)
         if settings.precision == "auto":
             settings = settings.model_copy(update={"precision": student.settings.precision})
+        settings = settings.model_copy(update={"shard": student.lm.is_sharded and not sharded.obstacle(settings)})
         super().__init__(load_model(settings, student.lm.device, trained=False))
         if self.lm.vocabulary_size < student.vocabulary.size:
             sizes = f"{self.lm.vocabulary_size} tokens, and the student's {student.vocabulary.size}"
@@ -48,12 +49,15 @@ class Teacher(Model):
             kl_N = (shared_NV.exp() * (shared_NV - taught_NV)).sum(1)
             return torch.stack([logp_NV.gather(1, tokens_N[:, None])[:, 0], logprobs.entropy(logp_NV), kl_N], 1)
 
-        with torch.no_grad():
-            taught_NH = states_of(self.lm)
-        size = max(1, logprobs.LOGITS_AT_ONCE // 4 // n_shared)  # A chunk holds several arrays of that size.
-        columns = states_of(student.lm), taught_NH, rollouts.token_ids_BT[places]
-        parts = zip(*(column.split(size) for column in columns), strict=True)
-        found_N3 = torch.cat([checkpoint(chunk, *part, use_reentrant=False) for part in parts])
+        def in_chunks() -> Tensor:
+            with torch.no_grad():
+                taught_NH = states_of(self.lm)
+            size = max(1, logprobs.LOGITS_AT_ONCE // 4 // n_shared)  # A chunk holds several arrays of that size.
+            columns = states_of(student.lm), taught_NH, rollouts.token_ids_BT[places]
+            parts = zip(*(column.split(size) for column in columns), strict=True)
+            return torch.cat([checkpoint(chunk, *part, use_reentrant=False) for part in parts])
+
+        found_N3 = student.lm(lambda: self.lm(in_chunks))
         logp_BT, entropy_BT, kl_BT = (
             found_N3.new_zeros(*rollouts.trained_BT.shape, 3).index_put(places, found_N3).unbind(2)
         )

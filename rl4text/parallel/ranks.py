@@ -21,7 +21,6 @@ import psutil
 
 from rl4text.errors import Diverged, RewardError, RunError, UsageError
 from rl4text.support.environ import LOCAL_RANK
-from rl4text.support.settings import SettingError
 from rl4text.workers import pickling
 from rl4text.workers.threads import cores, default_workers
 
@@ -88,14 +87,6 @@ def first_only(function: Callable[P, None]) -> Callable[P, None]:
             function(*args, **kwargs)
 
     return guarded
-
-
-def refuse_ray(backend: str) -> None:
-    if backend == "ray" and launched():
-        problem = (
-            "ray cannot be used under torchrun. Use process, which gives each rank workers, or leave torchrun out."
-        )
-        raise SettingError(["env", "backend"], f"{{key}} {problem}")
 
 
 def workers_here(total: int | None) -> int | None:
@@ -182,6 +173,7 @@ class _Leaving:
     """What a rank sends in place of the value that the others expect. So none waits for a rank that has given up."""
 
     error: BaseException | None
+    for_good: bool = True
 
 
 def _leave(error: BaseException | None) -> list[BaseException]:
@@ -189,8 +181,19 @@ def _leave(error: BaseException | None) -> list[BaseException]:
     with _signals_deferred():
         while True:
             messages = _exchange(_Leaving(error))
-            if all(isinstance(message, _Leaving) for message in messages):
+            if all(isinstance(message, _Leaving) and message.for_good for message in messages):
                 return [message.error for message in messages if message.error is not None]
+
+
+def regroup(error: BaseException | None) -> bool:
+    """At a run's end, calls the other ranks away from whatever they are doing. Returns whether all have come."""
+    mine = _Leaving(error and _for_other_ranks(error, place().rank), for_good=False)
+    with contextlib.suppress(RunError), _signals_deferred():
+        while True:
+            messages = _exchange(mine)
+            if all(isinstance(message, _Leaving) for message in messages):
+                return not any(message.for_good for message in messages)
+    return False
 
 
 def _for_other_ranks(error: BaseException, rank: int) -> BaseException:
@@ -213,7 +216,41 @@ def gather(value: T) -> list[T]:
     for message in messages:
         if isinstance(message, _Leaving):
             raise message.error or RunError("Another rank has finished its run. All must run the same one.")
+    if (steps := [one for one in messages if isinstance(one, _Step)]) and steps != steps[:1] * len(messages):
+        raise UsageError(
+            f"With model.shard, all ranks have to {steps[0].work} together, and only some tried to. "
+            "A callback cannot, as it runs on the first rank alone."
+        )
     return messages
+
+
+@dataclass
+class _Step:
+    work: str
+
+
+@contextlib.contextmanager
+def meeting(work: str) -> Iterator[None]:
+    """Around work that needs all ranks, also where a user's script asks for it after the run."""
+    with contextlib.nullcontext() if have_joined() else joined():
+        gather(_Step(work))
+        yield
+
+
+@contextlib.contextmanager
+def in_step(work: str) -> Iterator[None]:
+    """Around torch's own collectives, such as FSDP2's and DDP's, which a rank cannot leave half way.
+
+    One that fails in here breaks off contact, so that the others do not wait for it.
+    """
+    with _signals_deferred(), meeting(work):
+        try:
+            yield
+        except BaseException as error:
+            _disconnect()
+            if isinstance(error, RuntimeError) and ("gloo" in str(error) or type(error).__name__.startswith("Dist")):
+                raise _lost_contact(error) from None
+            raise
 
 
 def from_first(compute: Callable[[], T]) -> T:
@@ -256,7 +293,11 @@ def _connection() -> Iterator[Any]:
         yield dist
     except RuntimeError as error:
         _disconnect()  # Which tells any rank that waits for this one.
-        raise RunError(f"Rank {place().rank} lost contact with another, which has probably died: {error}") from None
+        raise _lost_contact(error) from None
+
+
+def _lost_contact(error: RuntimeError) -> RunError:
+    return RunError(f"Rank {place().rank} lost contact with another, which has probably died: {error}")
 
 
 @contextlib.contextmanager

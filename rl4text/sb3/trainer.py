@@ -118,11 +118,10 @@ class Trainer(BaseAlgorithm):
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(self.num_timesteps)
 
-    @ranks.first_only
     def save(self, path: Place, exclude: Any = None, include: Any = None) -> None:  # type: ignore[override]
         """Writes a checkpoint, whole or not at all: a zip to an open file or a `.zip` path, else a folder.
 
-        Under torchrun all ranks hold the same weights, and only the first writes.
+        Under torchrun only the first rank writes. With `model.shard` all do, so all must make this call.
         """
         settings = {
             "schedules": list(self._schedules),

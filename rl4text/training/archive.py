@@ -1,5 +1,6 @@
 """A checkpoint's container: a folder or a zip, whole or absent, with a record that has each other file's checksum."""
 
+import collections
 import contextlib
 import hashlib
 import json
@@ -13,9 +14,12 @@ from typing import IO, Any
 from safetensors import SafetensorError
 
 from rl4text.errors import RunError, UsageError
+from rl4text.parallel import ranks
 from rl4text.support import storage
 
 RECORD = "checkpoint.json"
+
+NOT_SHARED = "With model.shard every rank writes to {folder}, so it must be on a file system that all machines share."
 
 Place = str | os.PathLike[str] | IO[bytes]
 """A path, or a binary file that is open."""
@@ -31,22 +35,38 @@ def write(place: Place, fill: Callable[[Path], dict[str, Any]]) -> None:
         _write_zip(place, fill, None)
         return
     path = Path(place)
-    if path.is_dir() and any(path.iterdir()) and not (path / RECORD).exists():
-        raise UsageError(f"{path} holds other files than a checkpoint, and is left as it is.")
-    try:
-        with storage.replacing(path) as scratch:
-            if path.suffix == ".zip":
-                _write_zip(scratch, fill, path.parent)
-            else:
-                scratch.mkdir()
-                _write_folder(scratch, fill)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"Cannot write the checkpoint {path}: {error}. Earlier ones are intact.") from error
+    with _explaining(path), _replacing(path) as scratch:
+        if path.suffix == ".zip":
+            _write_zip(scratch, fill, path.parent)
+        else:
+            scratch.mkdir()
+            _write_folder(scratch, fill)
+
+
+def write_together(place: Place, fill: Callable[[Path], dict[str, Any]]) -> None:
+    """All ranks `fill` one folder, which takes its name only once all have finished."""
+    if not isinstance(place, str | os.PathLike) or Path(place).suffix == ".zip":
+        raise UsageError("With model.shard, each rank writes a file of its own. Save to a folder, and not to a zip.")
+    with ranks.meeting("save a checkpoint"), _explaining(Path(place)):
+        with contextlib.ExitStack() as first_rank:
+
+            def begin() -> Path:
+                (scratch := first_rank.enter_context(_replacing(Path(place)))).mkdir()
+                return scratch
+
+            folder = ranks.from_first(begin)
+            if not folder.is_dir():
+                raise UsageError(NOT_SHARED.format(folder=place))
+            record = fill(folder)
+            ranks.gather(None)
+            checksums = _checksums(folder, ranks.from_first(lambda: _files(folder)), together=True)
+            ranks.first_only(_write_record)(folder, record, checksums)
+        ranks.gather(None)
 
 
 @contextlib.contextmanager
-def opened(place: Place) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """A folder with its files, all as they were written, and its record."""
+def opened(place: Place, *, together: bool = False) -> Iterator[tuple[Path, dict[str, Any]]]:
+    """A folder with its files, all as they were written, and its record. Ranks may check the files `together`."""
     source = _find(Path(place)) if isinstance(place, str | os.PathLike) else place
     try:
         with contextlib.ExitStack() as stack:
@@ -55,7 +75,7 @@ def opened(place: Place) -> Iterator[tuple[Path, dict[str, Any]]]:
             else:
                 folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
                 stack.enter_context(zipfile.ZipFile(source)).extractall(folder)
-            yield folder, _checked_record(folder, source)
+            yield folder, _checked_record(folder, source, together)
     except (zipfile.BadZipFile, SafetensorError, json.JSONDecodeError, UnicodeDecodeError, FileNotFoundError) as error:
         raise Damaged(f"The checkpoint {source} is damaged: {error}") from None
 
@@ -69,7 +89,7 @@ def _find(path: Path) -> Path:
     raise UsageError(f"There is no checkpoint at {path}, nor at {other}.")
 
 
-def _checked_record(folder: Path, name: object) -> dict[str, Any]:
+def _checked_record(folder: Path, name: object, together: bool) -> dict[str, Any]:
     if not (folder / RECORD).exists():
         if (folder / "policy.pth").exists():
             raise UsageError(f"{name} is no checkpoint of rl4text's. What stable_baselines3.PPO saved, it must load.")
@@ -77,10 +97,26 @@ def _checked_record(folder: Path, name: object) -> dict[str, Any]:
     record = json.loads((folder / RECORD).read_text(encoding="utf-8"))
     if not isinstance(record, dict) or "format" not in record:
         raise Damaged(f"The checkpoint {name} is damaged: its {RECORD} has no format.")
-    for file, checksum in record.get("checksums", {}).items():
-        if _checksum(folder / file) != checksum:
-            raise Damaged(f"The checkpoint {name} is damaged: {file} is not as it was written.")
+    expected = record.get("checksums", {})
+    for file, checksum in _checksums(folder, list(expected), together=together).items():
+        if checksum != expected[file]:
+            problem = "not as it was written" if checksum else "missing"
+            raise Damaged(f"The checkpoint {name} is damaged: {file} is {problem}.")
     return record
+
+
+def _replacing(path: Path) -> contextlib.AbstractContextManager[Path]:
+    if path.is_dir() and any(path.iterdir()) and not (path / RECORD).exists():
+        raise UsageError(f"{path} holds other files than a checkpoint, and is left as it is.")
+    return storage.replacing(path)
+
+
+@contextlib.contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"Cannot write the checkpoint {path}: {error}. Earlier ones are intact.") from error
 
 
 def _write_zip(file: Path | IO[bytes], fill: Callable[[Path], dict[str, Any]], beside: Path | None) -> None:
@@ -91,12 +127,28 @@ def _write_zip(file: Path | IO[bytes], fill: Callable[[Path], dict[str, Any]], b
 
 
 def _write_folder(folder: Path, fill: Callable[[Path], dict[str, Any]]) -> None:
-    record = json.loads(storage.json_line(fill(folder)))
-    files = sorted(path for path in folder.rglob("*") if path.is_file())
-    record["checksums"] = {path.relative_to(folder).as_posix(): _checksum(path) for path in files}
+    record = fill(folder)
+    _write_record(folder, record, _checksums(folder, _files(folder), together=False))
+
+
+def _write_record(folder: Path, record: dict[str, Any], checksums: dict[str, str | None]) -> None:
+    record = json.loads(storage.json_line(record)) | {"checksums": checksums}
     (folder / RECORD).write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
 
 
-def _checksum(path: Path) -> str:
+def _files(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file()]
+
+
+def _checksums(folder: Path, files: list[str], *, together: bool) -> dict[str, str | None]:
+    here = ranks.place() if together and ranks.have_joined() else ranks.Place()
+    own = {file: _checksum(folder / file) for file in files[here.rank :: here.size]}
+    found = collections.ChainMap(*ranks.gather(own)) if together else own
+    return {file: found[file] for file in files}
+
+
+def _checksum(path: Path) -> str | None:
+    if not path.is_file():
+        return None
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

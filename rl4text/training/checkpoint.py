@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig
@@ -23,7 +22,9 @@ from rl4text.models.load import auto_class_for
 from rl4text.models.save import save_generation_config
 from rl4text.models.settings import ModelSettings
 from rl4text.models.teacher import Teacher
+from rl4text.models.tensor_files import TensorFiles, write_shards
 from rl4text.models.tokenizer import is_processor, processor_from, tokenizer_from
+from rl4text.parallel import ranks
 from rl4text.support.environ import without_literal_secrets
 from rl4text.training import archive
 from rl4text.training.loop import Loop, State
@@ -35,13 +36,14 @@ _OWN_FUNCTIONS = ("advantage", "loss")
 
 
 def write(place: archive.Place, loop: Loop, record: Mapping[str, Any]) -> None:
-    """`record` is what the trainer has to add."""
-    archive.write(place, functools.partial(_fill, loop=loop, record=record))
+    """`record` is what the trainer has to add. The first rank writes, unless each has its own part of the weights."""
+    write = archive.write_together if loop.policy.lm.is_sharded else ranks.first_only(archive.write)
+    write(place, functools.partial(_fill, loop=loop, record=record))
 
 
 @contextlib.contextmanager
-def opened(place: archive.Place) -> Iterator["Checkpoint"]:
-    with archive.opened(place) as (folder, record):
+def opened(place: archive.Place, *, together: bool = False) -> Iterator["Checkpoint"]:
+    with archive.opened(place, together=together) as (folder, record):
         if record["format"] > FORMAT:
             raise UsageError(f"{place} has format {record['format']}, which needs a newer rl4text.")
         yield Checkpoint(folder, _from_format_1(record) if record["format"] == 1 else record, place)
@@ -98,37 +100,39 @@ class Checkpoint:
         loop.state, loop.is_whole = state, True
 
     def restore_tensors(self, loop: Loop) -> None:
-        self._restore_weights(loop)
-        self._restore_optimizer(loop)
+        saved = TensorFiles(self.folder)
+        self._restore_weights(loop, saved)
+        self._restore_optimizer(loop, saved)
 
     @torch.no_grad()
-    def _restore_weights(self, loop: Loop) -> None:
+    def _restore_weights(self, loop: Loop, saved: TensorFiles) -> None:
         """A mask model or reference that the saved algorithm did not have starts as the restored policy."""
         whole = self.record["model"]["name"] is None
-        with safe_open(self.folder / WEIGHTS, "pt") as saved:
-            shapes = {name: tuple(saved.get_slice(name).get_shape()) for name in saved.keys()}  # noqa: SIM118
-            for name, weight in _policy_weights(loop.policy, whole=whole).items():
-                if shapes.get(name) != weight.shape:
-                    raise UsageError(f"{self.path} does not fit this model: it has no {name} of that shape.")
-                weight.copy_(saved.get_tensor(name))
-            for prefix, copy in _copies(loop, whole=whole).items():
-                own = {name.removeprefix(prefix): saved.get_tensor(name) for name in shapes if name.startswith(prefix)}
-                copy.load_state_dict(loop.policy.lm.state_dict())
-                copy.load_state_dict(own, strict=False)
+        weights = _policy_weights(loop.policy, whole=whole)
+        for name, weight in weights.items():
+            if saved.shapes.get(name) != weight.shape:
+                raise UsageError(f"{self.path} does not fit this model: it has no {name} of that shape.")
+        saved.read_into(weights)
+        for prefix, copy in _copies(loop, whole=whole).items():
+            copy.load_state_dict(loop.policy.lm.state_dict())
+            saved.read_into({prefix + name: w for name, w in copy.named_parameters() if prefix + name in saved.shapes})
 
-    def _restore_optimizer(self, loop: Loop) -> None:
+    def _restore_optimizer(self, loop: Loop, saved: TensorFiles) -> None:
         optimizer = loop.policy.optimizer
         if type(optimizer).__name__ != self.record["optimizer"]:
             message = f"{self.path} has the state of {self.record['optimizer']}, which needs that optimizer_class."
             warnings.warn(f"{message} Without it, the optimiser starts afresh.", stacklevel=6)
             return
-        places = {name: place for place, name in enumerate(_trained(loop.policy))}
+        trained = _trained(loop.policy)
+        places, moments = {name: place for place, name in enumerate(trained)}, {}
         state: dict[int, dict[str, Tensor]] = {}
-        with safe_open(self.folder / OPTIMIZER, "pt") as saved:
-            for key in saved.keys():  # noqa: SIM118
-                name, _, moment = key.rpartition("/")
-                if name in places:
-                    state.setdefault(places[name], {})[moment] = saved.get_tensor(key).clone()
+        for key, shape in saved.shapes.items():
+            name, _, moment = key.rpartition("/")
+            if name in trained:
+                like = trained[name] if shape == trained[name].shape else torch.empty(shape)
+                moments[key] = torch.empty_like(like, dtype=saved.dtypes[key])
+                state.setdefault(places[name], {})[moment] = moments[key]
+        saved.read_into(moments)
         optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
 
     def _without_code(self, record: Mapping[str, Any], key: str, argument: str) -> dict[str, Any]:
@@ -164,14 +168,14 @@ def _fill(folder: Path, loop: Loop, record: Mapping[str, Any]) -> dict[str, Any]
     if not named:  # Nothing else can say what a model that came as an object is, or what its frozen weights were.
         policy.lm.net.config.save_pretrained(folder / "model")
         save_generation_config(policy.lm.net.generation_config, folder / "model")
-    if policy.tokenizer is not None and not (named and isinstance(policy.settings.tokenizer, str | None)):
+    has_named_tokenizer = named and isinstance(policy.settings.tokenizer, str | None)
+    if policy.tokenizer is not None and not has_named_tokenizer and ranks.is_first():
         if is_processor(policy.settings.tokenizer):
             policy.settings.tokenizer.save_pretrained(folder / "tokenizer")
         policy.tokenizer.save_pretrained(folder / "tokenizer")
     weights = _policy_weights(policy, whole=not named)
     for prefix, copy in _copies(loop, whole=not named).items():
         weights |= {prefix + name: copy.get_parameter(name) for name in _trained(policy.lm)}
-    _save_tensors(weights, folder / WEIGHTS)
     state = policy.optimizer.state
     moments = {
         f"{name}/{key}": moment
@@ -179,7 +183,11 @@ def _fill(folder: Path, loop: Loop, record: Mapping[str, Any]) -> dict[str, Any]
         for key, moment in state.get(parameter, {}).items()
         if isinstance(moment, Tensor)
     }
-    _save_tensors(moments, folder / OPTIMIZER)
+    if policy.lm.is_sharded:
+        write_shards(weights | moments, folder)
+    else:
+        _save_tensors(weights, folder / WEIGHTS)
+        _save_tensors(moments, folder / OPTIMIZER)
     return {
         "format": FORMAT,
         **record,
@@ -194,7 +202,7 @@ def _fill(folder: Path, loop: Loop, record: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _model_record(settings: ModelSettings, net: Any) -> dict[str, Any]:
-    record = dict(settings) | {"device": "auto"}
+    record: dict[str, Any] = dict(settings) | {"device": "auto", "shard": False}
     for key in "name", "tokenizer", "adapter":
         value = record[key] if isinstance(record[key], str) else None
         record[key] = os.fspath(Path(value).resolve()) if value and Path(value).exists() else value

@@ -4,12 +4,11 @@ Every rank holds the whole iteration, and so computes the same filter, advantage
 costly work is shared out: the episodes, and each pass through a model. In one process a share is the whole.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from rl4text.envs.turns import Task
 from rl4text.models.rollouts import Rollouts
@@ -30,6 +29,8 @@ def begin(collector: Collector, tasks: Sequence[Task], group_size: int, params: 
     """Each rank plays its share of the tasks, whose seeds decide their tokens."""
     share = place().share(len(tasks)) if have_joined() else range(len(tasks))
     together = have_joined() and _reward_sees_past_groups(collector.envs, group_size)
+    if params.mask is not None:
+        params = replace(params, mask=replace(params.mask, model=params.mask.model.for_sampling()))
     round = collector.start(tasks[share.start : share.stop], group_size, params, score=not together)
 
     def finish(clock: Clock) -> tuple[Rollouts, Infos]:
@@ -48,40 +49,14 @@ def begin(collector: Collector, tasks: Sequence[Task], group_size: int, params: 
     return finish
 
 
-def own_share(rollouts: Rollouts) -> Rollouts:
-    """The rows that this rank passes through a model."""
-    return rollouts.select(_is_own(rollouts)) if have_joined() else rollouts
-
-
-def column(rollouts: Rollouts, compute: Callable[[Rollouts], Tensor]) -> Tensor:
-    """BT: `compute(rollouts)`, with each rank computing its own share."""
-    own_BT = compute(own_share(rollouts))
+def own_rows(rollouts: Rollouts) -> list[int]:
+    """Those that this rank passes through a model: neighbours, to share their prompts, of about equal tokens."""
     if not have_joined():
-        return own_BT
-    column_BT = own_BT.new_zeros(*rollouts.trained_BT.shape, *own_BT.shape[2:])
-    column_BT[_is_own(rollouts), : own_BT.shape[1]] = own_BT
-    add_up([column_BT])
-    return column_BT
-
-
-def add_gradients(parameters: Iterable[Tensor]) -> None:
-    """Sums them over the ranks. A parameter that has a gradient on no rank keeps none, so the optimiser skips it."""
-    parameters = list(parameters)
-    reached = gather({index for index, weight in enumerate(parameters) if weight.grad is not None})
-    gradients = []
-    for index in sorted(set().union(*reached)):
-        weight = parameters[index]
-        if weight.grad is None:
-            weight.grad = weight.detach().clone().zero_()
-        gradients.append(weight.grad)
-    add_up(gradients)
-
-
-def _is_own(rollouts: Rollouts) -> Tensor:
-    """B. A rank's rows are neighbours, to share their prompts, and all ranks have about as many tokens."""
+        return list(range(len(rollouts)))
     length_B = rollouts.length_B.view(-1, rollouts.rows_together).sum(1)
     middle_B = length_B.cumsum(0) - (length_B + 1) // 2
-    return (middle_B * place().size // length_B.sum() == place().rank).repeat_interleave(rollouts.rows_together)
+    is_own_B = (middle_B * place().size // length_B.sum() == place().rank).repeat_interleave(rollouts.rows_together)
+    return is_own_B.nonzero()[:, 0].tolist()
 
 
 def _of_all_ranks(own: Rollouts | None, infos: Infos, rows: slice) -> tuple[Rollouts, Infos]:

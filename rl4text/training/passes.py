@@ -1,16 +1,20 @@
 """Rollouts through the models: shared out over the ranks, in micro-batches that fit in memory."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from rl4text.models.memory import RowLimit
+from rl4text.errors import RunError
+from rl4text.models.memory import RowLimit, is_out_of_memory
 from rl4text.models.micro_batches import micro_batches
 from rl4text.models.model import Model, Policy
 from rl4text.models.rollouts import Rollouts, copy_to
+from rl4text.parallel import ranks, replicas
 from rl4text.training import distributed
 
 T = TypeVar("T")
@@ -19,7 +23,7 @@ _TO_SAVE_MEMORY = "Set model.gradient_checkpointing, set model.precision to bflo
 
 
 class Passes:
-    """It is what an algorithm gets as its `Models`."""
+    """It is what an algorithm gets as its `Models`. Every rank makes each call, with the same rollouts."""
 
     def __init__(self, policy: Policy, frozen: dict[str, Model], micro_batch_size: int | None) -> None:
         self.policy, self.frozen, self.micro_batch_size = policy, frozen, micro_batch_size
@@ -42,33 +46,99 @@ class Passes:
         logp_BT, entropy_BT, values_BT = self._column(policy, rollouts, compute, [3]).unbind(2)
         return replace(rollouts, logp_BT=logp_BT, entropy_BT=entropy_BT, values_BT=values_BT if with_values else None)
 
-    def map(
+    def map(self, model: Model, rollouts: Rollouts, compute: Callable[[Rollouts], T]) -> list[tuple[Sequence[int], T]]:
+        """The row numbers and the result of each of this rank's micro-batches."""
+        results = self._run(model, rollouts, lambda rows, _: (rows, compute(_part(rollouts, rows, model))))
+        return [(rows, result) for rows, result in results if rows]
+
+    def backward(
+        self, rollouts: Rollouts, loss_of: Callable[[Rollouts, bool], Tensor], undo: Callable[[], object]
+    ) -> float:
+        """Gives the policy the gradient of all ranks' losses, and returns this rank's.
+
+        `loss_of` is also told whether its micro-batch is only padding. `undo` is called before starting over with
+        smaller micro-batches.
+        """
+        policy = self.policy
+        has_replicas = ranks.have_joined() and ranks.place().size > 1 and not policy.lm.is_sharded
+
+        def add_gradient(rows: Sequence[int], is_last: bool) -> Tensor:
+            def compute() -> Tensor:
+                loss = loss_of(_part(rollouts, rows, policy), not rows)
+                return loss if rows else 0 * loss
+
+            if has_replicas and is_last:
+                loss = self._summing(compute)
+                with _in_step():
+                    loss.backward()
+            else:
+                with policy.learning():
+                    (loss := compute()).backward()
+            return loss.detach()
+
+        return sum(map(float, self._run(policy, rollouts, add_gradient, undo, at_least=int(has_replicas))))
+
+    @functools.cached_property
+    def _summing(self) -> Callable[[Callable[[], Tensor]], Tensor]:
+        return replicas.summing(self.policy)
+
+    def _run(
         self,
         model: Model,
         rollouts: Rollouts,
-        compute: Callable[[Rollouts], T],
+        work: Callable[[Sequence[int], bool], T],
         undo: Callable[[], object] = lambda: None,
-    ) -> list[tuple[Sequence[int], T]]:
-        """Each micro-batch's row numbers and result. `undo` is called before it starts over with smaller ones."""
+        at_least: int = 0,
+    ) -> list[T]:
+        """`work` gets each micro-batch's row numbers, or none for padding, and whether it is the last."""
+        if not rollouts:
+            return []
+        batches, together = self._own_batches(model, rollouts), rollouts.rows_together
+        if model.lm.is_sharded:  # Each pass gathers weights from all ranks, so all must make as many.
+            results = []
+            for rows in [*batches, *[[]] * (max(ranks.gather(len(batches))) - len(batches))]:
+                with _in_step():
+                    results.append(work(rows, False))
+            return results
+        if not batches:
+            return [work([], True) for _ in range(at_least)]
+        return self._limit.map(lambda rows: work(rows, rows[-1] == batches[-1][-1]), batches, undo, together)
 
-        def on_device(rows: Sequence[int]) -> tuple[Sequence[int], T]:
-            return rows, compute(copy_to(rollouts.select(rows), model.lm.device))
-
-        batches, together = micro_batches(rollouts, self.micro_batch_size, model.lm), rollouts.rows_together
+    def _own_batches(self, model: Model, rollouts: Rollouts) -> list[list[int]]:
+        own, together = distributed.own_rows(rollouts), rollouts.rows_together
+        batches = micro_batches(rollouts.select(own), self.micro_batch_size, model.lm)
         # The rest of a pair goes where its first row does.
-        whole = ([row + n for row in batch if row % together == 0 for n in range(together)] for batch in batches)
-        return self._limit.map(on_device, filter(None, whole), undo, together)
+        whole = ([own[row + n] for row in batch if row % together == 0 for n in range(together)] for batch in batches)
+        return list(filter(None, whole))
 
     @torch.no_grad()
     def _column(
         self, model: Model, rollouts: Rollouts, compute: Callable[[Rollouts], Tensor], more: Sequence[int] = ()
     ) -> Tensor:
         """BT, and `more` dimensions."""
+        column_BT = torch.zeros(*rollouts.trained_BT.shape, *more)
+        for rows, part_BT in self.map(model, rollouts, lambda part: compute(part).cpu()):
+            column_BT[rows, : part_BT.shape[1]] = part_BT
+        ranks.add_up([column_BT])
+        return column_BT
 
-        def of_share(own: Rollouts) -> Tensor:
-            column_BT = torch.zeros(*own.trained_BT.shape, *more)
-            for rows, part_BT in self.map(model, own, lambda part: compute(part).cpu()):
-                column_BT[rows, : part_BT.shape[1]] = part_BT
-            return column_BT
 
-        return distributed.column(rollouts, of_share)
+def _part(rollouts: Rollouts, rows: Sequence[int], model: Model) -> Rollouts:
+    """On the model's device. Padding is the shortest row that has tokens to train on, or the shortest pair."""
+    if not rows:
+        length_B = rollouts.length_B.view(-1, together := rollouts.rows_together).sum(1)
+        first = together * int(length_B.masked_fill(length_B == 0, int(length_B.max()) + 1).argmin())
+        rows = range(first, first + together)
+    return copy_to(rollouts.select(rows), model.lm.device)
+
+
+@contextlib.contextmanager
+def _in_step() -> Iterator[None]:
+    try:
+        with ranks.in_step("make a pass through the model"):
+            yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        problem = "A pass through the model ran out of memory, and cannot start over while other ranks wait for it."
+        raise RunError(f"{problem} Resume with a lower algorithm.micro_batch_size.") from None

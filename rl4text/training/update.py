@@ -13,7 +13,7 @@ from rl4text.algorithms.losses import Aggregation
 from rl4text.models.rollouts import Rollouts
 from rl4text.models.routers import Routers
 from rl4text.parallel import ranks
-from rl4text.training import distributed, summary
+from rl4text.training import summary
 from rl4text.training.passes import Passes
 
 
@@ -54,24 +54,25 @@ class Update:
         algorithm, policy = self.algorithm, self.passes.policy
         n_tokens = int(minibatch.trained_BT.sum())
         aggregation = Aggregation.of(algorithm.loss_aggregation, len(minibatch), n_tokens, policy.max_episode_length)
+        logged: list[tuple[str, float, int]] = []  # Set aside, so that what padding logs can be dropped.
 
-        def add_gradient(part: Rollouts) -> Tensor:
-            with policy.learning(), self._routers.recording() if self._routers else contextlib.nullcontext():
+        def share_of_loss(part: Rollouts, is_padding: bool) -> Tensor:
+            logged.extend(algorithm.take_logged() if is_padding else ())
+            with self._routers.recording() if self._routers else contextlib.nullcontext():
                 share = aggregation.share(algorithm.total_loss(part, self.passes), part.trained_BT)
                 if self._routers:
                     algorithm.log("router_loss", loss_B := self._routers.loss(part))
                     share = share + algorithm.router_loss_coef * loss_B.sum() / len(minibatch)
-                share.backward()
-            return share.detach()
+            if is_padding:
+                algorithm.take_logged()
+            return share
 
         def undo() -> None:
             policy.zero_grad()
             algorithm.take_logged()
 
-        own = distributed.own_share(minibatch.select(self._rows_with_gradient(minibatch)))
-        loss = sum(float(share) for _, share in self.passes.map(policy, own, add_gradient, undo))
-        distributed.add_gradients(policy.parameters())
-        losses, logs = zip(*ranks.gather((loss, algorithm.take_logged())), strict=True)
+        loss = self.passes.backward(minibatch.select(self._rows_with_gradient(minibatch)), share_of_loss, undo)
+        losses, logs = zip(*ranks.gather((loss, logged + algorithm.take_logged())), strict=True)
         return summary.pooled_means(entry for log in logs for entry in log) | {"loss": float(sum(losses))}
 
     def _rows_with_gradient(self, minibatch: Rollouts) -> Tensor:

@@ -192,5 +192,5 @@ def test_a_pair_is_never_split_and_its_prompt_is_computed_once(folder, tmp_path,
     shares = []
     for rank in range(3):
         monkeypatch.setattr(distributed, "place", lambda rank=rank: ranks.Place(rank, 3, rank, 3))
-        shares.append(distributed.own_share(rollouts))
+        shares.append(rollouts.select(distributed.own_rows(rollouts)))
     assert all(map(is_whole, shares)) and sum(map(len, shares)) == 14

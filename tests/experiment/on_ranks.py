@@ -18,6 +18,7 @@ import rl4text
 from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
 from rl4text.cli import main
 from rl4text.models.model import Policy
+from rl4text.parallel import shards
 from tests import tiny
 
 RANK = int(os.environ.get("RANK", 0))
@@ -92,7 +93,7 @@ def gradients(config):
     seen, step = [], Policy.step
 
     def noting(policy, *arguments):
-        seen.append({name: p.grad.clone() for name, p in policy.named_parameters() if p.grad is not None})
+        seen.append({name: shards.whole(p.grad).clone() for name, p in policy.named_parameters() if p.grad is not None})
         return step(policy, *arguments)
 
     with mock.patch.object(Policy, "step", noting):
@@ -145,7 +146,6 @@ def troubles():
         "failures": {"rewards": [lambda prompt: 1 / (prompt != "a")], "run": {"max_failure_rate": 0.1}},
         "other samples": {"data": {"train": ROWS[RANK:]}},
         "other config": {"run": {"iterations": 2 + RANK}},
-        "ray": {"env": {"backend": "ray", "n_workers": 2}},
     }
 
 

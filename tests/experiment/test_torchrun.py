@@ -134,7 +134,6 @@ def test_in_those_runs_the_ranks_had_unlike_lengths_and_failures(id, folder):
         ("failures", *[("RewardError", "failed on 2 of 12")] * 2, 0),
         ("other samples", *[("UsageError", "data.train gives other samples than on rank 0")] * 2, None),
         ("other config", *[("UsageError", "run.iterations is 3, but 2 on rank 0")] * 2, None),
-        ("ray", *[("UsageError", "env.backend ray cannot be used under torchrun")] * 2, None),
         ("taken folder", *[("UsageError", "holds another run")] * 2, None),
         ("learn", *[("UsageError", "Use rl4text.train")] * 2, None),
     ],
