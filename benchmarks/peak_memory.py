@@ -1,8 +1,9 @@
 """`--dry-run`'s estimate beside the measured peak of two iterations. It fails if they differ by over a quarter.
 
-usage: peak_memory.py [CASE...]
+usage: peak_memory.py [--size SIZE] [CASE...]
 """
 
+import argparse
 import gc
 import multiprocessing
 import sys
@@ -27,8 +28,12 @@ CASES = {
     "critic": ({"critic": "separate"}, PPO),
     "reference": ({}, GRPO | {"kl_coef": 0.1}),
     "checkpointing": ({"gradient_checkpointing": True}, GRPO),
+    "lora-qv": ({"lora": {"target_modules": ["q_proj", "v_proj"]}}, GRPO),
+    "lora-checkpointing": ({"lora": True, "gradient_checkpointing": True}, GRPO),
     "nf4": ({"lora": True, "quantize": "nf4"}, GRPO),
 }
+SHAPES = {"30M": (8, 128, 48), "20M": (16, 32, 48), "0.5B": (16, 256, 64)}
+"""For each size of model: the rows, and the tokens of a prompt and of a completion."""
 TOLERANCE = 0.25
 
 
@@ -66,15 +71,15 @@ def peak_on_cpu(config: Config, warm_up: Config) -> int:
     return max(seen) - seen[0]
 
 
-def check(folder: Path, device: str, cases: Iterable[str] = CASES) -> bool:
-    size, shape = ("30M", (8, 128, 48)) if device == "cpu" else ("0.5B", (16, 256, 64))
+def check(folder: Path, device: str, cases: Iterable[str] = CASES, size: str | None = None) -> bool:
+    size = size or ("30M" if device == "cpu" else "0.5B")
     print(f"The estimate beside the peak, with {size} parameters on {device}:")
     processes, errors = multiprocessing.get_context("forkserver"), []
-    processes.set_forkserver_preload(["__main__", "random_models", "peft"])
+    processes.set_forkserver_preload(["rl4text.experiment.peak_memory", "rl4text.training.loop", "peft"])
     for name in cases:
         keys, algorithm = CASES[name]
         model = {"device": device, "precision": "auto", **keys}
-        config = config_for({"name": write_model(folder, size, device), **model}, algorithm, *shape)
+        config = config_for({"name": write_model(folder, size, device), **model}, algorithm, *SHAPES[size])
         if device == "cpu":
             warm_up = config_for({"name": write_model(folder, "tiny"), **model}, algorithm, 4, 4, 4)
             with ProcessPoolExecutor(1, processes) as process:
@@ -83,10 +88,14 @@ def check(folder: Path, device: str, cases: Iterable[str] = CASES) -> bool:
             peak = peak_on_gpu(config)
         estimate = Estimate(config, torch.device(device)).peak
         errors.append(estimate / peak - 1)
-        print(f"  {name:14} {estimate / 2**20:6.0f} MiB for {peak / 2**20:6.0f}: {errors[-1]:+.0%}", flush=True)
+        print(f"  {name:18} {estimate / 2**20:6.0f} MiB for {peak / 2**20:6.0f}: {errors[-1]:+.0%}", flush=True)
     return max(map(abs, errors)) <= TOLERANCE
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--size", choices=SHAPES)
+    parser.add_argument("cases", nargs="*", default=CASES)
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        sys.exit(not check(Path(temporary), "cpu", sys.argv[1:] or CASES))
+        sys.exit(not check(Path(temporary), "cpu", arguments.cases, arguments.size))

@@ -21,6 +21,7 @@ from rl4text.training.schedule import Position
 SIZES = {  # Layers, hidden size, MLP size, heads, KV heads, vocabulary. The last two are Qwen2.5's.
     "tiny": (2, 64, 128, 4, 2, 256),
     "30M": (8, 448, 2048, 7, 1, 8192),
+    "20M": (16, 320, 864, 5, 5, 2048),
     "0.5B": (24, 896, 4864, 14, 2, 151_936),
     "1.5B": (28, 1536, 8960, 12, 2, 151_936),
 }

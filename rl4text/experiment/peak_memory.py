@@ -1,7 +1,7 @@
 """The most memory that a run's models will take on one device, and the keys that would make them fit."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import psutil
@@ -36,6 +36,9 @@ class Estimate:
         self.copies = config.algorithm.frozen_copies
         self.n_trained = 2 if config.model.critic == "separate" else 1
         self.n_ranks, self.token_budget = ranks.place().size, TOKENS_AT_ONCE.get(device.type, TOKENS_AT_ONCE["cpu"])
+        self.is_sharded = config.model.shard and self.n_ranks > 1
+        samples_here = config.algorithm.is_sampled and getattr(config.sampling, "engine", None) != "vllm"
+        self.n_sampled = 1 + ("mask" in self.copies) if samples_here else 0
 
     @property
     def peak(self) -> float:
@@ -43,36 +46,54 @@ class Estimate:
 
     @property
     def weights(self) -> float:
-        """With Adam's two moments. Copies share what is frozen."""
-        frozen = self.model.frozen_bytes + (self.teacher.frozen_bytes if self.teacher else 0)
-        return frozen + self.model.trained * (12 * self.n_trained + 4 * len(self.copies))
+        """With Adam's two moments, and DDP's buckets or the sampler's unsharded copy. Copies share what is frozen."""
+        model = self.model
+        frozen = model.frozen_bytes + (self.teacher.frozen_bytes if self.teacher else 0)
+        total = frozen + model.trained * (12 * self.n_trained + 4 * len(self.copies))
+        if self.is_sharded:
+            return total / self.n_ranks + self.n_sampled * model.parameters * self.dtype.itemsize
+        return total + (4 * model.trained * self.n_trained if self.n_ranks > 1 else 0)
 
     @property
     def sampling(self) -> float:
         config, model, size = self.config, self.model, self.dtype.itemsize
-        if not config.algorithm.is_sampled:
+        if not self.n_sampled:
             return 0
         rows = min(config.sampling.max_batch, math.ceil(config.env.n_envs / self.n_ranks))
         longest = config.env.max_prompt_length + config.env.max_episode_length
         budget = max(longest, config.sampling.max_cache_tokens or config.sampling.max_batch * longest)
         cache = min(budget, 1.5 * self._tokens(rows)) * model.cached * size  # It doubles as it grows.
-        copies = model.float32_matrices * 2 if self.dtype == torch.bfloat16 else 0
+        copies = model.float32_matrices * 2 if self.dtype == torch.bfloat16 and not self.is_sharded else 0
         if self.on_cpu and model.unquantized_matrices <= prepacked.MOST_PARAMETERS:
             copies = model.unquantized_matrices * size
-        return (cache + copies) * (1 + ("mask" in self.copies)) + 24 * rows * model.vocabulary_size
+        return (cache + copies) * self.n_sampled + 24 * rows * model.vocabulary_size
 
     @property
     def update(self) -> float:
-        config, model, rows = self.config, self.model, self.micro_batch_rows
-        kept = model.activations * _ACTIVATION_BYTES[self.dtype]
+        config, model, rows, size = self.config, self.model, self.micro_batch_rows, self.dtype.itemsize
+        kept, widest = model.activations * _ACTIVATION_BYTES[self.dtype], 0
+        if self.on_cpu:
+            # glibc asks for a little more to align a tensor, so the gap that a freed one leaves fits only smaller ones.
+            # The heap thus has room for every widest tensor of a pass, and the rest fills the gaps or spills over.
+            kept, widest = kept + model.narrow_temporaries * size, self.n_trained * model.widest * size
         one_layer = kept / model.n_layers
         if config.model.gradient_checkpointing:
             kept = 4 * model.n_layers * model.hidden_size + one_layer
         activations = self._tokens(rows) * (self.n_trained * kept + one_layer)
-        copies = 2 * model.float32_matrices if self.dtype == torch.bfloat16 else 0
         logits = min(LOGITS_AT_ONCE, rows * config.env.max_episode_length * model.vocabulary_size)
         needs_all_logits = getattr(config.algorithm, "ent_coef", 0) or "mask" in self.copies
-        return self.n_trained * (4 * model.trained + copies) + activations + logits * (20 if needs_all_logits else 8)
+        total = self._gradients_and_copies + activations + logits * (20 if needs_all_logits else 8)
+        return max(total, self._tokens(rows) * widest)
+
+    @property
+    def _gradients_and_copies(self) -> float:
+        """The copies of weights that a pass makes: gathered from the shards, or cast to bfloat16."""
+        model = self.model
+        if self.is_sharded:
+            teacher = self.teacher.gathered_bytes if self.teacher else 0
+            return self.n_trained * (4 * model.trained / self.n_ranks + model.gathered_bytes) + teacher
+        casts = 2 * model.float32_matrices if self.dtype == torch.bfloat16 else 0
+        return self.n_trained * (4 * model.trained + casts)
 
     @property
     def micro_batch_rows(self) -> int:
@@ -102,10 +123,18 @@ def describe(config: Config) -> Iterator[str]:
     parts = f"{_gib(found.weights)} for weights and the optimiser, and {_gib(found.update)} more in an update"
     parts += f" or {_gib(found.sampling)} in sampling" if found.sampling else ""
     yield f"Peak memory: about {_gib(found.peak)} of the {_gib(capacity)} on {device}: {parts}."
-    if found.peak > _USABLE * capacity:
-        keys, peak = keys_that_fit(config, device, capacity)
-        outcome = "It would take" if peak <= _USABLE * capacity else "Use a smaller model or shorter rows, as it takes"
-        yield f"That is likely too much. {outcome} about {_gib(peak)}" + (f" with: {' '.join(keys)}" if keys else ".")
+    if found.peak <= _USABLE * capacity:
+        return
+    keys, peak = keys_that_fit(config, device, capacity)
+    fits = peak <= _USABLE * capacity
+    outcome = "It would take" if fits else "Use a smaller model or shorter rows, as it takes"
+    yield f"That is likely too much. {outcome} about {_gib(peak)}" + (f" with: {' '.join(keys)}" if keys else ".")
+    if not fits and isinstance(config.model.name, str):
+        how = "torchrun" if found.n_ranks == 1 else "more ranks"
+        sampler = " The built-in sampler then needs a whole copy on each, and sampling.engine=vllm needs none."
+        unquantized = ", without model.quantize" if config.model.quantize or "model.quantize=nf4" in keys else ""
+        advice = f"Or divide the model among devices: use {how} with model.shard=true{unquantized}."
+        yield advice + (sampler if found.n_sampled else "")
 
 
 def capacity_of(device: torch.device) -> float:
@@ -116,35 +145,50 @@ def capacity_of(device: torch.device) -> float:
 
 def keys_that_fit(config: Config, device: torch.device, capacity: float) -> tuple[list[str], float]:
     """Overrides, and the peak with them. Each is needed. If none are enough, they are all that help."""
+    # A 4-bit base cannot be sharded, so the two are alternatives.
+    can_shard = ranks.place().size > 1 and isinstance(config.model.name, str) and config.model.quantize is None
+    choices = []
+    for shard in (True, False) if can_shard else (False,):
+        choices.append(_fewest_keys(config, device, capacity, _remedies(config, shard=shard)))
+        if choices[-1][1] <= _USABLE * capacity:
+            break
+    return min(choices, key=lambda choice: choice[1])
 
+
+def _fewest_keys(
+    config: Config, device: torch.device, capacity: float, remedies: Iterable[tuple[str, Any]]
+) -> tuple[list[str], float]:
     def peak_with(keys: dict[str, Any]) -> float:
         return Estimate(_with(config, keys), device).peak
 
     keys: dict[str, Any] = {}
-    for key, value in _remedies(config):
+    for key, value in remedies:
         if peak_with(keys := keys | {key: value}) <= _USABLE * capacity:
             break
     limit = max(_USABLE * capacity, 1.01 * peak_with(keys))
     for key in reversed(list(keys)):
         others = {other: value for other, value in keys.items() if other != key}
-        if not (key == "model.lora" and "model.quantize" in others) and peak_with(others) <= limit:
+        is_required = key in ("model.lora", "model.shard") and "model.quantize" in others
+        if not is_required and peak_with(others) <= limit:
             keys = others
     return [f"{key}={value}".lower() for key, value in keys.items()], peak_with(keys)
 
 
-def _remedies(config: Config) -> Iterator[tuple[str, Any]]:
+def _remedies(config: Config, *, shard: bool) -> Iterator[tuple[str, Any]]:
     """Those that leave the result as it is come first."""
     model, env = config.model, config.env
     yield "model.gradient_checkpointing", True
     yield "sampling.max_cache_tokens", 8 * (env.max_prompt_length + env.max_episode_length)
     yield "algorithm.micro_batch_size", 2 if config.algorithm.learns_from == "pairs" else 1
+    if shard != model.shard:
+        yield "model.shard", shard
     if model.precision == "float32":
         yield "model.precision", "bfloat16"
     if model.critic == "separate":
         yield "model.critic", "shared"
     if model.lora is None and model.adapter is None:
         yield "model.lora", True
-    if quantized.obstacle(model, load_config(model), trained=False) is None:
+    if not shard and quantized.obstacle(model, load_config(model), trained=False) is None:
         yield "model.quantize", "nf4"
 
 

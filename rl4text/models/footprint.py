@@ -1,6 +1,7 @@
 """The sizes that decide a model's memory, from a model that has only shapes."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -21,15 +22,22 @@ _NF4_BYTES = 0.516
 @dataclass(frozen=True)
 class Footprint:
     frozen_bytes: float
+    parameters: int
     trained: int
     """In parameters, as are the next two."""
     float32_matrices: int
     """Those that bfloat16 products need a copy of."""
     unquantized_matrices: int
     activations: int
-    """The numbers that go into and out of all layers' products, for one token."""
+    """The numbers that come out of all layers' products, and that go into the trained ones, for one token."""
+    widest: int
+    """Those in the widest tensors that a forward pass makes for one token, whether it keeps them or not."""
+    narrow_temporaries: int
+    """Those in the narrower tensors that adapters make for one token, and free at once."""
     cached: int
     """Those that the KV cache holds for one token."""
+    gathered_bytes: float
+    """What a sharded pass holds unsharded: two layers and all that is outside the layers, with their gradients."""
     n_layers: int
     hidden_size: int
     vocabulary_size: int
@@ -46,21 +54,34 @@ class Footprint:
         learned = {weight for weight in net.parameters() if trained and weight.requires_grad}
         frozen = [weight for weight in net.parameters() if weight not in learned]
 
+        def with_gradients(weights: Iterable[nn.Parameter]) -> int:
+            return sum(weight.numel() * (products.itemsize + 4 * (weight in learned)) for weight in weights)
+
         # Of a vision-language model, only the part that reads text.
         body = net if net.config.is_encoder_decoder else net.get_decoder()
         in_body = set(body.parameters())
         experts = [weight for weight in in_body if weight.ndim == 3]
         per_expert = sum(sum(weight.shape[1:]) for weight in experts)
-        layers = sum(isinstance(module, GradientCheckpointingLayer) for module in body.modules())
+        layers = [module for module in body.modules() if isinstance(module, GradientCheckpointingLayer)]
+        outside = set(net.parameters()).difference(*(layer.parameters() for layer in layers))
+        largest_layers = sorted(with_gradients(layer.parameters()) for layer in layers)[-2:]
+        inner_in_body = in_body.intersection(inner)
+        dense = [layer for layer in linear if layer.weight in inner_in_body]
+        adapted = {layer.get_base_layer() for layer in body.modules() if hasattr(layer, "get_base_layer")}
+        kept, unkept, temporary = _widths(dense, adapted, quantized=settings.quantize is not None)
+        greatest = max(kept + unkept, default=0)
         return cls(
             frozen_bytes=sum(w.numel() * _NF4_BYTES if w in in_4_bits else w.nbytes for w in frozen),
+            parameters=sum(weight.numel() for weight in net.parameters()),
             trained=sum(weight.numel() for weight in learned),
             float32_matrices=sum(w.numel() for w in matrices if w in learned or w.dtype == torch.float32),
             unquantized_matrices=sum(weight.numel() for weight in matrices),
-            activations=sum(sum(weight.shape) for weight in inner if weight in in_body)
-            + per_expert * (getattr(text, "num_experts_per_tok", None) or 0),
+            activations=sum(kept) + per_expert * (getattr(text, "num_experts_per_tok", None) or 0),
+            widest=sum(width for width in kept + unkept + temporary if width == greatest),
+            narrow_temporaries=sum(width for width in temporary if width < greatest),
             cached=_cached(text),
-            n_layers=layers or 1,
+            gathered_bytes=with_gradients(outside) + sum(largest_layers),
+            n_layers=len(layers) or 1,
             hidden_size=head.weight.shape[1],
             vocabulary_size=head.weight.shape[0],
         )
@@ -80,6 +101,23 @@ def _shapes(settings: ModelSettings, products: torch.dtype, trained: bool) -> An
 
 def _adapter_modules(net: Any) -> set[nn.Module]:
     return {module for name, module in net.named_modules() if ".lora_" in name or ".modules_to_save" in name}
+
+
+def _widths(layers: list[Any], adapted: set[nn.Module], *, quantized: bool) -> tuple[list[int], list[int], list[int]]:
+    """Of the tensors around these products: those that are kept, inputs that are not, and adapters' temporaries.
+
+    An input is kept for the gradient of a weight or of an adapter. peft makes three temporaries for an output: the
+    base's, the adapter's, and that one scaled. It also clones the output of a 4-bit base.
+    """
+    kept: list[int] = []
+    unkept: list[int] = []
+    temporary: list[int] = []
+    for layer in layers:
+        n_out, n_in = layer.weight.T.shape if isinstance(layer, Conv1D) else layer.weight.shape
+        kept.append(n_out)
+        (kept if layer.weight.requires_grad or layer in adapted else unkept).append(n_in)
+        temporary += [n_out] * (3 + quantized if layer in adapted else 0)
+    return kept, unkept, temporary
 
 
 def _cached(config: Any) -> int:
