@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, field_validator
@@ -25,6 +27,16 @@ def _scale(value: Any) -> Any:
 Scale = Annotated[Literal["group", "batch", "none"], BeforeValidator(_scale)]
 Buffer = Whole | Literal["auto"] | None
 """Tokens. `auto` is a fifth of the episode's limit."""
+
+
+@functools.cache  # Once, and not in every iteration.
+def _warn_of_overlong_penalty(limit: int) -> None:
+    logging.getLogger("rl4text").warning(
+        "Over three quarters of the completions reach env.max_episode_length (%d), so the overlong penalty mostly "
+        "teaches the model to stop early, which can ruin its text. If they are meant to run to the limit, set "
+        "algorithm.overlong_buffer to 0. Otherwise raise the limit.",
+        limit,
+    )
 
 
 class GRPOAlgorithm(PolicyGradient):
@@ -65,6 +77,8 @@ class GRPOAlgorithm(PolicyGradient):
         rewards_BT, limit = super().penalised_rewards(rollouts, models).double(), models.policy.max_episode_length
         if buffer := self._overlong_tokens(limit):
             penalty_B = advantages.overlong_penalty(rollouts.length_B, limit, buffer).double()
+            if (penalty_B == -1).double().mean() > 0.75:
+                _warn_of_overlong_penalty(limit)
             return rewards_BT.scatter_add(1, rollouts.length_B[:, None] - 1, penalty_B[:, None])
         return rewards_BT
 

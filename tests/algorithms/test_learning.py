@@ -13,6 +13,7 @@ import torch
 
 import rl4text
 from rl4text import RewardError, Sample, Score, UsageError
+from rl4text.algorithms import grpo
 from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
 from rl4text.models import micro_batches
 from rl4text.models.truncation import unpack_bits
@@ -180,6 +181,17 @@ def test_a_run_with_nothing_to_learn_says_why_and_changes_nothing(id, values, wh
     assert why in caplog.text
     assert torch.equal(weights(trainer.policy), before)
     assert set(summary.CORE) <= metrics.keys()
+
+
+@pytest.mark.parametrize(
+    ("keys", "ends_early", "count"), [({}, False, 1), ({}, True, 0), ({"overlong_buffer": 0}, False, 0)]
+)
+def test_dapo_warns_once_where_its_penalty_hits_nearly_every_completion(keys, ends_early, count, caplog):
+    grpo._warn_of_overlong_penalty.cache_clear()
+    net, env = tiny.model(), tiny.vec_env(32, reward_function=Scripted(0, 1, 3))
+    net.generation_config.eos_token_id = [tiny.EOS, tiny.END, tiny.BAD, tiny.MARK]
+    iterate(tiny.trainer("dapo", net, env, sampling={"min_new_tokens": 0 if ends_early else 100}, **keys), 2)
+    assert caplog.text.count("set algorithm.overlong_buffer to 0") == count
 
 
 @every_architecture
