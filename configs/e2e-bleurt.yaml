@@ -1,5 +1,6 @@
 # PPO on BLEURT, from the model that e2e-sft.yaml leaves. TensorFlow loads in the worker, and never in the trainer.
-# Unzip BLEURT-20 into checkpoints/. It is linked from https://github.com/google-research/bleurt/blob/master/checkpoints.md
+# It needs BLEURT-20's weights, unzipped into checkpoints/: https://github.com/google-research/bleurt/blob/master/checkpoints.md
+# It has been run only for one step, with a tiny random model and random BLEURT weights.
 model: ../runs/e2e-sft/model
 data:
   train: ../e2e-dataset/trainset.csv

@@ -1,4 +1,5 @@
-# Grade-school maths by DAPO, sized for one GPU of 40 GB or more. It has not been run on one.
+# Grade-school maths by DAPO.
+# It needs a GPU, and is sized for 40 GB or more. It has been run only for one step, with a tiny random model.
 model: {name: Qwen/Qwen2.5-0.5B-Instruct, gradient_checkpointing: true}
 data:
   train: hf:openai/gsm8k

@@ -1,5 +1,6 @@
 # MindSpeed-RL's recipe for questions about images: 0.9 x accuracy + 0.1 x a boxed answer, and DAPO's filter on accuracy.
-# Rows have `problem`, `answer` and `images`, as Geometry3K's do. Sized for one GPU. It has not been run on one.
+# Rows have `problem`, `answer` and `images`, as Geometry3K's do.
+# It needs a GPU. It has been run only for one step, with a tiny random model.
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
   processor_args: {do_image_splitting: false}  # 64 tokens an image, and not over a thousand.

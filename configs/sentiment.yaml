@@ -1,5 +1,6 @@
 # distilgpt2 finishes the opening of a film review so that a classifier finds it positive.
-# Any RL algorithm trains on this as it is: rl4text train configs/sentiment.yaml algorithm.id=grpo
+# Any RL algorithm trains on it: rl4text train configs/sentiment.yaml algorithm.id=grpo
+# With dapo, add algorithm.overlong_buffer=0. The completions are meant to reach the length limit, which dapo penalises.
 model: distilbert/distilgpt2
 data:
   train: hf:stanfordnlp/sst2
@@ -9,7 +10,7 @@ data:
 rewards:
   - id: classifier
     args: {model: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE}
-env: {n_envs: 32, n_workers: 1, max_prompt_length: 12, max_episode_length: 12}
+env: {n_envs: 32, n_workers: 1, max_prompt_length: 12, max_episode_length: 8}
 sampling: {top_k: 50}
 algorithm: {id: ppo, learning_rate: 5e-5, minibatch_size: 16, kl_coef: 0.03}
 metrics: [perplexity, diversity]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-SST2 = ["data.train={data}/sst2/dev.tsv", "data.eval={data}/sst2/dev.tsv", 'data.columns=["sentence", "label"]']
+SST2 = ["data.train={data}/sst2/dev.tsv", 'data.columns=["sentence", "label"]']
 E2E = ["data.train={data}/e2e/devset.csv"]
 SUMS = ["data.train.args.size=20", "data.eval_size=2"]
 LOCAL = {
