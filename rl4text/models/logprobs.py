@@ -1,6 +1,7 @@
 """Log-probabilities of given tokens, in memory that does not depend on the vocabulary."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,13 +23,15 @@ def token_logprobs(
     *,
     allowed_NW: Tensor | None = None,
     with_entropy: bool = False,
+    observe: Callable[[slice, Tensor], None] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each token's log-probability, and the entropy there (zeros unless asked for), in nats.
 
-    `allowed_NW` is NLPO's mask as packed bits: the tokens outside it have probability 0.
+    `allowed_NW` is NLPO's mask as packed bits: the tokens outside it have probability 0. `observe` is shown each
+    chunk's rows and their whole distributions.
     """
     head = model.net.get_output_embeddings()
-    only_chosen = allowed_NW is None and not with_entropy
+    only_chosen = allowed_NW is None and not with_entropy and observe is None
     is_matrix = model.bare_head and type(head) is nn.Linear and is_plain(head) and head.bias is None
 
     def chunk(rows: slice, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,6 +42,8 @@ def token_logprobs(
         logits = model.logits(hidden)
         allowed = None if allowed_NW is None else unpack_bits(allowed_NW[rows], logits.shape[1])
         logp = log_distribution(logits, temperature, allowed)
+        if observe is not None:
+            observe(rows, logp)
         chosen = logp.gather(1, tokens_N[rows, None])[:, 0]
         return chosen, entropy(logp) if with_entropy else torch.zeros_like(chosen)
 

@@ -5,7 +5,7 @@ import copy
 import functools
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -67,6 +67,7 @@ class Model(nn.Module):
         logp: bool = True,
         entropy: bool = False,
         values: bool = False,
+        observe: Callable[[slice, Tensor], None] | None = None,
     ) -> Outputs:
         """At the trained tokens of a micro-batch that is on the model's device. Every pass of training comes here."""
         zeros_BT = torch.zeros_like(rollouts.trained_BT, dtype=torch.float32)
@@ -80,7 +81,7 @@ class Model(nn.Module):
             hidden_NH, tokens_N = states_of(self.lm), rollouts.token_ids_BT[places]
             allowed_NW = None if rollouts.allowed_BTW is None else rollouts.allowed_BTW[places]
             return hidden_NH, *token_logprobs(
-                self.lm, hidden_NH, tokens_N, temperature, allowed_NW=allowed_NW, with_entropy=entropy
+                self.lm, hidden_NH, tokens_N, temperature, allowed_NW=allowed_NW, with_entropy=entropy, observe=observe
             )
 
         if logp:
