@@ -9,7 +9,13 @@ unexport PYTHONDONTWRITEBYTECODE
 # Ray probes outside addresses, and torchrun listens on every interface.
 LOOPBACK_ONLY := $(BIN)/python tools/loopback-only
 
-.PHONY: demo test test-slow local-tests cluster-tests lint bench gpu-check
+# A folder with a build of vLLM for a CPU, which is made if it is not there.
+RL4TEXT_VLLM ?= .venv-vllm
+override RL4TEXT_VLLM := $(abspath $(RL4TEXT_VLLM))
+export RL4TEXT_VLLM
+BUILD_VLLM := ../shared/tools/vllm-on-cpu
+
+.PHONY: demo test test-slow vllm local-tests cluster-tests lint bench gpu-check
 
 demo: .venv/core
 	$(BIN)/rl4text demo
@@ -19,8 +25,12 @@ test: .venv/dev
 	$(MAKE) --jobs 2 --keep-going --output-sync local-tests cluster-tests WHICH='not slow'
 
 # Real models, and most of the tests on clusters.
-test-slow: .venv/dev
+test-slow: .venv/dev vllm
 	$(MAKE) --jobs 2 --keep-going --output-sync local-tests cluster-tests WHICH=slow
+
+# Where it cannot be built, the tests that need it say so, and the others still run.
+vllm:
+	-if [ -x $(BUILD_VLLM) ]; then $(BUILD_VLLM) "$(RL4TEXT_VLLM)"; fi
 
 local-tests:
 	$(PYTEST) -n 2 --dist worksteal -m '$(WHICH) and not cluster'

@@ -31,6 +31,16 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
+def vllm_serve():
+    """A real `vllm serve` for a CPU."""
+    program = Path(os.environ.get("RL4TEXT_VLLM") or Path(__file__).parents[1] / ".venv-vllm", "serve")
+    if not program.is_file():
+        why = f"{program} is missing. `make vllm` builds it with ../shared/tools/vllm-on-cpu, or set RL4TEXT_VLLM."
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
+    return program
+
+
+@pytest.fixture(scope="session")
 def bwrap():
     try:
         bubblewrap.command()

@@ -15,6 +15,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr
 
 from rl4text.data.settings import Form
 from rl4text.errors import UsageError
+from rl4text.sampling.vllm.limits import refusal
 from rl4text.support.settings import Count, NonNegative, Positive, Section, Share
 from rl4text.support.user_code import load_object
 from rl4text.types import Sample, Score
@@ -150,6 +151,10 @@ class Algorithm(Section):
 
     def check_model(self, model_config: Any, tokenizer: Any, limits: tuple[int, int]) -> None:
         """Refuses a model that it cannot train, before any weights load."""
+
+    def check_engine(self, engine: str) -> None:
+        if engine == "vllm" and type(self).sampling_mask is not Algorithm.sampling_mask:
+            raise refusal(f"apply the mask of {self.display_name}, which a second model computes at each token")
 
     def has_answer(self, sample: Sample) -> bool:
         """Whether `stored_rows` has any for the sample."""

@@ -110,8 +110,10 @@ class PolicyGradient(Algorithm):
             raise UsageError("compute_loss has no gradient. Use its argument logp_BT: rollouts.logp_BT is the old one.")
         if self.loss is not None:
             loss_BT = per_token(own_function(self.loss)(rollouts, logp_BT), rollouts, "algorithm.loss")
-        if self.max_staleness and (sampler_logp_BT := rollouts.sampler_logp_BT) is not None:
+        sampler_logp_BT = rollouts.untruncated_logp_BT
+        if sampler_logp_BT is None and self.max_staleness and (sampler_logp_BT := rollouts.sampler_logp_BT) is not None:
             self._log("sampler/kl", losses.kl_estimate(sampler_logp_BT, rollouts.logp_BT)[rollouts.trained_BT])
+        if sampler_logp_BT is not None:
             loss_BT = loss_BT * losses.importance_weight(rollouts.logp_BT, sampler_logp_BT, self.correction_cap)
         return loss_BT + self.other_terms(rollouts, outputs)
 

@@ -20,7 +20,7 @@ _HARMLESS = {
     "backend address cpus_per_worker gpus_per_worker runtime_env",
     "model": "device gradient_checkpointing shard",
     "algorithm": "micro_batch_size",
-    "sampling": "max_batch max_cache_tokens",
+    "sampling": "max_batch max_cache_tokens url weights_folder merge_lora max_wait tolerance",
     "rewards": "timeout concurrency",
     "data": "train",  # The samples are compared instead, so their file may move.
 }

@@ -16,6 +16,7 @@ from rl4text.envs.turns import ONE_TURN_ONLY
 from rl4text.errors import UsageError, suggestion
 from rl4text.experiment.config import Config
 from rl4text.models.tokenizer import sees_images
+from rl4text.sampling.vllm import limits
 from rl4text.support.environ import expand
 from rl4text.support.settings import SettingError
 from rl4text.support.user_code import load_object
@@ -127,6 +128,13 @@ def check_routers(config: Config, model_config: Any) -> None:
         from rl4text.models.routers import experts_per_token
 
         experts_per_token(model_config)
+
+
+def check_engine(config: Config, sets: list[list[Sample]], model_config: Any, n_tokens: int) -> None:
+    if config.sampling.engine == "vllm":
+        limits.check_model(model_config, n_tokens)
+        if sample := next((sample for samples in sets for sample in samples if sample.images), None):
+            raise limits.refusal(f"take prompts with images, which sample {sample.id} has")
 
 
 def check_images(sets: list[list[Sample]], model_config: Any) -> None:

@@ -12,8 +12,9 @@ from rl4text.algorithms.ppo import PPOAlgorithm
 from rl4text.algorithms.registry import load_algorithm
 from rl4text.data.settings import DataSettings
 from rl4text.models.folders import resolve
-from rl4text.models.settings import EvalSampling, ModelSettings, Sampling
+from rl4text.models.settings import SERVER_KEYS, EvalSampling, ModelSettings, Sampling
 from rl4text.rewards.mixture import RewardSettings
+from rl4text.sampling.vllm.limits import check_sampling
 from rl4text.support.environ import without_literal_secrets
 from rl4text.support.settings import Count, IdAndArgs, Number, Positive, Section, SettingError, Share, Whole, listed
 from rl4text.types import Sample
@@ -142,8 +143,13 @@ class Config(Section):
             raise SettingError(["run", "epochs"], "{key} counts passes over data.train, which is not given.")
         if algorithm.is_sampled and algorithm.rows_per_prompt > 1 and self.sampling.temperature == 0:
             raise SettingError(["sampling", "temperature"], "{key} 0 makes a group's completions all the same.")
-        if self.eval_sampling.stop != self.sampling.stop:
-            raise SettingError(["eval", "sampling", "stop"], "{key} cannot differ from sampling.stop.")
+        for name in "stop", *SERVER_KEYS:
+            if getattr(self.eval_sampling, name) != getattr(self.sampling, name):
+                raise SettingError(["eval", "sampling", name], f"{{key}} cannot differ from sampling.{name}.")
+        algorithm.check_engine(self.sampling.engine)
+        if self.sampling.engine == "vllm":
+            check_sampling(self.sampling)
+            check_sampling(self.eval_sampling, "eval.sampling")
         algorithm.check_sizes(self.env.n_envs, self.env.max_episode_length)
         return self
 

@@ -13,8 +13,10 @@ from rl4text.experiment import changes
 from rl4text.experiment.folder import RunFolder
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.source import ConfigSource
+from rl4text.models.folders import adapter_keys
 from rl4text.parallel import ranks
 from rl4text.rewards.progress import at_step
+from rl4text.sampling.vllm.command import ServeCommand
 from rl4text.support.imports import keep_tensorflow_out, require
 from rl4text.support.storage import json_line
 
@@ -53,6 +55,7 @@ def describe(source: ConfigSource, *, resume: bool) -> Iterator[str]:
         yield from _episode(plan, envs) if config.algorithm.is_sampled else _demonstration(plan)
         yield from _evaluation(plan, envs)
     yield from _sizes(plan)
+    yield from _servers(plan)
     yield from peak_memory.describe(config)
 
 
@@ -155,6 +158,16 @@ def _shown(plan: Plan, title: str, ids: Sequence[int]) -> Iterator[str]:
     yield f"\n{title} ({len(ids)} tokens), between the lines:\n---"
     yield printable(plan.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
     yield "---\n"
+
+
+def _servers(plan: Plan) -> Iterator[str]:
+    config = plan.config
+    if config.sampling.engine == "vllm":
+        context = config.env.max_prompt_length + config.env.max_episode_length
+        command = ServeCommand.of(config.model, config.sampling, context, adapter_keys(config.model))
+        sent = "whole weights" if command.lora_rank is None else "the adapter"
+        yield f"Sampling: on vLLM, which gets {sent}. A dry run contacts no server. To start each:"
+        yield from (printable(command.at(url)) for url in config.sampling.url)
 
 
 def _sizes(plan: Plan) -> Iterator[str]:

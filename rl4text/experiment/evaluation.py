@@ -25,7 +25,7 @@ from rl4text.models.tokenizer import room_after
 from rl4text.parallel import ranks
 from rl4text.rewards.progress import at_step
 from rl4text.rewards.scoring import Scorer
-from rl4text.sampling.builtin import BuiltinSampler
+from rl4text.sampling.engines import sampler_for
 from rl4text.support.settings import SettingError
 from rl4text.training import distributed
 from rl4text.training.collect import Collector
@@ -57,7 +57,10 @@ def evaluate_model(plan: Plan, checkpoint: Path | None = None) -> Metrics:
             if checkpoint is not None:
                 trainer.set_parameters(checkpoint)
             policy, passes = trainer.loop.policy, trainer.loop.passes
-        with contextlib.closing(Collector(env.environments, policy, BuiltinSampler(policy))) as collector:
+        with (
+            contextlib.closing(sampler_for(policy)) as sampler,
+            contextlib.closing(Collector(env.environments, policy, sampler)) as collector,
+        ):
             return evaluation(collector, passes, 0)[0]
 
 
@@ -107,6 +110,7 @@ class Evaluation:
 
     def _sample(self, collector: Collector, passes: Passes, step: int) -> tuple[Metrics, Rollouts]:
         params, figures = collector.params(self.config.eval_sampling), Metrics()
+        collector.sampler.sync_weights()
         with at_step(step, self.plan.iterations, self.plan.iterations_per_epoch):
             rollouts, _ = distributed.begin(collector, self.tasks, self.config.eval.n, params)(Clock())
             for prefix, rows in self._subsets(rollouts).items():

@@ -12,11 +12,14 @@ from rl4text.experiment.prompting import Prompting
 from rl4text.models.model import policy_alone
 from rl4text.models.tokenizer import room_after
 from rl4text.sampling.generate import encoder_for, generate
+from rl4text.sampling.vllm.limits import refusal
 from rl4text.types import Message, Sample
 
 
 def completions(settings: Prompting, prompts: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Each prompt with its completion. Without any, they come from standard input."""
+    if settings.sampling.engine == "vllm":
+        raise refusal("serve rl4text generate, which samples in its own process")
     hide_loading_bars()
     writer = _Writer(settings)
     if prompts or not sys.stdin.isatty():

@@ -71,7 +71,7 @@ def _built_in_taking(key: Key, tree: Any) -> str | None:
 
 def _is_path(dotted: str, text: str, *, exists: bool) -> bool:
     looks_like_one = text.removeprefix(HUB).startswith(("./", "../", "~/"))
-    if dotted == "run.output" or (dotted in _DATA and not text.startswith(HUB)):
+    if dotted in ("run.output", "sampling.weights_folder") or (dotted in _DATA and not text.startswith(HUB)):
         return True
     if dotted in _DATA or dotted in _NAME_OR_PATH:
         return exists or looks_like_one

@@ -25,6 +25,7 @@ from rl4text.experiment.checks import (
     at_key,
     check_code,
     check_curriculum,
+    check_engine,
     check_images,
     check_one_turn,
     check_pass_on,
@@ -94,6 +95,8 @@ class Plan:
         with at_key("env", "tools"):
             toolbox = Toolbox(tools, config.env.tool_timeout)
         self.sees_images, self.is_encoder_decoder = sees_images(model_config), model_config.is_encoder_decoder
+        sampled = [data.train if config.algorithm.is_sampled else [], *data.eval.values()]
+        check_engine(config, sampled, model_config, len(self.tokenizer))
         check_images([data.train, *data.eval.values()], model_config)
         self.chat_template_kwargs = self._subclass_kwargs(data.train) or toolbox.described_in(
             config.data.chat_template_kwargs

@@ -18,7 +18,7 @@ from rl4text.experiment.display import say
 from rl4text.experiment.saved_run import SavedRun, is_run
 from rl4text.experiment.source import overridden
 from rl4text.models.folders import resolve
-from rl4text.models.settings import EvalSampling, ModelSettings, Sampling
+from rl4text.models.settings import SERVER_KEYS, EvalSampling, ModelSettings, Sampling
 from rl4text.support.environ import expand
 from rl4text.support.settings import Count, Section, Whole
 from rl4text.types import Sample
@@ -101,7 +101,7 @@ def _defaults_of(model: str) -> dict[str, Any]:
     return {
         "model": {"name": model, **run.keys("model", "precision")},
         "data": run.folder.origin().get("prompts", {}) | {key: value for key, value in data.items() if value},
-        "sampling": run.keys("sampling", *Sampling.model_fields),
+        "sampling": run.keys("sampling", *Sampling.model_fields.keys() - SERVER_KEYS),
         "env": run.keys("env", "max_episode_length"),
     }
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from rl4text.experiment.paths import is_path_key
 from rl4text.experiment.source import edit_texts
+from rl4text.models.settings import SERVER_KEYS
 from rl4text.support.settings import Key
 
-_LEFT_OUT = {"run": ("output", "callbacks", "trackers"), "env": ("address", "runtime_env")}
+_LEFT_OUT = {"run": ("output", "callbacks", "trackers"), "env": ("address", "runtime_env"), "sampling": SERVER_KEYS}
 _PATH = re.compile(r"(hf:)?(/.+?)(:[\w.]+)?")
 _LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 
@@ -20,6 +21,9 @@ def shareable(config: Mapping[str, Any]) -> dict[str, Any]:
     tree = dict(config)
     for section, keys in _LEFT_OUT.items():
         tree[section] = {key: value for key, value in tree.get(section, {}).items() if key not in keys}
+    if "sampling" in tree.get("eval", {}):  # It may repeat training's.
+        own = {key: value for key, value in tree["eval"]["sampling"].items() if key not in SERVER_KEYS}
+        tree["eval"] = tree["eval"] | {"sampling": own}
     short: dict[str, str] = {}
 
     def shortened(key: Key, text: str) -> str:

@@ -42,6 +42,8 @@ class Rollouts:
     """How many iterations had trained the weights that wrote the row's first token."""
     chosen_B: Tensor | None = None
     """Where the rows are pairs: True for each preferred answer, whose next row is the rejected one."""
+    untruncated_logp_BT: Tensor | None = None
+    """With vLLM, from the update on: `sampler_logp_BT` as it was before top-k, top-p and the bans on tokens."""
 
     def __len__(self) -> int:
         return len(self.completions)

@@ -1,15 +1,28 @@
 """A config's `model` and `sampling` sections."""
 
+import contextlib
 import os
+import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from rl4text.support.settings import Count, NonNegative, Number, Positive, Section, SettingError, Whole, listed
 
+SERVER_KEYS = ("engine", "url", "weights_folder", "merge_lora", "max_wait", "tolerance")
+"""Of `sampling`. They belong to a run as a whole, and no checkpoint holds them."""
 
-class ModelSettings(Section):
+
+class _Pickled(Section):
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """Stock SB3 pickles these with a policy, and one that was stored earlier lacks the newer keys."""
+        defaults = {name: field.get_default() for name, field in type(self).model_fields.items()}
+        super().__setstate__({**state, "__dict__": defaults | state["__dict__"]})
+
+
+class ModelSettings(_Pickled):
     name: Any
     """A name on the Hugging Face hub, a folder, or a loaded model."""
     args: dict[str, Any] = {}
@@ -56,13 +69,24 @@ class ModelSettings(Section):
             raise SettingError(["lora"], "{key} starts a new adapter, and model.adapter continues one. Give only one.")
         return self
 
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        """Stock SB3 pickles these with a policy, and one that was stored earlier lacks the newer keys."""
-        defaults = {name: field.get_default() for name, field in type(self).model_fields.items()}
-        super().__setstate__({**state, "__dict__": defaults | state["__dict__"]})
+
+def _checked_url(url: str) -> str:
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and not re.search(r"[\s?#]", url):
+            return url
+    raise ValueError(f"should be an address such as http://localhost:8000, not {url!r}")
 
 
-class Sampling(Section):
+def _urls(value: Any) -> Any:
+    return [] if value is None else listed(value)
+
+
+def _text_of_path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+class Sampling(_Pickled):
     temperature: NonNegative = 1.0
     """0 is greedy."""
     top_k: Whole | None = None
@@ -73,6 +97,28 @@ class Sampling(Section):
     """The most rows that are sampled at once."""
     max_cache_tokens: Count | None = None
     """The most tokens in the KV cache. By default, those of `max_batch` rows of the greatest length."""
+    engine: Literal["builtin", "vllm"] = "builtin"
+    url: Annotated[list[Annotated[str, AfterValidator(_checked_url)]], BeforeValidator(_urls)] = []
+    weights_folder: Annotated[str | None, BeforeValidator(_text_of_path)] = None
+    """One that the servers see under the same path. By default, the temporary folder."""
+    merge_lora: bool = False
+    """Sends whole weights with the adapter merged in, and not the adapter."""
+    max_wait: Positive = 600
+    """Seconds, for a server that does not answer."""
+    tolerance: Positive | None = None
+    """The greatest mean difference between a server's log-probabilities and the policy's, in nats."""
+
+    @model_validator(mode="after")
+    def _has_a_server(self) -> Self:
+        if isinstance(self, EvalSampling):  # It gets them from training's.
+            return self
+        if self.engine == "vllm" and not self.url:
+            raise SettingError(["url"], "{key} is required with vllm, as in http://localhost:8000.")
+        if self.url and "engine" not in self.model_fields_set:
+            raise SettingError(["url"], "{key} needs sampling.engine: vllm.")
+        if len({url.rstrip("/").removesuffix("/v1") for url in self.url}) < len(self.url):
+            raise SettingError(["url"], "{key} names one server twice.")
+        return self
 
     @property
     def training_temperature(self) -> float:

@@ -72,6 +72,9 @@ def answer(future: Future[Turn], turn: Turn) -> None:
 class Sampler:
     """Takes one request at a time, and is free to batch them. All methods are called from one thread."""
 
+    is_remote = False
+    """Then a turn's only column is `logp`, of the distribution after top-k, top-p and the bans on tokens."""
+
     @property
     def is_busy(self) -> bool:
         """Whether any request is unanswered."""
@@ -98,6 +101,12 @@ class Sampler:
     def set_weights(self, version: int) -> None:
         """Later requests are answered by the policy's weights as they are now, after `version` iterations."""
         raise NotImplementedError
+
+    def sync_weights(self) -> None:
+        """Does the slow part of `set_weights`, unless it is done. All ranks call it together, before any request."""
+
+    def close(self) -> None:
+        """Frees what it holds outside this process, until the next `sync_weights`."""
 
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
         futures = [self.submit(request) for request in requests]

@@ -20,6 +20,7 @@ from rl4text.models.model import Policy
 from rl4text.models.settings import EvalSampling, ModelSettings, Sampling
 from rl4text.sampling.generate import generate
 from rl4text.sampling.tokens import pick
+from rl4text.sampling.vllm.limits import refusal
 from rl4text.support.settings import listed
 from rl4text.types import Prompt, Sample
 
@@ -97,6 +98,8 @@ class TextPolicy(BasePolicy):
     # What follows is for stock SB3, which acts and learns a token at a time.
 
     def forward(self, obs: dict[str, Tensor], deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        if self.sampling.engine == "vllm":
+            raise refusal("serve stock SB3's algorithms, which sample a token at a time")
         rows = _Rows(obs)
         hidden_BH = rows.hidden(self.lm)
         logp_BV = self._log_distribution(hidden_BH)

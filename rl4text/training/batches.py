@@ -11,6 +11,7 @@ from rl4text.envs.turns import Task
 from rl4text.errors import UsageError
 from rl4text.models.rollouts import Rollouts
 from rl4text.rewards.progress import at_step
+from rl4text.sampling.sampler import SamplingParams
 from rl4text.training import distributed
 from rl4text.training.collect import Collector
 from rl4text.training.passes import Passes
@@ -33,10 +34,13 @@ class Batch:
     clock: Clock = field(default_factory=Clock)
     depends_on_timing: bool = False
     """Whether timing decided which rows were sampled together, and so how the sampler's columns were rounded."""
+    remote_params: SamplingParams | None = None
+    """What a server sampled it with, if one did."""
 
 
 class _Begun(NamedTuple):
     tasks: list[Task]
+    params: SamplingParams
     finish: distributed.Finish
     position: dict[str, Any]
     """Of `Tasks`, after these."""
@@ -54,23 +58,25 @@ class Batches:
         """Plays and scores the iteration that follows `step`. It changes nothing that a checkpoint holds."""
         if not self.algorithm.is_sampled:
             return self._stored()
+        with (clock := Clock(sample=0, env=0, reward=0))("sample"):
+            self.collector.sampler.sync_weights()
         ahead = max(0, min(self.algorithm.iterations_ahead, position.total - position.done - 1))
         while len(self._begun) <= ahead:
             with self._at(step, position, len(self._begun)):
                 self._begun.append(self._begin(self._n_groups))
         with self._at(step, position):
-            return self._finish(self._begun.popleft())
+            return self._finish(self._begun.popleft(), clock)
 
     def _begin(self, n_groups: int) -> _Begun:
         tasks, algorithm = [self.tasks.next() for _ in range(n_groups)], self.algorithm
         params = self.collector.params(self.passes.policy.sampling, algorithm.sampling_mask(self.passes))
         finish = distributed.begin(self.collector, tasks, algorithm.rows_per_prompt, params)
-        return _Begun(tasks, finish, self.tasks.position())
+        return _Begun(tasks, params, finish, self.tasks.position())
 
-    def _finish(self, begun: _Begun) -> Batch:
+    def _finish(self, begun: _Begun, clock: Clock) -> Batch:
         """Groups that the tasks do not keep are replaced, for some rounds."""
         size, n_rounds = self.algorithm.rows_per_prompt, self.algorithm.group_filter[1]
-        sampled, kept, infos, clock = list[Rollouts](), [], Infos(), Clock(sample=0, env=0, reward=0)
+        sampled, kept, infos = list[Rollouts](), [], Infos()
         while True:
             rollouts, new_infos = begun.finish(clock)
             rollouts = replace(rollouts, group_B=rollouts.group_B + len(infos) // size)
@@ -82,9 +88,8 @@ class Batches:
                 break
             begun = self._begin(int((~kept_B).sum()) // size)
         state = self.tasks.state() | begun.position
-        return Batch(
-            Rollouts.concat(sampled), Rollouts.concat(kept), infos, state, clock, self.collector.rules.converses
-        )
+        converses, params = self.collector.rules.converses, begun.params if self.collector.sampler.is_remote else None
+        return Batch(Rollouts.concat(sampled), Rollouts.concat(kept), infos, state, clock, converses, params)
 
     def _stored(self) -> Batch:
         if not self.tasks.decks or self.tasks.stored is None:

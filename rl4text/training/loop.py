@@ -11,16 +11,17 @@ from typing import Any
 import torch
 
 from rl4text.algorithms.base import Algorithm
+from rl4text.algorithms.losses import kl_estimate
 from rl4text.envs.turns import ONE_TURN_ONLY, Environments
 from rl4text.errors import UsageError
 from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts
 from rl4text.parallel import ranks
-from rl4text.sampling.builtin import BuiltinSampler
+from rl4text.sampling.engines import sampler_for
 from rl4text.sampling.sampler import Sampler
 from rl4text.support.seeds import derive_seed, seeded
 from rl4text.support.storage import json_line
-from rl4text.training import summary
+from rl4text.training import remote_columns, summary
 from rl4text.training.batches import Batch, Batches
 from rl4text.training.collect import Collector
 from rl4text.training.diagnosis import why_nothing_was_learned
@@ -54,9 +55,10 @@ class Loop:
     def __init__(
         self, policy: Policy, algorithm: Algorithm, n_episodes: int, seed: int, max_failure_rate: float
     ) -> None:
+        algorithm.check_engine(policy.sampling.engine)
         self.policy, self.algorithm, self.n_episodes = policy, algorithm, n_episodes
         self.passes = Passes(policy, algorithm.frozen_models(policy), algorithm.micro_batch_size)
-        self.sampler: Sampler = BuiltinSampler(policy)
+        self.sampler: Sampler = sampler_for(policy)
         self.tasks = Tasks(seed, filter_metric=algorithm.group_filter[0])
         self.failures = FailureWatch(max_failure_rate)
         self.state = State(seed, self.tasks.state())
@@ -67,7 +69,10 @@ class Loop:
 
     def run(self, envs: Environments, positions: Iterable[Position], hooks: Sequence[Hook]) -> None:
         """An iteration for each position."""
-        batches = self.batches(envs)
+        with contextlib.closing(self.sampler):
+            self._run(self.batches(envs), positions, hooks)
+
+    def _run(self, batches: Batches, positions: Iterable[Position], hooks: Sequence[Hook]) -> None:
         with _started(hooks, batches.collector), contextlib.closing(batches.collector):
             for position in positions:
                 for hook in hooks:
@@ -119,8 +124,7 @@ class Loop:
 
     def _annotate(self, algorithm: Algorithm, batch: Batch) -> tuple[Rollouts, Metrics]:
         """The rows to train on, with their advantages, and the metrics that are known before the update."""
-        is_redone = bool(batch.kept) and self._distrusts_sampler(algorithm, batch)
-        kept = self.passes.with_own_columns(batch.kept) if is_redone else batch.kept
+        kept = self._with_trusted_columns(algorithm, batch) if batch.kept else batch.kept
         rollouts = algorithm.rows_to_train(algorithm.annotate(kept, self.passes) if kept else kept)
         step = self.state.iterations + 1
         if why := why_nothing_was_learned(algorithm, batch.sampled, kept, rollouts):
@@ -129,11 +133,18 @@ class Loop:
         metrics |= summary.describe(batch.sampled, grouped=algorithm.rows_per_prompt > 1)
         if algorithm.is_sampled:
             metrics |= summary.describe_episodes(batch.sampled, self.state.iterations)
-        if is_redone or (batch.depends_on_timing and not kept):
+        if kept.untruncated_logp_BT is not None:
+            metrics["sampler/kl"] = summary.token_mean(kl_estimate(kept.untruncated_logp_BT, kept.logp_BT), kept)
+        if kept is not batch.kept or (batch.depends_on_timing and not kept):
             metrics["entropy"] = summary.token_mean(kept.entropy_BT, kept)
         if self.tasks.filter_metric:
             metrics["filter/kept"] = len(batch.kept.group_B.unique()) / len(batch.sampled.group_B.unique())
         return rollouts, metrics | summary.pooled_means(algorithm.take_logged())
+
+    def _with_trusted_columns(self, algorithm: Algorithm, batch: Batch) -> Rollouts:
+        if batch.remote_params is not None:
+            return remote_columns.with_own_columns(batch.kept, self.passes, batch.remote_params)
+        return self.passes.with_own_columns(batch.kept) if self._distrusts_sampler(algorithm, batch) else batch.kept
 
     def _distrusts_sampler(self, algorithm: Algorithm, batch: Batch) -> bool:
         """Whether the sampler's log-probabilities, entropy and values must be computed again before the update."""

@@ -1,0 +1,61 @@
+"""What a server must be started with, and the command that does so. Nothing here loads torch."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from rl4text.models.settings import ModelSettings, Sampling
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+"""What `--max-lora-rank` takes."""
+
+_BEYOND_PLAIN_LORA = (
+    *("use_dora", "lora_bias", "use_qalora", "use_bdlora", "layer_replication"),
+    *("modules_to_save", "trainable_token_indices", "target_parameters"),
+)
+_INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True)
+class ServeCommand:
+    model: str
+    args: Mapping[str, Any]
+    context: int
+    """The most tokens of a prompt and its episode."""
+    lora_rank: int | None
+    """None where whole weights are sent."""
+
+    @classmethod
+    def of(cls, model: ModelSettings, sampling: Sampling, context: int, adapter: Mapping[str, Any] | None) -> Self:
+        """`adapter` has peft's keys, if one is trained."""
+        name = model.name if isinstance(model.name, str) else getattr(model.name, "name_or_path", None) or "MODEL"
+        rank = None if adapter is None or sampling.merge_lora else _rank_in_vllm(adapter)
+        return cls(name, model.args, context, rank)
+
+    def at(self, url: str) -> str:
+        address = urlsplit(url)
+        variables, flags = ["VLLM_SERVER_DEV_MODE=1"], ["--host", address.hostname, "--port", address.port or 8000]
+        flags += ["--logprobs-mode", "processed_logprobs", "--max-model-len", self.context]
+        if revision := self.args.get("revision"):
+            flags += ["--revision", revision]
+        if self.args.get("trust_remote_code"):
+            flags += ["--trust-remote-code"]
+        if self.lora_rank is not None:
+            variables += ["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"]
+            flags += ["--enable-lora", "--max-lora-rank", min(rank for rank in _LORA_RANKS if rank >= self.lora_rank)]
+        return shlex.join([*variables, "vllm", "serve", self.model, *map(str, flags)])
+
+
+def _rank_in_vllm(keys: Mapping[str, Any]) -> int | None:
+    """None for an adapter that vLLM cannot load, which is merged into the weights instead."""
+    rank = max([keys.get("r", 8), *(keys.get("rank_pattern") or {}).values()])
+    is_plain = (
+        (keys.get("peft_type") or "LORA") == "LORA"
+        and not any(keys.get(key) for key in _BEYOND_PLAIN_LORA)
+        and keys.get("bias", "none") == "none"
+        and str(keys.get("init_lora_weights", True)).lower() in _INITS_THAT_KEEP_THE_BASE
+        and not any(layer in str(keys.get("target_modules")) for layer in ("embed", "lm_head"))
+    )
+    return rank if is_plain and rank <= _LORA_RANKS[-1] else None

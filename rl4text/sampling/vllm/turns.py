@@ -1,0 +1,66 @@
+"""A request in vLLM's terms, and what vLLM's cuts to a distribution do to the log-probabilities that it reports."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rl4text.models.truncation import most_likely
+from rl4text.sampling.sampler import Request, SamplingParams, Turn
+from rl4text.sampling.tokens import eligible
+from rl4text.support.seeds import derive_seed
+
+_MOST_STOP_TEXTS = 4
+"""That vLLM takes. Any others are found in its answer."""
+
+# Or the server would take them from the model's generation config.
+_NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0}
+
+
+async def write_turn(
+    request: Request, vocabulary_size: int, version: int, complete: Callable[[dict[str, Any]], Awaitable[Any]]
+) -> Turn:
+    """Our rules say where it ends. A server that went further is cut, and one that stopped short is asked for more."""
+    tokens: list[int] = []
+    logp: list[float] = []
+    while True:
+        choice = await complete(_body(request, tokens, vocabulary_size))
+        for token, value in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
+            tokens.append(token)
+            logp.append(value)
+            if request.params.ends(tokens, request.max_tokens):
+                return Turn(tokens, {"logp": torch.tensor(logp, dtype=torch.float32)}, version)
+
+
+def _body(request: Request, written: list[int], vocabulary_size: int) -> dict[str, Any]:
+    settings, vocabulary = request.params.settings, request.params.vocabulary
+    room, banned = request.max_tokens - len(written), [*range(vocabulary.size, vocabulary_size), *vocabulary.image_ids]
+    return {
+        "prompt": [*map(int, request.prompt), *written],
+        "seed": derive_seed(request.seed, "rest", len(written)) if written else request.seed,
+        "max_tokens": room,
+        "min_tokens": min(room, max(0, settings.min_new_tokens - len(written))),
+        "temperature": settings.temperature,
+        "top_k": settings.top_k or 0,
+        "top_p": settings.top_p or 1,
+        **_NO_PENALTIES,
+        "logit_bias": dict.fromkeys(banned, -100) or None,
+        "ignore_eos": True,
+        "stop_token_ids": sorted(vocabulary.eos_ids),
+        "stop": vocabulary.stop[:_MOST_STOP_TEXTS],
+        "skip_special_tokens": False,
+        "logprobs": 0,
+        "return_token_ids": True,
+    }
+
+
+def log_kept_mass(logp_NV: Tensor, tokens_N: Tensor, params: SamplingParams, too_short_N: Tensor) -> Tensor:
+    """N: the log of the probability that is left after top-k, top-p and the bans. vLLM divides by that."""
+    settings = params.settings
+    logp_NV = eligible(logp_NV, settings, params.vocabulary, too_short_N)
+    if settings.temperature and (settings.top_k or settings.top_p):
+        # The server kept the token that it sampled, also where our rounding or newer weights would cut it.
+        kept_NV = most_likely(logp_NV.softmax(1), settings.top_k, settings.top_p).scatter(1, tokens_N[:, None], True)
+        logp_NV = logp_NV.masked_fill(~kept_NV, -torch.inf)
+    return logp_NV.logsumexp(1)
