@@ -20,7 +20,7 @@ from rl4text.errors import UsageError
 from rl4text.models.folders import HARMLESS_ARGS
 from rl4text.models.load import auto_class_for
 from rl4text.models.save import save_generation_config
-from rl4text.models.settings import ModelSettings
+from rl4text.models.settings import SERVER_KEYS, ModelSettings
 from rl4text.models.teacher import Teacher
 from rl4text.models.tensor_files import TensorFiles, write_shards
 from rl4text.models.tokenizer import is_processor, processor_from, tokenizer_from
@@ -90,7 +90,8 @@ class Checkpoint:
 
     def policy_kwargs(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """A `model` among `given` replaces the saved settings, as when its folder has moved."""
-        return {"sampling": self.record["sampling"], **given, "model": given.get("model") or self._model()}
+        sampling = {key: value for key, value in self.record["sampling"].items() if key not in SERVER_KEYS}
+        return {"sampling": sampling, **given, "model": given.get("model") or self._model()}
 
     def restore(self, loop: Loop) -> None:
         """A key that adapts starts afresh if the algorithm now gives it another first value."""
@@ -196,7 +197,7 @@ def _fill(folder: Path, loop: Loop, record: Mapping[str, Any]) -> dict[str, Any]
         "optimizer": type(policy.optimizer).__name__,
         "state": dataclasses.asdict(loop.state),
         "model": _model_record(policy.settings, policy.lm.net),
-        "sampling": policy.sampling.model_dump(),
+        "sampling": policy.sampling.model_dump(exclude=set(SERVER_KEYS)),
         "notes": loop.notes,
     }
 
