@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx2
 
 from tests import tiny
-from tests.processes import wait_until
+from tests.processes import descendants, wait_until
 
 CONTEXT = 256
 
@@ -65,14 +65,15 @@ def serving(program, model, log):
     server, command = Vllm(f"http://127.0.0.1:{port}", model), [program, model, *flags]
     with (
         log.open("w") as file,
-        subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT, start_new_session=True) as process,
+        subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT) as process,
     ):
         try:
-            wait_until(is_up, 280)
+            wait_until(is_up, 400)
             yield server
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            for pid in [*descendants(process.pid), process.pid] if process.poll() is None else ():
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
 
 
 DROP = object()

@@ -159,6 +159,7 @@ def test_the_loss_is_weighted_by_old_over_the_samplers_up_to_the_cap(proxy, shif
             logprobs = answer["choices"][0]["logprobs"]
             logprobs["token_logprobs"] = [value + shift for value in logprobs["token_logprobs"]]
             return status, answer
+        return None
 
     made = trainer(proxy(shifted).url, sampling={"top_k": 3}, advantage=lambda rows: torch.ones(len(rows)))
     assert watched(made, 1).metrics[0]["loss"] == pytest.approx(-weight, abs=1e-3)
@@ -243,10 +244,11 @@ def test_a_slow_start_and_dropped_requests_change_nothing(server, proxy, model_k
             time.sleep(12)
         if number == 1 or (is_sample(body) and number % 5 == 0):
             return next(faults)(forward)
+        return None
 
     def aborted(forward):
         status, answer = forward()
-        for choice in answer["choices"] if "choices" in answer else ():
+        for choice in answer.get("choices", ()):
             choice["finish_reason"] = "abort"
         return status, answer
 
@@ -317,6 +319,7 @@ def test_another_vocabulary_is_refused_where_the_servers_model_is_unknown_here(p
             status, answer = forward()
             answer["data"][0]["root"] = "/only/on/its/machine"
             return status, answer
+        return None
 
     assert "vocabulary is not of 20 tokens" in refusal(trainer(proxy(renamed).url, net=llama(vocab_size=20)))
 
@@ -336,6 +339,7 @@ def with_config(edit):
             status, answer = forward()
             edit(answer["vllm_config"])
             return status, answer
+        return None
 
     return fault
 
