@@ -11,7 +11,7 @@ from rl4text.experiment.source import edit_texts
 from rl4text.models.settings import SERVER_KEYS
 from rl4text.support.settings import Key
 
-_LEFT_OUT = {"run": ("output", "callbacks", "trackers"), "env": ("address", "runtime_env"), "sampling": SERVER_KEYS}
+_LEFT_OUT = {"run": ("output", "callbacks", "trackers"), "env": ("address", "runtime_env")}
 _PATH = re.compile(r"(hf:)?(/.+?)(:[\w.]+)?")
 _LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 
@@ -21,9 +21,7 @@ def shareable(config: Mapping[str, Any]) -> dict[str, Any]:
     tree = dict(config)
     for section, keys in _LEFT_OUT.items():
         tree[section] = {key: value for key, value in tree.get(section, {}).items() if key not in keys}
-    if "sampling" in tree.get("eval", {}):  # It may repeat training's.
-        own = {key: value for key, value in tree["eval"]["sampling"].items() if key not in SERVER_KEYS}
-        tree["eval"] = tree["eval"] | {"sampling": own}
+    tree = _without_servers(tree) | ({"eval": _without_servers(tree["eval"])} if "eval" in tree else {})
     short: dict[str, str] = {}
 
     def shortened(key: Key, text: str) -> str:
@@ -38,3 +36,9 @@ def shareable(config: Mapping[str, Any]) -> dict[str, Any]:
         return prefix + short[path] + name
 
     return edit_texts(tree, shortened)
+
+
+def _without_servers(section: dict[str, Any]) -> dict[str, Any]:
+    if "sampling" not in section:
+        return section
+    return section | {"sampling": {key: value for key, value in section["sampling"].items() if key not in SERVER_KEYS}}

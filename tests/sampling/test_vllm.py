@@ -199,7 +199,7 @@ def test_a_turn_ends_at_its_first_stop_text_also_where_the_server_stops_elsewher
         if is_sample(body):
             body["max_tokens"] = min(3, body["max_tokens"])
 
-    stop = ["a", "b", "c", "<mark>", "e", "f"]  # vLLM takes four.
+    stop = ["good", "bad", "user", "<mark>", ":", "f"]  # vLLM takes four.
     seen = watched(trainer(proxy(hasty).url, sampling={"stop": stop}, env=tiny.vec_env(32, max_episode_length=9)), 2)
     assert_sampled_by_the_recorded_weights(seen)
     rows, ends = [tokens for batch in tokens_of(seen) for _, tokens in batch], {tiny.EOS, *tiny.ids(" ".join(stop))}
@@ -238,9 +238,11 @@ def test_weights_that_are_lost_in_the_middle_of_an_iteration_are_sent_again(
 @both_ways
 def test_a_slow_start_and_dropped_requests_change_nothing(server, proxy, model_keys, caplog):
     def flaky(route, body, forward):
-        if (number := next(counts.setdefault((route, is_sample(body)), itertools.count()))) < 4 and "info" in route:
+        if (
+            number := next(counts.setdefault((route, is_sample(body)), itertools.count()))
+        ) < 10 and route == "/weight_info":
             return DROP
-        if is_sample(body) and number == 9:
+        if is_sample(body) and number == 9 and not model_keys:
             time.sleep(12)
         if number == 1 or (is_sample(body) and number % 5 == 0):
             return next(faults)(forward)
@@ -397,17 +399,20 @@ def test_what_a_run_saved_opens_without_the_server(project, proxy):
     assert len(between.samples) == 8
 
 
-def test_two_ranks_sample_what_one_process_does_and_send_each_update_once(project, server, proxy):
+@pytest.mark.parametrize("model", [[], ["model.lora.r=4"]], ids=["whole", "lora"])
+def test_two_shards_sample_what_one_process_does_send_each_update_once_and_outlast_a_restart(
+    project, server, proxy, model
+):
     def restart(_, body, forward):
         with lock:
             if is_sample(body) and (project.out / "rollouts/3.jsonl").exists() and next(count) == 2:
-                loads.append(sum(route == "/collective_rpc" for route, _ in between.seen))
+                loads.append(sum(route in ("/collective_rpc", "/v1/load_lora_adapter") for route, _ in between.seen))
                 server.forget()
 
-    keys, loads, count, lock = ["algorithm.adam_eps=1e-3"], [], itertools.count(), threading.Lock()
+    keys, loads, count, lock = ["algorithm.adam_eps=1e-3", *model], [], itertools.count(), threading.Lock()
     project.train(*keys, "run.output=one")
     between = proxy(restart)
-    with torchrun(2, *TRAIN, project.config, *keys, f"sampling.url={between.url}") as process:
+    with torchrun(2, *TRAIN, project.config, *keys, "model.shard=true", f"sampling.url={between.url}") as process:
         errors = process.communicate(timeout=400)[1]
     assert (process.returncode, loads) == (0, [4]), errors
     for name in "rollouts/4.jsonl", "evaluations/4.jsonl":

@@ -62,9 +62,10 @@ class Balancer:
 
     async def complete(self, body: dict[str, Any], episode: Hashable | None) -> dict[str, Any]:
         """An episode stays with one server, whose prefix cache has its earlier turns."""
-        deadline, pauses, failed = math.inf, _pauses(), None
+        deadline, pauses, failed, tries = math.inf, _pauses(), None, 0
         while True:
-            ready = await self._ready(min(deadline, time.monotonic() + self._max_wait))
+            tries += 1
+            ready = await self._ready(time.monotonic() + self._max_wait)
             home = self._homes.get(episode)
             member = min(ready, key=lambda one: (one is failed, one is not home, one.n_requests))
             if episode is not None:
@@ -74,7 +75,7 @@ class Balancer:
             try:
                 return await member.server.complete(body, self._max_wait + _SECONDS_A_TOKEN * body["max_tokens"])
             except Unavailable as error:
-                if time.monotonic() > deadline:
+                if time.monotonic() > deadline and tries > 3:  # One try at a long turn may outlast `max_wait`.
                     raise self._given_up([(member, str(error))]) from None
             finally:
                 member.n_requests -= 1

@@ -48,8 +48,8 @@ class Served:
 
 async def inspect(client: Client, expected: Expected) -> Served:
     """Before any weights are sent, as those of another shape leave a server broken until it is restarted."""
-    card = (await client.get("/v1/models"))["data"][0]
-    config = (await client.get("/server_info?config_format=json"))["vllm_config"]
+    card = (await client.ask("/v1/models"))["data"][0]
+    config = (await client.ask("/server_info?config_format=json"))["vllm_config"]
     model, command = config["model_config"], expected.command
     if model["logprobs_mode"] != "processed_logprobs":
         raise Unfit("lacks --logprobs-mode processed_logprobs, so its log-probabilities ignore the temperature.")
@@ -74,7 +74,7 @@ async def compare(client: Client, address: dict[str, str], weights: Weights, tol
     body = {**address, "prompt": ids[:-1], "max_tokens": 1, "temperature": 0, "logprobs": 5}
     body["return_tokens_as_token_ids"] = True
     cached, fresh = [
-        (await client.post("/v1/completions", body | more, client.max_wait))["choices"][0]
+        (await client.ask("/v1/completions", body | more, client.max_wait))["choices"][0]
         for more in ({}, {"prompt_logprobs": 0})  # With the second, vLLM does not read its prefix cache.
     ]
     theirs = [found[str(id)]["logprob"] for id, found in zip(ids[1:-1], fresh["prompt_logprobs"][1:], strict=True)]
@@ -109,7 +109,7 @@ async def _other_vocabulary(client: Client, name: str, expected: Expected) -> st
     async def has(id: int) -> bool:
         body = {"model": name, "prompt": [0], "max_tokens": 1, "logit_bias": {id: 1}}
         try:
-            await client.post("/v1/completions", body, client.max_wait)
+            await client.ask("/v1/completions", body, client.max_wait)
         except Rejected as error:
             if "vocab" not in str(error):
                 raise

@@ -1,5 +1,6 @@
 """One server's routes, and which of their failures are worth another try."""
 
+import asyncio
 import socket
 from typing import Any
 
@@ -43,29 +44,35 @@ class Client:
         transport = httpx2.AsyncHTTPTransport(limits=limits, socket_options=_KEEPALIVE)
         self._http = httpx2.AsyncClient(base_url=address, transport=transport, trust_env=False)
 
-    async def get(self, route: str) -> Any:
-        return await self._call("GET", route, None, min(self.max_wait, _CALL_SECONDS))
+    async def ask(self, route: str, body: dict[str, Any] | None = None, seconds: float | None = None) -> Any:
+        """For a call that may be repeated, and whose loss would waste a load of weights, or finished samples."""
+        for pause in 0.02, 0.1:
+            try:
+                return await self.ask_once(route, body, seconds)
+            except Unavailable as error:
+                if isinstance(error.__cause__, httpx2.TimeoutException):
+                    raise
+            await asyncio.sleep(pause)
+        return await self.ask_once(route, body, seconds)
 
-    async def post(self, route: str, body: dict[str, Any] | None = None, seconds: float | None = None) -> Any:
-        return await self._call("POST", route, body, seconds or min(self.max_wait, _CALL_SECONDS))
-
-    async def close(self) -> None:
-        await self._http.aclose()
-
-    async def _call(self, method: str, route: str, body: dict[str, Any] | None, seconds: float) -> Any:
-        """The answer's JSON, or None for a plain text."""
+    async def ask_once(self, route: str, body: dict[str, Any] | None = None, seconds: float | None = None) -> Any:
+        """The answer's JSON, or None for a plain text. Without a body it is a GET."""
+        method, seconds = "GET" if body is None else "POST", seconds or min(self.max_wait, _CALL_SECONDS)
         try:
             timeout = httpx2.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
             response = await self._http.request(method, route, json=body, timeout=timeout)
             answer = response.json() if "json" in response.headers.get("content-type", "") else None
         except (httpx2.RequestError, ValueError) as error:
-            raise Unavailable(f"{type(error).__name__} at {route}") from None
+            raise Unavailable(f"{type(error).__name__} at {route}") from error
         if response.is_success:
             return answer
         status, message = response.status_code, _message_in(answer) or response.reason_phrase
         if status == 500:
             raise Failed(message)
         raise Unavailable(f"{status} {message}") if status > 500 or status in (408, 429) else Rejected(status, message)
+
+    async def close(self) -> None:
+        await self._http.aclose()
 
 
 def _message_in(answer: Any) -> str | None:

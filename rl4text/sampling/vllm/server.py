@@ -82,7 +82,7 @@ class Server:
         """A choice that the provided weights wrote."""
         label = self._label
         try:
-            choice = (await self.client.post("/v1/completions", body | self._address(label), seconds))["choices"][0]
+            choice = (await self.client.ask_once("/v1/completions", body | self._address(label), seconds))["choices"][0]
         except (LookupError, TypeError):
             raise Unavailable("its answer had no completion") from None
         except Rejected as error:
@@ -101,7 +101,7 @@ class Server:
             task.cancel()
         if self._label.kind == "adapter":
             with contextlib.suppress(Unavailable, Rejected):
-                await self.client.post("/v1/unload_lora_adapter", {"lora_name": self._label.load}, 2)
+                await self.client.ask_once("/v1/unload_lora_adapter", {"lora_name": self._label.load}, 2)
         await self.client.close()
 
     def _address(self, label: Label) -> dict[str, str]:
@@ -140,19 +140,19 @@ class Server:
 
     async def _load_whole(self, path: str) -> None:
         await self._load("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}}, path)
-        await self.client.post("/reset_prefix_cache")
+        await self.client.ask("/reset_prefix_cache", {})
 
     async def _load_adapter(self, name: str, weights: Weights) -> None:
-        for card in (await self.client.get("/v1/models"))["data"]:
+        for card in (await self.client.ask("/v1/models"))["data"]:
             if card["id"].startswith(self.run) and not card["id"].startswith(f"{weights.stamp}-"):
                 with contextlib.suppress(Rejected):  # Another rank was quicker.
-                    await self.client.post("/v1/unload_lora_adapter", {"lora_name": card["id"]})
+                    await self.client.ask("/v1/unload_lora_adapter", {"lora_name": card["id"]})
         path = str(weights.folder)
         await self._load("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path}, path)
 
     async def _load(self, route: str, body: dict[str, Any], path: str) -> None:
         try:
-            await self.client.post(route, body, self.client.max_wait)
+            await self.client.ask_once(route, body, self.client.max_wait)
         except (Failed, Rejected) as error:
             if isinstance(error, Rejected) and error.lacks_route:
                 raise Unfit(f"lacks {_VARIABLES[route]}=1.") from None
@@ -171,9 +171,6 @@ class Server:
             if self._reading is not None:
                 await asyncio.wait([self._reading])
             self._reading, self._next_reading = self._next_reading, None
-            for _ in range(_TRIES - 1):  # Much sampling would be lost with one dropped reading.
-                with contextlib.suppress(Unavailable):
-                    return await self._read_label()
             return await self._read_label()
 
         if self._next_reading is None:
@@ -188,11 +185,13 @@ class Server:
 
     async def _read_label(self) -> Label:
         try:
-            return Label.parse(str((await self.client.get("/weight_info"))["weight_version"]))
+            return Label.parse(str((await self.client.ask("/weight_info"))["weight_version"]))
         except Rejected as error:
             if error.status == 404:
                 raise Unfit("has no routes for new weights. They need VLLM_SERVER_DEV_MODE=1, and vLLM 0.32.") from None
             raise
 
     async def _write_label(self, label: Label) -> None:
-        await self.client.post("/update_weight_version", {"new_version": ":".join(label)})
+        """A second try at `ready` might reach a server that has restarted since it was compared."""
+        ask = self.client.ask_once if label.state == "ready" else self.client.ask
+        await ask("/update_weight_version", {"new_version": ":".join(label)})

@@ -79,9 +79,10 @@ class Exports:
 
 
 def export(policy: Policy, folder: Path, *, as_adapter: bool) -> None:
-    """Every rank calls this."""
+    """Every rank calls this, as a sharded policy is gathered."""
+    whole = policy.for_saving(with_frozen=not as_adapter)
     if ranks.is_first():
-        (policy.save_adapter if as_adapter else policy.save_pretrained)(folder)
+        (whole.save_adapter if as_adapter else whole.save_pretrained)(folder)
 
 
 @contextlib.contextmanager
@@ -134,6 +135,7 @@ def _logprobs(policy: Policy, ids: list[int]) -> list[float]:
         rewards_BT=zeros_BT,
         logp_BT=zeros_BT,
     )
-    logp_T = policy(row.to(policy.lm.device)).logp_BT[0].cpu().numpy()
+    with ranks.in_step("compare with a server") if policy.lm.is_sharded else contextlib.nullcontext():
+        logp_T = policy(row.to(policy.lm.device)).logp_BT[0].cpu().numpy()
     check_finite(logp_T)
     return logp_T.tolist()
