@@ -237,3 +237,21 @@ def test_every_relative_link_leads_somewhere(page):
     parts = (part for token in parse(page) for part in token.children or ())
     links = [urlsplit(part.attrs.get("href") or part.attrs["src"]) for part in parts if {"href", "src"} & {*part.attrs}]
     assert [link.geturl() for link in links if not link.scheme and is_broken(link)] == []
+
+
+def test_the_recipes_for_large_models_pass_a_dry_run_and_start_their_servers_as_it_says(manual, capsys):
+    Path("big.yaml").write_text(manual.example("scaling", "yaml", "problems.jsonl"))
+    Path("problems.jsonl").write_text("".join(f'{{"question": "a {n}", "answer": "{n}"}}\n' for n in range(300)))
+    tiny.model("llama", max_position_embeddings=2048).save_pretrained("model")
+    tiny.tokenizer().save_pretrained("model")
+    recipes = [code for _, _, code in manual.blocks("scaling") if "train big.yaml" in code]
+    for recipe in recipes:
+        *server, run = [shlex.split(line, comments=True) for line in recipe.replace("\\\n", "").splitlines()]
+        keys = [word for word in run[run.index("big.yaml") :] if "=" in word]
+        here = "model.name=model", "run.output=out", "env.n_workers=0"
+        assert main(["train", "big.yaml", "--dry-run", *keys, *here]) == 0
+        printed = [shlex.split(line) for line in capsys.readouterr().out.splitlines() if "vllm serve" in line]
+        assert len(printed) == any(server)
+        needed = {word for words in printed for word in words} - {str(Path("model").resolve())}
+        assert needed <= {word for words in server for word in words}
+    assert len(recipes) == 3

@@ -37,7 +37,7 @@ class Estimate:
         self.n_trained = 2 if config.model.critic == "separate" else 1
         self.n_ranks, self.token_budget = ranks.place().size, TOKENS_AT_ONCE.get(device.type, TOKENS_AT_ONCE["cpu"])
         self.is_sharded = config.model.shard and self.n_ranks > 1
-        samples_here = config.algorithm.is_sampled and getattr(config.sampling, "engine", None) != "vllm"
+        samples_here = config.algorithm.is_sampled and config.sampling.engine != "vllm"
         self.n_sampled = 1 + ("mask" in self.copies) if samples_here else 0
 
     @property

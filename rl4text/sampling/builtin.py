@@ -16,8 +16,8 @@ class BuiltinSampler(Sampler):
     """A request goes to the engine if that can take it, and otherwise into a whole batch."""
 
     def __init__(self, model: Model) -> None:
-        self._policy, self._version = model, 0
-        self.model = model.for_sampling()
+        self.model = self._policy = model
+        self._version = 0
         self._engines: dict[Model | None, Engine] = {}
         """By the mask's model."""
         self._batched: dict[SamplingParams, list[tuple[Request, Future[Turn]]]] = {}
@@ -64,7 +64,10 @@ class BuiltinSampler(Sampler):
             future.cancel()
 
     def set_weights(self, version: int) -> None:
-        self.model, self._version = self._policy.for_sampling(), version
+        self.model, self._version = self._policy, version
+
+    def sync_weights(self) -> None:
+        self.model = self.model.for_sampling()
 
     def _answer_a_batch(self) -> None:
         """All that wait with the same `params`, like lengths together."""

@@ -109,6 +109,7 @@ class Sampler:
         """Frees what it holds outside this process, until the next `sync_weights`."""
 
     def sample(self, requests: Sequence[Request]) -> list[Turn]:
+        self.sync_weights()
         futures = [self.submit(request) for request in requests]
         try:
             while self.is_busy:

@@ -1,13 +1,16 @@
 """A user's script of many small runs with `model.shard`, for test_sharding.py to start under torchrun."""
 
 import contextlib
+import errno
 import io
+import itertools
 from pathlib import Path
 from unittest import mock
 
 import torch
 import transformers
 from stable_baselines3.common.callbacks import BaseCallback
+from torch.distributed.checkpoint import HuggingFaceStorageWriter
 
 import rl4text
 from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
@@ -111,6 +114,19 @@ def advantage_that_fails_later():
     return advantage
 
 
+def with_a_full_disk(config):
+    """On the second rank, from the second checkpoint on."""
+    write, calls = HuggingFaceStorageWriter.write_data, itertools.count(1)
+
+    def failing(*arguments):
+        if next(calls) > 1 and RANK == 1:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(*arguments)
+
+    with mock.patch.object(HuggingFaceStorageWriter, "write_data", failing):
+        return ending(rl4text.train, config)
+
+
 def held_while_loading(config):
     """The share of the layers' matrices that is in memory once the model's files have been read."""
     shares, of = [], ShardedModel.of
@@ -144,6 +160,7 @@ def run_on_two(models, folder):
     seen = {name: gradients(sharded(name, *case)) for name, case in cases(models).items()}
     for name, changes in troubles().items():
         seen[name] = ending(rl4text.train, sharded(name, "llama", changes))
+    seen["a full disk"] = with_a_full_disk(sharded("a full disk", "llama", lasting({}, 3)))
     for name, (model, changes) in RESUMED.items():
         rl4text.train(sharded(f"resumed {name}", model, lasting(changes, 2)), resume=True)
     for name in "ppo", "lora":

@@ -127,6 +127,7 @@ def test_a_checkpoint_that_lacks_a_ranks_file_is_damaged(folder, tmp_path):
         ("a callback saves", *[("UsageError", "A callback cannot")] * 2, 0),
         ("a mistake between passes", ("UsageError", "On rank 1: no such luck"), ("UsageError", "no such luck"), 2),
         ("a mistake in a pass", ("RunError", "lost contact"), ("UsageError", "no such luck"), 2),
+        ("a full disk", *[("RunError", "No space left on device. Earlier ones are intact")] * 2, 1),
         ("dora", *[("UsageError", "starts from a whole weight")] * 2, None),
     ],
 )
