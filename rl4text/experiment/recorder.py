@@ -66,7 +66,7 @@ class Recorder(Hook):
         """It saves before any evaluation, which may take longer than a stopped run is given."""
         self.folder.record(metrics, pending=self._evaluates_at(self.step))
         self._recorded = self.step
-        if self._saves_at(self.step):
+        if self._saves_at(self.step) and not self.loop.is_cut_short:  # The ranks are then out of step until `on_end`.
             self._save()
 
     def after_iteration(self, metrics: Metrics) -> None:
@@ -139,9 +139,9 @@ class Recorder(Hook):
         if self.step == 0:
             return
         policy, algorithm = self.loop.policy.for_saving(), self.loop.algorithm
-        self.folder.write("model", lambda folder: algorithm.save_model(policy, folder))
         if policy.lm.has_adapter and algorithm.writes_text:
             self.folder.write("adapter", policy.save_adapter)
+        self.folder.write("model", lambda folder: algorithm.save_model(policy, folder))
 
     @ranks.first_only
     def _give_up_step(self) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import copy
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -53,6 +53,19 @@ class LanguageModel(PlainModel):
         """It shares the frozen weights, so under LoRA it costs only the adapter."""
         twin = copy.deepcopy(self, {id(weight): weight for weight in self.parameters() if not weight.requires_grad})
         return twin if trained else twin.requires_grad_(False)
+
+    def for_saving(self, *, with_frozen: bool, rounded: bool) -> "LanguageModel":
+        """Itself, or a copy that is whole and in main memory. `rounded` is in the type of the products."""
+        if not (rounded and self.autocasts) or self.has_adapter:
+            return self
+        weights = {name: weight.detach().to("cpu", self.dtype) for name, weight in self.net.named_parameters()}
+        return self._around(with_weights(self.net, weights))
+
+    def _around(self, net: Any) -> "LanguageModel":
+        """With no trials of its own, which would take minutes on a CPU."""
+        twin = LanguageModel.__new__(LanguageModel)
+        vars(twin).update(vars(self), _modules={"net": net})
+        return twin
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[None]:
@@ -179,3 +192,9 @@ class LanguageModel(PlainModel):
             self.cached, self.cache_limit = True, limits[keys[-1]]
             rows = f" rows that reach {self.cache_limit} tokens, its {keys[-1]},"
         logger.warning("%s samples%s without a KV cache, and so slowly. With one, %s.", self.name, rows, problem)
+
+
+def with_weights(net: Any, weights: Mapping[str, Tensor]) -> Any:
+    """A copy that has these in place of its own."""
+    named = ((net.get_parameter(name), new) for name, new in weights.items())
+    return copy.deepcopy(net, {id(old): torch.nn.Parameter(new, old.requires_grad) for old, new in named})

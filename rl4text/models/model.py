@@ -183,12 +183,10 @@ class Policy(Model):
         """Writes what peft loads on the base model."""
         save_adapter(self.lm, self.tokenizer, folder)
 
-    def for_saving(self, *, with_frozen: bool = True) -> "Policy":
-        """Itself, or if it is sharded, a copy that is whole on the first rank. All ranks then make this call."""
-        if not isinstance(self.lm, ShardedModel):
-            return self
-        whole = copy.copy(self)
-        lm, head = self.lm.for_saving(with_frozen=with_frozen), self._whole_head(torch.device("cpu"))
+    def for_saving(self, *, with_frozen: bool = True, rounded: bool = False) -> "Policy":
+        """All ranks make this call. The result is whole on the first, and good for one `save_pretrained`."""
+        whole, lm = copy.copy(self), self.lm.for_saving(with_frozen=with_frozen, rounded=rounded)
+        head = self._whole_head(torch.device("cpu")) if self.lm.is_sharded else self.value_head
         whole._modules = {"lm": lm, "value_head": head, "critic": None}
         return whole
 

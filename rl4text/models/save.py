@@ -95,6 +95,8 @@ def _warn_of_changes_to_base(net: Any, config: Any) -> None:
 
 def merged(adapted: Any) -> Any:
     """A copy on the CPU, in the base's type. It may share the weights that the adapter leaves alone."""
+    if hasattr(adapted, "merges_in_place"):  # It was gathered for this, and may fill the memory once already.
+        return _merge(adapted)
     if hasattr(adapted, "load_unquantized"):
         return _merge(_on_unquantized_base(adapted))
     on_cpu = {id(old): nn.Parameter(old.detach().cpu(), old.requires_grad) for old in adapted.parameters()}

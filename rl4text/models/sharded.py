@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 from unittest import mock
@@ -15,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rl4text.models.adapters import moves_base
 from rl4text.models.folders import adapter_keys
-from rl4text.models.lm import LanguageModel
+from rl4text.models.lm import LanguageModel, with_weights
 from rl4text.models.settings import ModelSettings
 from rl4text.models.tokenizer import load_config
 from rl4text.parallel import ranks, shards
@@ -89,6 +90,8 @@ class ShardedModel(LanguageModel):
             root.reset_iter_state()  # A shortcut's trial may have ended inside a layer.
         if self.scaling is None:
             raise SettingError(_KEY, f"{{key}} cannot be used with {self.name}, whose logits need a pass of their own.")
+        if self.image_ids:  # Or only ranks with images would go back past the first layer, and reduce in another order.
+            net.get_input_embeddings().register_forward_hook(_with_gradient)
         vars(self).update(_root=root, _blank=blank)  # Not as submodules.
         self.trains_with_cache = False  # It takes one pass or two, by the prompts, and ranks must make as many.
 
@@ -105,11 +108,11 @@ class ShardedModel(LanguageModel):
             own = vars(weight).pop("own_rows") if hasattr(weight, "own_rows") else shards.own_rows(weight, device)
             rows[name] = own.float() if weight.requires_grad else own
         if not _layers(net):
-            raise SettingError(_KEY, f"{{key}} finds no layers of transformers' kind in {type(net).__name__}.")
+            raise SettingError(_KEY, f"{{key}} finds no separate layers to divide in {type(net).__name__}.")
         for buffer in net.buffers():
             buffer.data = buffer.to(device)
         shapes = {name: rows[name].new_empty(weight.shape, device="meta") for name, weight in net.named_parameters()}
-        return cls(_with_weights(net, shapes).eval(), rows, bfloat16=bfloat16, checkpointing=checkpointing)
+        return cls(with_weights(net, shapes).eval(), rows, bfloat16=bfloat16, checkpointing=checkpointing)
 
     def forward(self, compute: Callable[[], T]) -> T:
         return self._root(compute)
@@ -137,17 +140,18 @@ class ShardedModel(LanguageModel):
                 for name in self._changing():
                     earlier.net.get_parameter(name).copy_(shards.whole(self.net.get_parameter(name), dtype))
                 return earlier
-        return LanguageModel(_with_weights(self._blank, weights).requires_grad_(False), bfloat16=self.autocasts)
+        return LanguageModel(with_weights(self._blank, weights).requires_grad_(False), bfloat16=self.autocasts)
 
-    def for_saving(self, *, with_frozen: bool) -> LanguageModel:
+    def for_saving(self, *, with_frozen: bool, rounded: bool) -> LanguageModel:
         """A whole copy in the first rank's main memory. On the other ranks its weights have only shapes."""
         device, changing = "cpu" if ranks.is_first() else "meta", self._changing()
         wanted = {name: weight for name, weight in self.net.named_parameters() if with_frozen or name in changing}
+        dtype = torch.bfloat16 if rounded and self.autocasts else None
         with ranks.in_step("save the model"):
-            weights = {name: shards.whole(weight).to(device, copy=True) for name, weight in wanted.items()}
-        whole = LanguageModel.__new__(LanguageModel)  # With no trials, which would take minutes on a CPU.
-        vars(whole).update(vars(self), _modules={"net": _with_weights(self._blank, weights)})
-        return whole
+            weights = {name: shards.whole(weight, dtype).to(device, copy=True) for name, weight in wanted.items()}
+        net = with_weights(self._blank, weights)
+        net.merges_in_place = True
+        return self._around(net)
 
     def _changing(self) -> list[str]:
         """The names of the weights that are trained, here or in the model that this is a copy of."""
@@ -158,12 +162,18 @@ class ShardedModel(LanguageModel):
 
 
 def _layers(net: Any) -> list[GradientCheckpointingLayer]:
-    """Those that every pass goes through, so not a vision tower's. Inner ones come first."""
-    body = net if net.config.is_encoder_decoder else net.get_decoder()
-    return [module for module in body.modules() if isinstance(module, GradientCheckpointingLayer)][::-1]
+    """Those that are gathered one at a time, inner ones first.
+
+    Left out are a vision tower's, which not every pass goes through, and those that share a weight with another.
+    """
+
+    def uses(module: nn.Module) -> Counter[nn.Parameter]:
+        return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
+
+    body, in_all = net if net.config.is_encoder_decoder else net.get_decoder(), uses(net)
+    layers = [module for module in body.modules() if isinstance(module, GradientCheckpointingLayer)]
+    return [layer for layer in layers[::-1] if all(in_all[weight] == count for weight, count in uses(layer).items())]
 
 
-def _with_weights(net: Any, weights: Mapping[str, Tensor]) -> Any:
-    """A copy that has these in place of its own."""
-    named = ((net.get_parameter(name), new) for name, new in weights.items())
-    return copy.deepcopy(net, {id(old): nn.Parameter(new, old.requires_grad) for old, new in named})
+def _with_gradient(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
+    return embedded.requires_grad_().clone() if torch.is_grad_enabled() else embedded

@@ -58,6 +58,7 @@ class Place:
 
 
 _joined: Place | None = None
+_is_cut_off = False
 
 
 def launched() -> bool:
@@ -128,6 +129,8 @@ def _connect(here: Place) -> None:
     import torch
     import torch.distributed as dist
 
+    if _is_cut_off:
+        raise RunError("The ranks have lost contact, and cannot meet again. Start torchrun again.")
     if on_gpus := torch.cuda.is_available():
         if here.local_size > torch.cuda.device_count():
             raise UsageError(f"Each of {here.local_size} ranks needs a GPU, and there are {torch.cuda.device_count()}.")
@@ -140,8 +143,22 @@ def _connect(here: Place) -> None:
 def _disconnect() -> None:
     import torch.distributed as dist
 
-    if dist.is_initialized():
+    if dist.is_initialized() and not _is_cut_off:
         dist.destroy_process_group()
+
+
+def _cut_off() -> None:
+    """Gives up on the other ranks. They notice at the latest when this process ends.
+
+    Destroying an NCCL group would wait for them, while they wait for this rank. Even aborting it may block.
+    """
+    global _is_cut_off
+    from torch.distributed.distributed_c10d import _abort_process_group
+
+    if not _is_cut_off:
+        _is_cut_off = True
+        (aborting := threading.Thread(target=_abort_process_group, daemon=True)).start()
+        aborting.join(10)
 
 
 @contextlib.contextmanager
@@ -241,13 +258,13 @@ def meeting(work: str) -> Iterator[None]:
 def in_step(work: str) -> Iterator[None]:
     """Around torch's own collectives, such as FSDP2's and DDP's, which a rank cannot leave half way.
 
-    One that fails in here breaks off contact, so that the others do not wait for it.
+    One that fails in here does not try to meet the others again.
     """
     with _signals_deferred(), meeting(work):
         try:
             yield
         except BaseException as error:
-            _disconnect()
+            _cut_off()
             if isinstance(error, RuntimeError) and ("gloo" in str(error) or type(error).__name__.startswith("Dist")):
                 raise _lost_contact(error) from None
             raise
@@ -287,12 +304,12 @@ def _exchange(message: Any) -> list[Any]:
 def _connection() -> Iterator[Any]:
     import torch.distributed as dist
 
-    if not dist.is_initialized():
+    if _is_cut_off:
         raise RunError("The ranks have lost contact.")
     try:
         yield dist
     except RuntimeError as error:
-        _disconnect()  # Which tells any rank that waits for this one.
+        _cut_off()
         raise _lost_contact(error) from None
 
 

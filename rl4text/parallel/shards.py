@@ -31,7 +31,6 @@ def shard(
     Gradients are then summed over the ranks, in float32, during every backward pass.
     """
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-    from torch.distributed.tensor import DTensor, Shard
 
     mesh = _mesh(next(iter(rows.values())).device.type)
     precision = MixedPrecisionPolicy(gather_as, torch.float32, cast_forward_inputs=False)
@@ -40,14 +39,17 @@ def shard(
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
         sharded.set_reduce_scatter_unused_params(True, recurse=False)  # Only some ranks may have had images.
-    filled = {
-        old: nn.Parameter(
-            DTensor.from_local(rows[name], mesh, [Shard(0)], shape=old.shape, stride=old.stride()), old.requires_grad
-        )
-        for name, old in module.named_parameters()
-    }
+    filled = {old: nn.Parameter(of_rows(rows[name], old), old.requires_grad) for name, old in module.named_parameters()}
     tied_too = module.named_parameters(remove_duplicate=False)
     module.load_state_dict({name: filled[old] for name, old in tied_too}, strict=False, assign=True)
+
+
+def of_rows(rows: Tensor, like: Tensor) -> Tensor:
+    """A sharded tensor of that one's shape, of which this rank has these rows."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    stride = torch.empty(like.shape, device="meta").stride()
+    return DTensor.from_local(rows, _mesh(rows.device.type), [Shard(0)], shape=like.shape, stride=stride)
 
 
 def is_sharded(tensor: Tensor) -> bool:

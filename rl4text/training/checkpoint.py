@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig
 from transformers.utils import PROCESSOR_NAME
@@ -22,7 +21,7 @@ from rl4text.models.load import auto_class_for
 from rl4text.models.save import save_generation_config
 from rl4text.models.settings import SERVER_KEYS, ModelSettings
 from rl4text.models.teacher import Teacher
-from rl4text.models.tensor_files import TensorFiles, write_shards
+from rl4text.models.tensor_files import OPTIMIZER, WEIGHTS, TensorFiles, write_shards, write_whole
 from rl4text.models.tokenizer import is_processor, processor_from, tokenizer_from
 from rl4text.parallel import ranks
 from rl4text.support.environ import without_literal_secrets
@@ -30,7 +29,6 @@ from rl4text.training import archive
 from rl4text.training.loop import Loop, State
 
 FORMAT = 2
-WEIGHTS, OPTIMIZER = "weights.safetensors", "optimizer.safetensors"
 
 _OWN_FUNCTIONS = ("advantage", "loss")
 
@@ -101,15 +99,14 @@ class Checkpoint:
         loop.state, loop.is_whole = state, True
 
     def restore_tensors(self, loop: Loop) -> None:
-        saved = TensorFiles(self.folder)
-        self._restore_weights(loop, saved)
-        self._restore_optimizer(loop, saved)
+        self._restore_weights(loop)
+        self._restore_optimizer(loop)
 
     @torch.no_grad()
-    def _restore_weights(self, loop: Loop, saved: TensorFiles) -> None:
+    def _restore_weights(self, loop: Loop) -> None:
         """A mask model or reference that the saved algorithm did not have starts as the restored policy."""
         whole = self.record["model"]["name"] is None
-        weights = _policy_weights(loop.policy, whole=whole)
+        saved, weights = TensorFiles(self.folder, WEIGHTS, self.record), _policy_weights(loop.policy, whole=whole)
         for name, weight in weights.items():
             if saved.shapes.get(name) != weight.shape:
                 raise UsageError(f"{self.path} does not fit this model: it has no {name} of that shape.")
@@ -118,13 +115,13 @@ class Checkpoint:
             copy.load_state_dict(loop.policy.lm.state_dict())
             saved.read_into({prefix + name: w for name, w in copy.named_parameters() if prefix + name in saved.shapes})
 
-    def _restore_optimizer(self, loop: Loop, saved: TensorFiles) -> None:
+    def _restore_optimizer(self, loop: Loop) -> None:
         optimizer = loop.policy.optimizer
         if type(optimizer).__name__ != self.record["optimizer"]:
             message = f"{self.path} has the state of {self.record['optimizer']}, which needs that optimizer_class."
             warnings.warn(f"{message} Without it, the optimiser starts afresh.", stacklevel=6)
             return
-        trained = _trained(loop.policy)
+        saved, trained = TensorFiles(self.folder, OPTIMIZER, self.record), _trained(loop.policy)
         places, moments = {name: place for place, name in enumerate(trained)}, {}
         state: dict[int, dict[str, Tensor]] = {}
         for key, shape in saved.shapes.items():
@@ -184,11 +181,8 @@ def _fill(folder: Path, loop: Loop, record: Mapping[str, Any]) -> dict[str, Any]
         for key, moment in state.get(parameter, {}).items()
         if isinstance(moment, Tensor)
     }
-    if policy.lm.is_sharded:
-        write_shards(weights | moments, folder)
-    else:
-        _save_tensors(weights, folder / WEIGHTS)
-        _save_tensors(moments, folder / OPTIMIZER)
+    for part, tensors in (WEIGHTS, weights), (OPTIMIZER, moments):
+        (write_shards if policy.lm.is_sharded else write_whole)(tensors, folder, part)
     return {
         "format": FORMAT,
         **record,
@@ -238,7 +232,3 @@ def _copies(loop: Loop, *, whole: bool) -> dict[str, torch.nn.Module]:
     """The policy's copies that nothing else could bring back, by the prefix of their weights' names."""
     frozen = {name: model for name, model in loop.passes.frozen.items() if not isinstance(model, Teacher)}
     return {f"{name}.": model.lm for name, model in frozen.items() if whole or name != "reference"}
-
-
-def _save_tensors(tensors: Mapping[str, Tensor], file: Path) -> None:
-    save_file({name: tensor.detach().contiguous() for name, tensor in tensors.items()}, file)

@@ -66,6 +66,8 @@ class Loop:
         """Whatever else its caller wants in a checkpoint."""
         self.is_whole = True
         """False while the weights are ahead of `state`."""
+        self.is_cut_short = False
+        """True if an error or a signal ended the last update."""
 
     def run(self, envs: Environments, positions: Iterable[Position], hooks: Sequence[Hook]) -> None:
         """An iteration for each position."""
@@ -111,9 +113,11 @@ class Loop:
                 metrics["learning_rate"] = rate
                 update.run(rollouts, size, seed, before_step)
         except BaseException:
+            self.is_cut_short = True
             if update.steps and not update.in_step:  # Steps cannot be taken back, so they are a shorter iteration.
                 self._advance(update, batch, metrics, hooks)
             raise
+        self.is_cut_short = False
         if not update.steps:
             before_step()
         return self._advance(update, batch, metrics, hooks)

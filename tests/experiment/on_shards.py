@@ -15,6 +15,7 @@ from torch.distributed.checkpoint import HuggingFaceStorageWriter
 import rl4text
 from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
 from rl4text.cli import main
+from rl4text.experiment import signals
 from rl4text.models import logprobs
 from rl4text.models.sharded import ShardedModel
 from tests import tiny, tiny_vision
@@ -29,6 +30,9 @@ def write_models(folder):
     nets["teacher"] = tiny.model("qwen", seed=1)
     nets["gemma in bfloat16"] = tiny.model("gemma").bfloat16()
     nets["experts"] = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **experts))
+    hybrid = {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "mamba", "hybrid"], "num_attention_heads": 2}
+    hybrid |= {"mamba_d_state": 4, "n_mamba_heads": 2, "chunk_size": 8, "use_mem_rope": False, "initializer_range": 0.1}
+    nets["zamba"] = transformers.Zamba2ForCausalLM(transformers.Zamba2Config(**sizes | hybrid))
     for name, net in nets.items():
         net.save_pretrained(folder / name)
         tiny.tokenizer().save_pretrained(folder / name)
@@ -42,6 +46,7 @@ def cases(models):
     teacher = {"id": "distill", "teacher": str(models / "teacher"), "group_size": 4}
     samples = [rl4text.Sample("a", images=[tiny_vision.noise(0)]), rl4text.Sample("b c"), rl4text.Sample("c")]
     pictured = {"data": {"train": samples, "eval": samples, "ground_truth": None, "shuffle": False}}
+    pictured["env"] = {"max_prompt_length": 24}
     lora = {"lora": {"r": 3}}
     return {
         **{id: ("llama", on_ranks.settings(id)) for id in ALGORITHMS},
@@ -61,7 +66,9 @@ def cases(models):
         "encoder-decoder": ("t5", {"algorithm": small}),
         "capped logits": ("gemma in bfloat16", {"algorithm": reference}),
         "experts": ("experts", {"algorithm": GROUPS | {"router_loss_coef": 0.1}}),
-        "images on one rank": ("vision", {"algorithm": GROUPS, "env": {"max_prompt_length": 24}, **pictured}),
+        "images on one rank": ("vision", {"algorithm": GROUPS, **pictured}),
+        "lora with images on one rank": ("vision", {"model": lora, "algorithm": GROUPS, **pictured}),
+        "layers that share weights": ("zamba", {"algorithm": GROUPS}),
     }
 
 
@@ -93,6 +100,7 @@ class Saving(BaseCallback):
 def troubles():
     return {
         "signal in a pass": loss_that(interrupt, on_rank=1, in_update=2) | {"run": {"iterations": 5}},
+        "signal in a long update": loss_that(interrupt, on_rank=1, in_update=5, n_epochs=3),
         "a callback stops": {"run": {"iterations": 5, "callbacks": [on_ranks.StopInSecondIteration]}},
         "a callback saves": {"run": {"callbacks": [Saving]}},
         "a mistake between passes": {
@@ -119,7 +127,7 @@ def with_a_full_disk(config):
     write, calls = HuggingFaceStorageWriter.write_data, itertools.count(1)
 
     def failing(*arguments):
-        if next(calls) > 1 and RANK == 1:
+        if next(calls) > 2 and RANK == 1:
             raise OSError(errno.ENOSPC, "No space left on device")
         return write(*arguments)
 
@@ -159,7 +167,8 @@ def run_on_two(models, folder):
 
     seen = {name: gradients(sharded(name, *case)) for name, case in cases(models).items()}
     for name, changes in troubles().items():
-        seen[name] = ending(rl4text.train, sharded(name, "llama", changes))
+        with mock.patch.object(signals, "PATIENCE", -1):  # So every update is a long one.
+            seen[name] = ending(rl4text.train, sharded(name, "llama", changes))
     seen["a full disk"] = with_a_full_disk(sharded("a full disk", "llama", lasting({}, 3)))
     for name, (model, changes) in RESUMED.items():
         rl4text.train(sharded(f"resumed {name}", model, lasting(changes, 2)), resume=True)
@@ -176,8 +185,9 @@ def run_on_two(models, folder):
         main(["eval", str(folder / "metrics/config.yaml"), 'rewards=["length"]'])
     seen["eval"] = output.getvalue()
     # The last, as it ends the ranks' contact.
-    in_a_pass = loss_that(refuse, on_rank=1, in_update=3)
+    in_a_pass = loss_that(refuse, on_rank=1, in_update=6, n_epochs=2)
     seen["a mistake in a pass"] = ending(rl4text.train, sharded("a mistake in a pass", "llama", in_a_pass))
+    seen["once more"] = ending(rl4text.train, sharded("once more", "llama", {}))
     torch.save(seen, folder / f"{RANK}.pt")
 
 

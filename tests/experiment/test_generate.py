@@ -106,3 +106,14 @@ def test_a_chat_model_gets_plain_text_only_where_its_run_did(project, chat_model
 def test_a_mistake_is_explained(project, tiny_folder, words, message):
     status, _, errors = project.run("generate", tiny_folder, *words)
     assert (status, message in errors) == (2, True), errors
+
+
+def test_a_checkpoint_needs_no_optimiser_to_generate_and_stray_files_do_it_no_harm(project):
+    project.train()
+    checkpoint = project.out / "checkpoints/4"
+    expected = project.run("generate", checkpoint, "a b", "sampling.temperature=0")[:2]
+    (checkpoint / "._weights.safetensors").write_bytes(b"as macOS leaves")
+    project.train("--resume", "run.iterations=5")
+    assert expected[0] == 0 and not (project.out / "unusable").exists()
+    (checkpoint / "optimizer.safetensors").unlink()
+    assert project.run("generate", checkpoint, "a b", "sampling.temperature=0")[:2] == expected

@@ -89,8 +89,7 @@ def test_a_run_goes_from_one_process_to_two_ranks_to_three_and_back(models, fold
     launch(3, "run_on_three", models, folder)
     for name, (model, changes) in RESUMED.items():
         run, whole = folder / f"resumed {name}", tmp_path / name / "whole"
-        files = {step: sorted(path.suffix for path in (run / "checkpoints" / step).iterdir()) for step in "23"}
-        assert files == {"2": [".json", *[".safetensors"] * 2], "3": [".json", *[".safetensors"] * 3]}
+        assert [len(list(run.glob(f"checkpoints/{step}/weights/*.safetensors"))) for step in (2, 3)] == [2, 3]
         for output in run, whole:
             rl4text.train(config(models, model, output, lasting(changes, 4), shard=True), resume=True)
         assert_same_but_for_checkpoints(run, whole, tmp_path / name)
@@ -113,7 +112,7 @@ def test_a_sharded_checkpoint_opens_in_one_process_and_as_a_model(case, models, 
 @on_torchrun
 def test_a_checkpoint_that_lacks_a_ranks_file_is_damaged(folder, tmp_path):
     checkpoint = shutil.copytree(folder / "ppo/checkpoints/2", tmp_path / "2")
-    max(checkpoint.glob("*.safetensors")).unlink()
+    max(checkpoint.glob("weights/*")).unlink()
     with pytest.raises(Damaged, match="safetensors is missing"):
         rl4text.PPO.load(checkpoint)
     assert main(["generate", str(checkpoint), "a"]) != 0
@@ -124,6 +123,8 @@ def test_a_checkpoint_that_lacks_a_ranks_file_is_damaged(folder, tmp_path):
     ("case", "first", "second", "saved"),
     [
         ("signal in a pass", ("KeyboardInterrupt", "15"), ("Stopped", "15"), 1),
+        ("signal in a long update", ("KeyboardInterrupt", "15"), ("Stopped", "15"), 2),
+        ("once more", *[("RunError", "Start torchrun again")] * 2, None),
         ("a callback saves", *[("UsageError", "A callback cannot")] * 2, 0),
         ("a mistake between passes", ("UsageError", "On rank 1: no such luck"), ("UsageError", "no such luck"), 2),
         ("a mistake in a pass", ("RunError", "lost contact"), ("UsageError", "no such luck"), 2),

@@ -71,7 +71,7 @@ def test_when_one_host_is_killed_the_other_stops_and_one_process_resumes(hosts, 
     kill_all(second)
     assert first.wait(100) != 0 and "lost contact" in hosts[0].log.read_text(), hosts[0].log.read_text()
     assert [path.name for path in (project.out / "checkpoints").iterdir()] == ["2"]
-    assert len(list((project.out / "checkpoints/2").glob("*.safetensors"))) == 2
+    assert len(list((project.out / "checkpoints/2").glob("weights/*"))) == 2
     Path("stall").unlink()
     project.train(*keys, "--resume")
     assert_same_but_for_checkpoints(project.out, Path("whole"), tmp_path)

@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rl4text
 from rl4text import RunError, TextGenEnv, TextPolicy, UsageError
-from rl4text.training import archive, checkpoint
+from rl4text.training import archive
 from tests import tiny
 from tests.algorithms.test_learning import Scripted, iterate, weights
 
@@ -181,7 +181,7 @@ def test_a_loaded_checkpoint_goes_on_exactly(name, named, lora, tiny_folder, tmp
 
 def test_a_checkpoint_holds_no_frozen_weights(tiny_folder, tmp_path):
     tiny.trainer("grpo", tiny_folder, model_keys={"lora": {"r": 2}}, kl_coef=0.1).save(tmp_path / "saved")
-    names = safe_open(tmp_path / "saved" / checkpoint.WEIGHTS, "pt").keys()
+    names = safe_open(tmp_path / "saved" / "weights.safetensors", "pt").keys()
     assert names and all("lora_" in name and name.startswith("policy.") for name in names)
 
 

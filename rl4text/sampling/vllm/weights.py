@@ -80,7 +80,7 @@ class Exports:
 
 def export(policy: Policy, folder: Path, *, as_adapter: bool) -> None:
     """Every rank calls this, as a sharded policy is gathered."""
-    whole = policy.for_saving(with_frozen=not as_adapter)
+    whole = policy.for_saving(with_frozen=not as_adapter, rounded=not as_adapter)
     if ranks.is_first():
         (whole.save_adapter if as_adapter else whole.save_pretrained)(folder)
 
