@@ -176,9 +176,11 @@ def test_greedy_episodes_of_several_turns_are_those_of_the_built_in_sampler(serv
         keys = tiny.env_kwargs(samples=samples, max_prompt_length=12, max_episode_length=48, max_turns=3)
         env = TextVecEnv([lambda: Talk(**keys, max_turn_length=6, eos_token_ids=[tiny.END])] * 4, n_workers=0)
         sampling = {"temperature": 0, "min_new_tokens": 2, **engine}
-        return watched(tiny.trainer("ppo", llama(), env, sampling=sampling), 1).batches[0].sampled
+        return watched(tiny.trainer("ppo", llama(), env, sampling=sampling), 1)
 
-    theirs, ours = episodes(engine="vllm", url=server.url), episodes()
+    seen = episodes(engine="vllm", url=server.url)
+    theirs, ours = seen.batches[0].sampled, episodes().batches[0].sampled
+    assert seen.metrics[0]["sampler/kl"] < 1e-6  # EOS is banned at the start of every turn.
     assert rows_of(theirs) == rows_of(ours) and theirs.trained_BT.equal(ours.trained_BT)
     assert (theirs.trained_BT.int().diff() == 1).sum(1).tolist() == [2] * 4
 
@@ -192,6 +194,15 @@ def test_tools_are_called_while_sampling_runs_ahead(project):
     steps = project.read("metrics.jsonl")[1:]
     assert all(line["tools/calls"] > 0 and line["turns/mean"] > 1 and not line["reward/failed"] for line in steps)
     assert steps[0]["sampler/kl"] < 1e-6 < steps[1]["sampler/kl"]
+
+
+def test_sft_sends_its_weights_only_for_evaluations(project, proxy):
+    keys, between = ["algorithm.id=sft", "eval.sampling.temperature=0"], proxy()
+    project.train(*keys, f"sampling.url={between.url}")
+    project.train(*keys, "sampling.engine=builtin", "run.output=builtin")
+    theirs, ours = (project.read(f"{run}/evaluations/4.jsonl") for run in (".", "../builtin"))
+    assert [row["output"] for row in theirs] == [row["output"] for row in ours]
+    assert [route for route, _ in between.seen].count("/collective_rpc") == 3  # At steps 0, 2 and 4.
 
 
 def test_a_turn_ends_at_its_first_stop_text_also_where_the_server_stops_elsewhere(proxy):
@@ -387,9 +398,11 @@ def test_what_a_run_saved_opens_without_the_server(project, proxy):
     between = proxy()
     project.train(f"sampling.url={between.url}", "run.iterations=1")
     between.seen.clear()
-    for command in ["generate", project.out, "a"], ["export", project.out, "exported"]:
+    on_its_own = ["eval", project.out, "sampling.engine=builtin"]
+    for command in ["generate", project.out, "a"], ["export", project.out, "exported"], on_its_own:
         assert project.run(*command)[0] == 0
     PPO.load(project.out / "checkpoints/1", tiny.vec_env(max_prompt_length=8)).learn(1)
+    project.train("--resume", "run.iterations=2", "sampling.engine=builtin")
     assert between.seen == []
     texts = [path for folder in ("exported", "out/checkpoints") for path in Path(folder).rglob("*") if path.is_file()]
     assert not any(between.url.encode() in path.read_bytes() for path in texts)

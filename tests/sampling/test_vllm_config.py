@@ -150,3 +150,12 @@ def test_the_probability_that_the_cuts_leave(keys, token, too_short, mass):
     logp_NV = torch.tensor([[0.4, 0.3, 0.15, 0.1, 0.05]]).log()
     found_N = log_kept_mass(logp_NV, torch.tensor([token]), params, torch.tensor([too_short]))
     assert found_N.exp().item() == pytest.approx(mass)
+
+
+def test_exporting_an_adapter_asks_the_hub_nothing_and_leaves_it_the_name_of_its_base(tmp_path, monkeypatch):
+    monkeypatch.setattr("peft.utils.save_and_load.check_file_exists_on_hf_hub", lambda *_: pytest.fail("It asked."))
+    policy = tiny.trainer(model_keys={"lora": True}).loop.policy
+    policy.lm.net.active_peft_config.base_model_name_or_path = "someone/model"
+    exports = Exports(policy, str(tmp_path), as_adapter=True)
+    assert (exports.write(0).folder / "adapter_model.safetensors").exists()
+    assert policy.lm.net.active_peft_config.base_model_name_or_path == "someone/model"

@@ -82,7 +82,17 @@ def export(policy: Policy, folder: Path, *, as_adapter: bool) -> None:
     """Every rank calls this, as a sharded policy is gathered."""
     whole = policy.for_saving(with_frozen=not as_adapter, rounded=not as_adapter)
     if ranks.is_first():
-        (whole.save_adapter if as_adapter else whole.save_pretrained)(folder)
+        (_save_adapter if as_adapter else Policy.save_pretrained)(whole, folder)
+
+
+def _save_adapter(policy: Policy, folder: Path) -> None:
+    """Given the base's name, peft would ask the hub for its config at every iteration."""
+    config = policy.lm.net.active_peft_config
+    name, config.base_model_name_or_path = config.base_model_name_or_path, None
+    try:
+        policy.save_adapter(folder)
+    finally:
+        config.base_model_name_or_path = name
 
 
 @contextlib.contextmanager
