@@ -68,7 +68,7 @@ def serving(program, model, log):
         subprocess.Popen(command, stdout=file, stderr=subprocess.STDOUT) as process,
     ):
         try:
-            wait_until(is_up, 400)
+            wait_until(is_up, 540)
             yield server
         finally:
             for pid in [*descendants(process.pid), process.pid] if process.poll() is None else ():
