@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx2
@@ -55,6 +56,7 @@ class Vllm:
 @contextlib.contextmanager
 def serving(program, model, log):
     def is_up():
+        time.sleep(0.5)  # Asking without a pause would take a core from it.
         assert process.poll() is None, log.read_text()[-3000:]
         with contextlib.suppress(httpx2.TransportError):
             return server.ask("/health").is_success
