@@ -1,5 +1,6 @@
 """A tiny random model and its config, for checks in which the model's cost would only hide the rest."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 WORDS = ["<eos>", "<unk>", "good", "bad", *"abcdefgh"]
@@ -13,15 +14,16 @@ run: {tensorboard: false}
 """
 
 
-def write(folder: Path, width: int = 32) -> Path:
+def write(folder: Path, width: int = 32, *, more_words: Sequence[str] = (), positions: int = 32) -> Path:
     """Returns the config's path."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-    backend = Tokenizer(models.WordLevel({word: id for id, word in enumerate(WORDS)}, "<unk>"))
+    words = [*WORDS, *more_words]
+    backend = Tokenizer(models.WordLevel({word: id for id, word in enumerate(words)}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>").save_pretrained(folder / "toy")
-    sizes = {"vocab_size": len(WORDS), "n_embd": width, "n_layer": 2, "n_head": 2, "n_positions": 32}
+    sizes = {"vocab_size": len(words), "n_embd": width, "n_layer": 2, "n_head": 2, "n_positions": positions}
     GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(folder / "toy")
     (folder / "prompts.txt").write_text("".join(f"{a} {b}\n" for a in WORDS[2:] for b in WORDS[2:]))
     (folder / "toy.yaml").write_text(CONFIG)
