@@ -90,6 +90,11 @@ def test_a_rank_has_its_shard_two_gathered_layers_and_a_whole_copy_to_sample_fro
     assert estimate_on(1, shard=True).peak == one.peak
 
 
+def test_with_vllm_nothing_is_held_for_sampling(estimate_on):
+    found = estimate_on(4, sampling={"engine": "vllm", "url": "http://localhost:8000"}, shard=True)
+    assert (found.weights, found.sampling) == (roughly(12 * PARAMETERS / 4), 0)
+
+
 def test_sharded_models_share_their_base_and_the_mask_model_is_whole_too(estimate_on):
     nlpo, model = {"id": "nlpo", "kl_coef": 0.1}, {"lora": {"r": 1}, "critic": "separate", "precision": "bfloat16"}
     assert estimate_on(8, nlpo, **model, shard=True).weights == roughly(2 * PARAMETERS / 8 + 2 * 2 * PARAMETERS)
