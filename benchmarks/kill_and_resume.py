@@ -23,8 +23,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import toy
-
 from rl4text import cli
 from rl4text.support.imports import keep_tensorflow_out
 
@@ -54,8 +52,8 @@ def metrics(run: Path) -> list[dict[str, Any]]:
 
 
 def contents(run: Path) -> dict[str, object]:
-    """The files in a run's subfolders, and its metrics without the times."""
-    files = [path for path in run.rglob("*") if path.is_file() and path.parent != run]
+    """The files in a run's subfolders, except TensorBoard's, and its metrics without the times."""
+    files = [path for path in run.rglob("*") if path.is_file() and path.parent not in (run, run / "tensorboard")]
     return {
         **{str(path.relative_to(run)): hashlib.sha256(path.read_bytes()).hexdigest() for path in files},
         "metrics": [
@@ -145,6 +143,8 @@ def check(name: str, config: Path, kills: int) -> collections.Counter[str]:
 
 
 def main(kills: int, names: Sequence[str]) -> None:
+    import toy
+
     keep_tensorflow_out()
     for module in LIBRARIES:
         with contextlib.suppress(ModuleNotFoundError):  # peft imports bitsandbytes only if it is installed.

@@ -84,7 +84,7 @@ def test_other_training_data_is_refused_but_its_file_may_move(project):
 @pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_ends_as_one_that_never_was():
     script = subprocess.run(
-        [sys.executable, ROOT / "benchmarks/kill_and_resume.py", "3"], capture_output=True, text=True
+        [sys.executable, ROOT / "benchmarks/kill_and_resume.py", "3", "ppo"], capture_output=True, text=True
     )
     assert script.returncode == 0, script.stderr
     assert "3 kills" in script.stdout
