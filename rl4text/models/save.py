@@ -52,6 +52,8 @@ def save_adapter(model: PlainModel, tokenizer: Any, folder: Path) -> None:
             weights[A], weights[B] = torch.cat([weights[A], first_A]), torch.cat([weights[B], -first_B], 1)
         _double_rank(config)
     _warn_of_changes_to_base(net, config)
+    # peft writes a set in its own order, which differs between processes.
+    vars(config).update({key: sorted(value) for key, value in vars(config).items() if isinstance(value, set)})
     net.peft_config[name] = config
     try:
         net.save_pretrained(folder, selected_adapters=[name], state_dict=weights)

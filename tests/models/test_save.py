@@ -117,6 +117,13 @@ def test_an_adapter_is_continued_from_where_it_was(kind, tmp_path):
     check_saved(trained(second), base, tmp_path)
 
 
+def test_an_adapters_config_is_the_same_in_every_process(tmp_path):
+    save_adapter(load(base_at(tmp_path / "base", "llama"), lora={}), None, tmp_path / "adapter")
+    names = json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())["target_modules"]
+    assert len(names) > 6
+    assert names == sorted(names)
+
+
 def test_an_adapter_that_began_as_pissa_is_plain_lora_for_any_server(tmp_path):
     model = trained(load(base_at(tmp_path / "base"), lora={"init_lora_weights": "pissa", "r": 4}))
     save_adapter(model, None, tmp_path / "adapter")
