@@ -64,6 +64,7 @@ def as_a_rank(model: str, url: str | None, output: str) -> None:
 
 def main(model: str, url: str | None = None) -> None:
     print("MiB on each rank: the tensors that it holds at a step; and its peak of resident memory over the run.")
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**17)  # Or glibc keeps freed tensors, and they count as resident.
     for n_ranks in 1, 2, 4:
         with tempfile.TemporaryDirectory() as output:
             launch = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={n_ranks}"]

@@ -36,10 +36,10 @@ def load_model(settings: ModelSettings, device: torch.device, *, trained: bool =
     with reading_own_rows(device) if is_sharded else contextlib.nullcontext():
         net = _network(settings, dtype, device, trained=trained)
     fast.fuse_activations(net)
-    if device.type == "cpu":
-        fast.keep_freed_memory()
     if is_sharded:
         return ShardedModel.of(net, device, trained=trained, bfloat16=half, checkpointing=checkpointing)
+    if device.type == "cpu":
+        fast.keep_freed_memory()
     if settings.quantize is not None:
         net.load_unquantized = lambda: _network(settings.model_copy(update={"quantize": None}), dtype, device)
     for parameter in net.parameters():
