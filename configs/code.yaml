@@ -1,5 +1,6 @@
 # SmolLM2 writes Python functions, and is paid the share of each task's tests that they pass. It needs bubblewrap.
-# The tasks are model-written, and only enough to show the form.
+# To learn, it needs a real set of tasks in data.train. These 12 are model-written, and only show the format.
+# No gain has been measured with it.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {train: code-tasks.jsonl, ground_truth: tests, chat: true, eval_size: 4}
 env: {n_envs: 16, max_prompt_length: 96, max_episode_length: 96}

@@ -1,5 +1,6 @@
 # Three guesses at a number from 1 to 7, which is enough only for a player who heeds the hints.
 # The game pays its own rewards, so there is no `rewards`.
+# It has been run only for one step, with a tiny random model. guess-the-number.yaml is a similar game with a measured result.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 env:
   id: ../envs/guessing_game.py:GuessingGame
