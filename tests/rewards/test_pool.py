@@ -317,7 +317,7 @@ def test_a_pool_inside_something_else_keeps_its_own_workers_and_options():
 
 
 def test_options_that_cannot_act_inside_a_factorys_mixture_are_refused():
-    with pytest.raises(UsageError, match="on_failure of single cannot act"):
+    with pytest.raises(UsageError, match="on_failure of single would be ignored"):
         RewardPool(LazyReward(Mixture, [{"id": unruly.single, "on_failure": 0}]), n_workers=0)(completions(1))
 
 
