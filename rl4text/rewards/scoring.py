@@ -1,6 +1,7 @@
 """Scoring in a pool of workers: what each call sees, and what becomes of one that fails."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
 import math
@@ -120,10 +121,15 @@ class Scorer:
             return mixture._shown_to(part, await row)
 
         def shown_to(part: int, row: Any) -> _Row:
-            return asyncio.create_task(later(part, row)) if asyncio.isfuture(row) else mixture._shown_to(part, row)
+            if not asyncio.isfuture(row):
+                return mixture._shown_to(part, row)
+            pending.callback((task := asyncio.create_task(later(part, row))).cancel)
+            return task
 
-        views = [[shown_to(part, row) for row in rows] for part in range(len(self.parts))]
-        by_part = await together(*(one.submit(view, groups, now) for one, view in zip(self.parts, views, strict=True)))
+        with contextlib.ExitStack() as pending:
+            views = [[shown_to(part, row) for row in rows] for part in range(len(self.parts))]
+            submits = (one.submit(view, groups, now) for one, view in zip(self.parts, views, strict=True))
+            by_part = await together(*submits)
         return [
             None if await _arrival(row) is None else mixture._total_of([scores[index] for scores in by_part])
             for index, row in enumerate(rows)

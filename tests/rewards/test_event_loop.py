@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from rl4text import Completion, Sample
-from rl4text.rewards import RewardPool, load_reward
+from rl4text.rewards import Mixture, RewardPool, load_reward
+from rl4text.rewards.progress import of_this_call
+from rl4text.support import event_loop
 
 HALF = Completion(Sample("p", "$0.5$"), r"\boxed{\frac{1}{2}}")
 
@@ -65,3 +67,17 @@ def test_the_loop_works_on_after_ctrl_c():
         reward([Completion(Sample("p"), "stop")])
     with ThreadPoolExecutor(1) as thread:
         assert reward([HALF])[0].value == thread.submit(reward, [HALF]).result()[0].value == 1
+
+
+def test_giving_up_on_a_mixture_leaves_no_task_waiting_for_an_episode():
+    async def give_up(scorer):
+        before = asyncio.all_tasks()
+        rows = [asyncio.get_running_loop().create_future() for _ in range(3)]
+        rows[0].set_result(HALF)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(scorer.submit(rows, None, of_this_call.get()), 0.2)
+        await asyncio.sleep(0)
+        return asyncio.all_tasks() - before
+
+    with RewardPool(Mixture(["length", "repetition"]), n_workers=0) as pool:
+        assert not event_loop.run(give_up(pool._own_scorer()))
