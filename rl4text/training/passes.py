@@ -31,10 +31,10 @@ class Passes:
 
     def logprobs(self, model: Model, rollouts: Rollouts, temperature: float | None = None) -> Tensor:
         temperature = temperature or self.policy.sampling.training_temperature
-        return self._column(model, rollouts, lambda part: model(part, temperature).logp_BT)
+        return self.column(model, rollouts, lambda part: model(part, temperature).logp_BT)
 
     def values(self, rollouts: Rollouts) -> Tensor:
-        return self._column(self.policy, rollouts, lambda part: self.policy(part, logp=False, values=True).values_BT)
+        return self.column(self.policy, rollouts, lambda part: self.policy(part, logp=False, values=True).values_BT)
 
     def with_own_columns(self, rollouts: Rollouts) -> Rollouts:
         """With the policy's log-probabilities, entropy and values in place of the sampler's, from one pass."""
@@ -43,7 +43,7 @@ class Passes:
         def compute(part: Rollouts) -> Tensor:
             return torch.stack(policy(part, policy.sampling.training_temperature, entropy=True, values=with_values), 2)
 
-        logp_BT, entropy_BT, values_BT = self._column(policy, rollouts, compute, [3]).unbind(2)
+        logp_BT, entropy_BT, values_BT = self.column(policy, rollouts, compute, [3]).unbind(2)
         return replace(rollouts, logp_BT=logp_BT, entropy_BT=entropy_BT, values_BT=values_BT if with_values else None)
 
     def map(self, model: Model, rollouts: Rollouts, compute: Callable[[Rollouts], T]) -> list[tuple[Sequence[int], T]]:
@@ -112,7 +112,7 @@ class Passes:
         return list(filter(None, whole))
 
     @torch.no_grad()
-    def _column(
+    def column(
         self, model: Model, rollouts: Rollouts, compute: Callable[[Rollouts], Tensor], more: Sequence[int] = ()
     ) -> Tensor:
         """BT, and `more` dimensions."""

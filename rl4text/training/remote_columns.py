@@ -27,7 +27,7 @@ def with_own_columns(rollouts: Rollouts, passes: Passes, params: SamplingParams)
         outputs = policy(part, settings.training_temperature, entropy=True, values=with_values, observe=observe)
         return torch.stack([*outputs, torch.zeros_like(outputs.logp_BT).index_put(places, mass_N)], 2)
 
-    logp_BT, entropy_BT, values_BT, mass_BT = passes._column(policy, rollouts, compute, [4]).unbind(2)
+    logp_BT, entropy_BT, values_BT, mass_BT = passes.column(policy, rollouts, compute, [4]).unbind(2)
     return replace(
         rollouts,
         logp_BT=logp_BT,
