@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl4text.algorithms.registry import BUILT_IN
 from rl4text.errors import UsageError
-from rl4text.experiment.peak_memory import Estimate, capacity_of
+from rl4text.experiment.peak_memory import MemoryEstimate, capacity_of
 from rl4text.models.devices import choose_device
 from rl4text.training.batches import Batch
 from rl4text.training.loop import Loop
@@ -121,7 +121,7 @@ def time_grpo(folder: Path, device: str) -> bool:
     for size in sizes:
         model = {"name": write_model(folder, size, device), "device": device, "precision": "bfloat16"}
         config = config_for(model, {"id": "grpo", "group_size": GROUP_SIZE}, *shape)
-        if 1.15 * Estimate(config, torch.device(device)).peak > capacity_of(torch.device(device)):
+        if 1.15 * MemoryEstimate(config, torch.device(device)).peak > capacity_of(torch.device(device)):
             print(f"  {size}: left out, as its whole weights cannot be trained in this device's memory")
             continue
         gc.collect()

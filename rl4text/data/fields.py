@@ -25,13 +25,13 @@ class Filled(str):
         return Filled, (self.fixed, self.fields)
 
 
-def edit_texts(value: Any, edit: Edit) -> Any:
+def edit_prompt(value: Any, edit: Edit) -> Any:
     """A prompt with its texts edited: itself, each message's `content`, or the `text` of each part of that."""
     if isinstance(value, str):
         return edit(value)
     if isinstance(value, Mapping):
-        return {key: edit_texts(item, edit) if key in ("content", "text") else item for key, item in value.items()}
-    return [edit_texts(item, edit) for item in value] if isinstance(value, list | tuple) else value
+        return {key: edit_prompt(item, edit) if key in ("content", "text") else item for key, item in value.items()}
+    return [edit_prompt(item, edit) for item in value] if isinstance(value, list | tuple) else value
 
 
 def fields_of(prompt: Prompt) -> list[str]:
@@ -54,4 +54,4 @@ def _edit_fields(prompt: Prompt, edit: Edit) -> Prompt:
     def edit_text(text: str) -> str:
         return Filled(text.fixed, tuple(map(edit, text.fields))) if isinstance(text, Filled) else edit(text)
 
-    return edit_texts(prompt, edit_text)
+    return edit_prompt(prompt, edit_text)

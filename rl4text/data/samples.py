@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from rl4text.data.cells import from_table, plain, spelt_out, without_padding
-from rl4text.data.fields import Filled, edit_texts
+from rl4text.data.fields import Filled, edit_prompt
 from rl4text.data.images import in_cell
 from rl4text.data.lines import MAX_ROW_LENGTH, oversize
 from rl4text.data.rows import Row, is_chat, respell
@@ -175,7 +175,7 @@ def _check_message(message: Message, row: Row) -> None:
     if isinstance(content, str):
         _checked_text(content, row)
     else:
-        edit_texts(content, lambda text: _checked_text(text, row))
+        edit_prompt(content, lambda text: _checked_text(text, row))
 
 
 def _checked_text(text: str, row: Row) -> str:

@@ -51,6 +51,8 @@ def _facts(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     model, data = config["model"], config["data"]
     yield "Base model", _code(model["name"]) + (f", with {_code(model['adapter'])}" if model.get("adapter") else "")
     yield "Algorithm", _code(_algorithm(config)) + (", on a LoRA adapter that is merged in" if "lora" in model else "")
+    if teacher := config["algorithm"].get("teacher"):
+        yield "Teacher", _code(teacher["name"])
     for title, key in ("Training data", "train"), ("Held-out data", "eval"):
         if data.get(key):
             yield title, ", ".join(map(_code, _sources(data[key]))) or f"{len(data[key])} rows in the config"

@@ -45,7 +45,7 @@ class Change(NamedTuple):
     now: Any
 
 
-def remedies(saved: Mapping[str, Any], resolved: Mapping[str, Any], config: Config, where: object) -> list[Change]:
+def allowed(saved: Mapping[str, Any], resolved: Mapping[str, Any], config: Config, where: object) -> list[Change]:
     """The changes to put on record. One that would spoil the run is refused."""
     found = []
     for change in differences(_with_newer_keys(saved, config), resolved):

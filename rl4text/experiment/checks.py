@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -98,8 +99,12 @@ def check_curriculum(config: Config) -> None:
         raise SettingError(key, f"{{key}}: {problem} Use an algorithm such as grpo.")
 
 
-def check_pass_on(config: Config, reward_names: list[str]) -> None:
-    name = config.eval.pass_on
+def check_pass_at_k(config: Config, reward_names: list[str]) -> None:
+    name, warn = config.eval.pass_on, logging.getLogger("rl4text").warning
+    if config.eval.ks and name is None and len(reward_names) > 1:
+        warn("pass@k counts the total of all rewards. Set eval.pass_on to the one that says if an answer is right.")
+    if config.eval.n > 1 and config.eval_sampling.temperature == 0:
+        warn("At temperature 0, a prompt's eval.n completions are all the same, so every pass@k equals pass@1.")
     if name is not None and reward_names and not any(f"{name}/".startswith(f"{own}/") for own in reward_names):
         advice = f"{suggestion(name, reward_names)} For one of a reward's extras, write reward/extra."
         raise SettingError(["eval", "pass_on"], f"{{key}} is {name}, which is no reward's name. {advice}")

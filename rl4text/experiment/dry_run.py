@@ -64,7 +64,7 @@ def _resume(source: ConfigSource, plan: Plan) -> Iterator[str]:
     folder = RunFolder.to_resume(source.config.run.output, source.name)
     if (saved := folder.saved_config()) is None:
         return
-    for key, before, now in changes.remedies(saved, source.resolved(), source.config, folder.path):
+    for key, before, now in changes.allowed(saved, source.resolved(), source.config, folder.path):
         yield printable(f"On resume {'.'.join(map(str, key))} would be {now!r}. It was {before!r}.")
 
     from rl4text.experiment.resume import open_last_whole

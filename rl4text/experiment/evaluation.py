@@ -32,7 +32,7 @@ from rl4text.training.collect import Collector
 from rl4text.training.decks import decks_of
 from rl4text.training.failures import Failures
 from rl4text.training.passes import Passes
-from rl4text.training.summary import Clock, Metrics, describe_extras, mean, numeric_extras
+from rl4text.training.summary import Clock, Metrics, describe_extras, mean, numeric_extras, returns
 from rl4text.training.tasks import Tasks
 
 logger = logging.getLogger("rl4text")
@@ -137,11 +137,10 @@ class Evaluation:
 
     def _rewards(self, rollouts: Rollouts) -> Metrics:
         settings, scored = self.config.eval, rollouts.select(rollouts.scored_B)
-        rewards_B = scored.rewards_BT.double().sum(1)
         has_reward = self.config.rewards or self.plan.env_makes_samples
         is_trusted = not Failures(rollouts).exceed(self.config.run.max_failure_rate)
         figures: Metrics = {
-            "reward": mean(rewards_B.tolist()) if has_reward and is_trusted else None,
+            "reward": mean(returns(scored).tolist()) if has_reward and is_trusted else None,
             **describe_extras(rollouts.scores),
             "failed": sum(score.error is not None for score in rollouts.scores),
             "length/mean": mean(rollouts.length_B.tolist()),

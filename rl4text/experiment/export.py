@@ -13,6 +13,7 @@ from rl4text.experiment.display import hide_loading_bars, say
 from rl4text.experiment.saved_run import SavedRun
 from rl4text.models.settings import ModelSettings, Sampling
 from rl4text.support import storage
+from rl4text.support.environ import expand
 
 
 def export(path: Path, target: Path, which: str, repo: str | None) -> Iterator[str]:
@@ -59,7 +60,9 @@ def _write_model(run: SavedRun, step: int, folder: Path) -> None:
     else:  # Its scalar head is part of it.
         from rl4text.sb3.trainer import Trainer
 
-        trainer = Trainer.load(checkpoint, device="cpu")
+        # A checkpoint alone cannot turn on `args` such as `trust_remote_code`.
+        model = expand(run.config["model"]) | {"device": "cpu", "shard": False} if given.get("args") else None
+        trainer = Trainer.load(checkpoint, device="cpu", policy_kwargs={"model": model})
         trainer.algorithm.save_model(trainer.loop.policy, folder)
 
 

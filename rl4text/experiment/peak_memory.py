@@ -25,7 +25,7 @@ _ACTIVATION_BYTES = {torch.float32: 4.5, torch.bfloat16: 3.0}
 """What the backward pass keeps for each number that enters or leaves a product. Norms keep float32."""
 
 
-class Estimate:
+class MemoryEstimate:
     """In bytes, with every prompt and completion as long as it may be."""
 
     def __init__(self, config: Config, device: torch.device) -> None:
@@ -119,7 +119,7 @@ def describe(config: Config) -> Iterator[str]:
         yield "Peak memory: not estimated, as the model has code of its own."
         return
     device = choose_device(config.model.device)
-    found, capacity = Estimate(config, device), capacity_of(device)
+    found, capacity = MemoryEstimate(config, device), capacity_of(device)
     parts = f"{_gib(found.weights)} for weights and the optimiser, and {_gib(found.update)} more in an update"
     parts += f" or {_gib(found.sampling)} in sampling" if found.sampling else ""
     yield f"Peak memory: about {_gib(found.peak)} of the {_gib(capacity)} on {device}: {parts}."
@@ -159,7 +159,7 @@ def _fewest_keys(
     config: Config, device: torch.device, capacity: float, remedies: Iterable[tuple[str, Any]]
 ) -> tuple[list[str], float]:
     def peak_with(keys: dict[str, Any]) -> float:
-        return Estimate(_with(config, keys), device).peak
+        return MemoryEstimate(_with(config, keys), device).peak
 
     keys: dict[str, Any] = {}
     for key, value in remedies:

@@ -28,7 +28,7 @@ from rl4text.experiment.checks import (
     check_engine,
     check_images,
     check_one_turn,
-    check_pass_on,
+    check_pass_at_k,
     check_routers,
     checked_env,
     checked_tools,
@@ -72,7 +72,7 @@ class Plan:
         check_code(config)
         tools = checked_tools(config, self.env_class)
         check_curriculum(config)
-        check_pass_on(config, [part.reward.name for part in self.reward._parts])
+        check_pass_at_k(config, [part.reward.name for part in self.reward._parts])
 
         from rl4text.models.devices import choose_device
         from rl4text.models.load import check_lora

@@ -92,7 +92,7 @@ def _defaults_of(model: str) -> dict[str, Any]:
     run = SavedRun(folder)
     if not run.writes_text:
         raise UsageError(f"{model} is a {run.algorithm_id}, which writes no text. Use it as the classifier reward.")
-    if path == folder and not (folder / "model").exists():  # It is still going, or was killed.
+    if path == folder and not run.has_current_model:
         model = str(run.folder.checkpoint(run.step("last")))
     if any(run.keys("env", "tools", "id").values()):
         say("The run had tools or an environment of its own. Here the model has neither.")

@@ -79,7 +79,7 @@ def _announce(folder: RunFolder, step: int | None, damaged: Mapping[int, Damaged
 
 
 @ranks.first_only
-def check_code(folder: RunFolder, plan: Plan, step: int | None) -> None:
+def warn_of_changed_code(folder: RunFolder, plan: Plan, step: int | None) -> None:
     """Warns of each of the user's files that is not as it was when the run stopped, and records the origin."""
     origin, code = folder.origin(), user_files.digests()
     for file, before in origin["code"].items() if step is not None else ():

@@ -43,7 +43,7 @@ def run(source: ConfigSource, *, resume: bool) -> tuple["Trainer", RunFolder]:
             if source.config.model.shard and not (folder.path / ".lock").exists():
                 raise UsageError(NOT_SHARED.format(folder=folder.path))
             saved = ranks.from_first(folder.saved_config)
-            changed = [] if saved is None else changes.remedies(saved, resolved, source.config, folder.path)
+            changed = [] if saved is None else changes.allowed(saved, resolved, source.config, folder.path)
             plan = changes.with_its_split(plan, source.config, folder)
 
             from rl4text.experiment.session import train_in  # SB3 loads only once the checks have passed.

@@ -31,6 +31,12 @@ class SavedRun:
     def writes_text(self) -> bool:
         return self.algorithm_id not in BUILT_IN or BUILT_IN[self.algorithm_id].writes_text
 
+    @property
+    def has_current_model(self) -> bool:
+        """`model/` is written when a run stops, so it is absent or behind in one that is still going or was killed."""
+        model, last = self.folder.path / "model", self.folder.last_saved
+        return model.exists() and (not last or model.stat().st_mtime >= self.folder.checkpoint(last).stat().st_mtime)
+
     def step(self, which: str) -> int:
         """A saved one: `best`, `last` or a number. Without evaluations, the last is taken for the best."""
         saved = [step for step in self.folder.saved_steps if step]

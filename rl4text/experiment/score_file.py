@@ -23,7 +23,7 @@ def score_file(path: str, pool: RewardPool) -> Iterator[tuple[Completion, Score]
     # A pipe can be read only once, so its first rows stand for it.
     pool.prepare([completion.sample for completion in first] if path == "-" or len(first) < CHUNK else _Samples(path))
     with pool:
-        for chunk in _chunks(itertools.chain(first, completions), pool._own_scorer()._traits.scope):
+        for chunk in _chunks(itertools.chain(first, completions), pool._own_scorer().traits.scope):
             yield from zip(chunk, pool(chunk), strict=True)
 
 

@@ -10,6 +10,7 @@ from rl4text.experiment.evaluation import Evaluation
 from rl4text.experiment.folder import RunFolder
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.recorder import Recorder
+from rl4text.experiment.shareable import without_secrets
 from rl4text.experiment.signals import Signals
 from rl4text.experiment.tensorboard_log import open_log
 from rl4text.experiment.trackers import Trackers
@@ -23,8 +24,8 @@ def train_in(folder: RunFolder, plan: Plan, config: Mapping[str, Any], changes: 
         callbacks, evaluation = build.make_callbacks(plan), Evaluation(plan, env.environments)
         trainer = build.make_trainer(plan, env)
         resumed_at = resume.restore_last(folder, plan, trainer, changes)
-        resume.check_code(folder, plan, resumed_at)
-        trackers.start(plan.config.run.trackers, config, resumed_at)
+        resume.warn_of_changed_code(folder, plan, resumed_at)
+        trackers.start(plan.config.run.trackers, without_secrets(config), resumed_at)
         folder.write_config(config)
         folder.cut_back(resumed_at)
 

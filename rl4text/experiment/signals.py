@@ -13,7 +13,7 @@ from rl4text.parallel.ranks import STOP_SIGNALS
 from rl4text.training.hooks import Hook
 from rl4text.training.summary import Metrics
 
-PATIENCE = 3.0
+GRACE_SECONDS = 3.0
 """Seconds after SIGTERM or SIGHUP for which an iteration still begins its next step."""
 
 
@@ -66,5 +66,5 @@ class Signals(Hook):
         if not self._holding or (self._pending is not None and number == signal.SIGINT):
             self._holding = True
             raise Stopped(number)
-        self._pending, self._deadline = number, min(self._deadline, time.monotonic() + PATIENCE)
+        self._pending, self._deadline = number, min(self._deadline, time.monotonic() + GRACE_SECONDS)
         say("Stopping once this step is saved. Ctrl-C again stops at once.")

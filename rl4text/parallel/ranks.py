@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 P = ParamSpec("P")
 
-PATIENCE = datetime.timedelta(hours=2)
+COLLECTIVE_TIMEOUT = datetime.timedelta(hours=2)
 """How long a rank waits for a slow one. One that dies is noticed at once, as its connections close."""
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -136,7 +136,7 @@ def _connect(here: Place) -> None:
             raise UsageError(f"Each of {here.local_size} ranks needs a GPU, and there are {torch.cuda.device_count()}.")
         torch.cuda.set_device(here.local_rank)
     if not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=PATIENCE)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=COLLECTIVE_TIMEOUT)
         atexit.register(_disconnect)
 
 

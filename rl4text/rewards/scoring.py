@@ -87,13 +87,13 @@ class Scorer:
 
     def corpus(self, completions: Sequence[Completion]) -> Score:
         """The reward's figure for a whole evaluation. Its value is None where it has none, or failed."""
-        timeout = self._traits.timeout or self.timeout
-        timeout = timeout and timeout * math.ceil(len(completions) / self._traits.batch_size)
+        timeout = self.traits.timeout or self.timeout
+        timeout = timeout and timeout * math.ceil(len(completions) / self.traits.batch_size)
         (result,) = run(self._submit(Call("corpus", (of_this_call.get(),)), [completions], timeout=timeout))
         return Score(None, error=result.message) if isinstance(result, Failure) else unpacked(result)
 
     @property
-    def _traits(self) -> Traits:
+    def traits(self) -> Traits:
         """On the event loop, only once they are known."""
         return self._known or run(self._ask_traits())
 
@@ -105,7 +105,7 @@ class Scorer:
 
     @functools.cached_property
     def _in_flight(self) -> asyncio.Semaphore:
-        return asyncio.Semaphore(self._traits.concurrency or 0)
+        return asyncio.Semaphore(self.traits.concurrency or 0)
 
     async def _ask_traits(self, slots: Sequence[int] | None = None) -> Traits:
         answers = await self._submit(Call("traits"), slots or [None], slots=slots)
@@ -139,7 +139,7 @@ class Scorer:
         self, calls: Sequence[Sequence[Completion]], scope: Scope, now: Progress, shares: Iterator[range] | None
     ) -> list[Score]:
         """A failure is that of its whole group or iteration. A mere batch is scored again, a completion a call."""
-        timeout, on_failure = self._traits.timeout or self.timeout, self._traits.on_failure
+        timeout, on_failure = self.traits.timeout or self.timeout, self.traits.on_failure
         splits = scope == "completion" and any(len(call) > 1 for call in calls)
         results = await self._send(calls, timeout and timeout * (_BATCH_SHARE if splits else 1), now, shares)
         again = [
@@ -174,7 +174,7 @@ class Scorer:
 
         if not calls:
             return []
-        if self._traits.concurrency:
+        if self.traits.concurrency:
             return await together(*map(send_async, calls))
         method = Call("score", (now,), reseeds=seed_of(calls[0]) is not None)
         return await self._submit(method, calls, timeout=timeout, shares=shares)

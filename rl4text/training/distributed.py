@@ -78,7 +78,7 @@ def _reward_sees_past_groups(envs: Any, group_size: int) -> bool:
     """Without groups, the scope `group` means neighbours with one prompt, and two ranks may hold those."""
 
     def scopes(scorer: Scorer) -> set[str]:
-        return set().union(*map(scopes, scorer.parts)) if scorer.parts else {scorer._traits.scope}
+        return set().union(*map(scopes, scorer.parts)) if scorer.parts else {scorer.traits.scope}
 
     found = set().union(*map(scopes, filter(None, dict.fromkeys(envs.scorers()))))
     return "iteration" in found or ("group" in found and group_size == 1)

@@ -36,7 +36,6 @@ class Pool:
         self.n_workers, self.settings = n_workers, settings or WorkerSettings()
         self.settings.check_count(n_workers)
         self._supervisor = Supervisor(BACKENDS[self.settings.backend](n_workers, self.settings), n_workers)
-        self._workers = self._supervisor.workers
         self._local_services: dict[int, Any] = {}
         self._lock = threading.RLock()
         self._finalizer = weakref.finalize(self, self._supervisor.stop)

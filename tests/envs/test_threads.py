@@ -210,13 +210,13 @@ def test_the_python_tool_runs_no_more_scripts_at_once_than_its_worker_has_cores(
 
 
 def test_tools_that_block_or_spin_are_stopped_in_the_same_worker(envs):
-    workers = dict(envs.pool._workers)
+    workers = dict(envs.pool._supervisor.workers)
     assert answers(envs, call("naps", seconds=600), call("spins"), call("naps", seconds=0), first=HASTY) == [
         "Error: naps timed out after 0.5 s.",
         "Error: spins timed out after 0.5 s.",
         "awake",
     ]
-    assert envs.pool._workers == workers
+    assert envs.pool._supervisor.workers == workers
 
 
 @pytest.mark.slow

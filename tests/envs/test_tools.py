@@ -207,7 +207,7 @@ def test_an_episode_that_outlives_its_worker_keeps_the_answers_that_the_model_sa
     with contextlib.closing(TextVecEnv([env_fn], n_workers=1)) as env:
         run(env.environments.start(0, Task(0, Sample(CHAT)), 0, progress))
         *_, before = (run(env.environments.play(0, turn)) for turn in turns[:2])
-        os.kill(first := env.environments.pool._workers[0]._process.pid, signal.SIGKILL)
+        os.kill(first := env.environments.pool._supervisor.workers[0]._process.pid, signal.SIGKILL)
         after = run(env.environments.play(0, turns[2]))
     assert after.ids.tolist() == before.ids.tolist() + turns[2]
     said = [message["content"] for message in after.info["completion"].messages]

@@ -167,7 +167,7 @@ def run_on_two(models, folder):
 
     seen = {name: gradients(sharded(name, *case)) for name, case in cases(models).items()}
     for name, changes in troubles().items():
-        with mock.patch.object(signals, "PATIENCE", -1):  # So every update is a long one.
+        with mock.patch.object(signals, "GRACE_SECONDS", -1):  # So every update is a long one.
             seen[name] = ending(rl4text.train, sharded(name, "llama", changes))
     seen["a full disk"] = with_a_full_disk(sharded("a full disk", "llama", lasting({}, 3)))
     for name, (model, changes) in RESUMED.items():

@@ -35,10 +35,12 @@ def test_the_best_and_the_last_step_are_the_models_of_those_steps(project, keys)
         assert Path("last", name).read_text() == (project.out / "model" / name).read_text()
 
 
-def test_a_reward_model_is_exported_with_its_head(project):
+@pytest.mark.filterwarnings("error:.*apply only if")
+@pytest.mark.parametrize("args", [[], ["model.args.trust_remote_code=true"]])
+def test_a_reward_model_is_exported_with_its_head(project, args):
     project.write_rows([{"prompt": "a", "chosen": "good", "rejected": "bad"}])
     project.train(
-        "algorithm.id=reward_model", "rewards=[]", "data.eval=null", "data.ground_truth=null", "run.iterations=1"
+        "algorithm.id=reward_model", "rewards=[]", "data.eval=null", "data.ground_truth=null", "run.iterations=1", *args
     )
     assert "no evaluations" in project.run("export", project.out, "made")[2]
     assert weights("made") == weights(project.out / "model")
@@ -143,3 +145,18 @@ def test_a_push_uploads_the_folder_to_a_private_repo_and_a_refusal_loses_nothing
     ]:
         status, _, errors = project.run("export", project.out, "new", "--push", "me/mine")
         assert (status, advice in errors, Path("new/README.md").exists()) == (1, True, is_written), errors
+
+
+@pytest.mark.parametrize(
+    ("given", "shared"),
+    [
+        ({"request": {"api_key": "sk-1"}}, {"request": {"api_key": "${env:API_KEY}"}}),
+        ({"headers": {"X-Api-Key": "1"}}, {"headers": {"X-Api-Key": "${env:X_API_KEY}"}}),
+        ({"hf_token": "hf_1", "eos_token": "</s>"}, {"hf_token": "${env:HF_TOKEN}", "eos_token": "</s>"}),
+        ({"url": "https://u:p@ss@host/v1?key=1"}, {"url": "https://host/v1"}),
+        ({"rubric": "Is https://a.b/c right? Say so."}, {"rubric": "Is https://a.b/c right? Say so."}),
+        ({"table": "/home/gone/t.csv", "route": "/v1/score"}, {"table": "./t.csv", "route": "/v1/score"}),
+    ],
+)
+def test_a_shared_config_keeps_no_secret_at_any_depth(given, shared):
+    assert shareable({"rewards": [{"args": given}]})["rewards"] == [{"args": shared}]

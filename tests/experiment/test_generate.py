@@ -8,6 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl4text.experiment import generate
+from rl4text.experiment.prompting import read_arguments
 from tests import tiny
 
 GREEDY = "sampling.temperature=0"
@@ -117,3 +118,13 @@ def test_a_checkpoint_needs_no_optimiser_to_generate_and_stray_files_do_it_no_ha
     assert expected[0] == 0 and not (project.out / "unusable").exists()
     (checkpoint / "optimizer.safetensors").unlink()
     assert project.run("generate", checkpoint, "a b", "sampling.temperature=0")[:2] == expected
+
+
+def test_a_run_that_was_resumed_and_killed_generates_from_its_last_checkpoint(project):
+    project.train("run.iterations=1")
+    assert read_arguments(str(project.out), [])[0].model.name == str(project.out / "model")
+    (project.out / "model").rename("first")
+    project.train("--resume")
+    shutil.rmtree(project.out / "model")
+    shutil.move("first", project.out / "model")
+    assert "checkpoints/4" in read_arguments(str(project.out), [])[0].model.adapter

@@ -18,7 +18,7 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 import rl4text
 from benchmarks.kill_and_resume import contents
 from rl4text.experiment import signals
-from rl4text.experiment.changes import remedies
+from rl4text.experiment.changes import allowed
 from rl4text.experiment.config import Config
 from rl4text.experiment.evaluation import Evaluation
 from rl4text.models.decoder import Decoder
@@ -303,10 +303,10 @@ def test_a_judge_may_be_given_more_retries_but_not_another_rubric():
         return Config.parse({"model": "m", "data": {"train": ["a"]}, "rewards": {"id": "judge", "args": args}})
 
     before, patient, strict = config(max_retries=1), config(max_retries=9, max_wait=900), config(rubric="Be strict.")
-    found = remedies(before.resolved(), patient.resolved(), patient, "run")
+    found = allowed(before.resolved(), patient.resolved(), patient, "run")
     assert [(change.key[-1], change.now) for change in found] == [("max_retries", 9), ("max_wait", 900)]
     with pytest.raises(rl4text.UsageError, match=r"rewards\.0\.args\.rubric was None"):
-        remedies(before.resolved(), strict.resolved(), strict, "run")
+        allowed(before.resolved(), strict.resolved(), strict, "run")
 
 
 def test_resume_warns_of_code_that_has_changed(project, caplog):
@@ -443,7 +443,7 @@ def test_an_update_that_must_not_go_on_is_saved_as_far_as_it_came(project, monke
             os.kill(os.getpid(), numbers.pop())
         return forward(model, *arguments, **keys)
 
-    monkeypatch.setattr(signals, "PATIENCE", -1)
+    monkeypatch.setattr(signals, "GRACE_SECONDS", -1)
     monkeypatch.setattr(Policy, "step", lambda *arguments, step=Policy.step: steps.append(1) or step(*arguments))
     monkeypatch.setattr(Model, "forward", stopped)
     assert project.run("train", project.config)[0] == status

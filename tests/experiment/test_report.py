@@ -397,3 +397,10 @@ def test_a_seed_that_is_repeated_joins_no_group_twice(tmp_path):
     seeded_runs(tmp_path / "copy", [1])
     runs = [Run(tmp_path / name, name) for name in ("a/seed-0", "a/seed-1", "copy/seed-0")]
     assert [(group.name, len(group.runs)) for group in by_seed(runs)] == [("a", 2), ("copy/seed-0", 1)]
+
+
+def test_losses_of_different_algorithms_are_not_ranked(show, tmp_path):
+    for id, loss in {"sft": 2.0, "dpo": 0.5}.items():
+        write_lines(tmp_path / id / "metrics.jsonl", [{"step": 5, "eval/loss": loss}])
+        (tmp_path / id / "config.yaml").write_text(json.dumps({"algorithm": {"id": id}, "run": {"seed": 0}}))
+    assert visible(show(tmp_path / "sft", tmp_path / "dpo"), ".verdict") == ["not comparable"] * 2

@@ -73,6 +73,10 @@ def test_any_value_gets_a_folder_of_its_own_inside_the_sweeps(project):
         (["env.n_envs=[4]", "env.n_envs=[8]"], "given twice"),
         (["run.output=[a,b]"], "cannot be swept"),
         (["run.seed=[1,2]", "--seeds", "2"], "Keep only one"),
+        (
+            ["sampling.engine=vllm", "sampling.url=http://localhost:1", "--seeds", "2", "--jobs", "2"],
+            "Leave out --jobs",
+        ),
         (["run.seed=[1,x]"], "run.seed should be"),
     ],
 )
@@ -93,6 +97,13 @@ def test_only_what_is_new_is_trained_and_no_run_changes_halfway(project):
         plan(project, "algorithm.learning_rate=1")
     with pytest.raises(UsageError, match="holds a single run"):
         plan(project, f"run.output={job.folder}")
+
+
+def test_a_config_that_is_edited_meanwhile_trains_no_run_with_other_settings(project):
+    edit = "config.write_text(config.read_text().replace('2e-3', '1e-3'))"
+    project.add_code(f"import pathlib\nconfig = pathlib.Path({str(project.config)!r})\n{edit}\n")
+    status, _, errors = project.run("sweep", project.config, "run.iterations=1", "--seeds", 2)
+    assert (status, "seed-1 is not trained" in errors, (project.out / "seed-1").exists()) == (2, True, False)
 
 
 def test_runs_at_once_share_the_machine(monkeypatch):

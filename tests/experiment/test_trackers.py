@@ -15,6 +15,7 @@ class Notebook:
 
     def __call__(self, id, folder, config, fail_at=None):
         self.ids.append(id)
+        self.config = config
         self.id, self.fail_at = id or "first", fail_at
         return self
 
@@ -41,6 +42,17 @@ def test_a_tracker_that_fails_costs_no_training_and_catches_up_on_resume(project
     shutil.rmtree(project.out / "checkpoints/4")  # As if it had been killed before that save.
     project.train("run.trackers=mlflow", "--resume")
     assert notebook.steps[5:] == [3, 4]
+
+
+def test_neither_a_tracker_nor_the_report_gets_a_secret(project, monkeypatch):
+    monkeypatch.setitem(CLIENTS, "mlflow", notebook := Notebook())
+    project.add_code("def asking(completion, url):\n    return 1\n")
+    keys = "rewards.0.id=project/mine.py:asking", "rewards.0.args.url=sql://me:hunter2@db/x", "run.iterations=1"
+    project.train("run.trackers=mlflow", *keys)
+    assert notebook.config["rewards"][0]["args"] == {"url": "sql://db/x"}
+    assert project.run("report", project.out)[0] == 0
+    page = (project.out / "report.html").read_text()
+    assert ("sql://db/x" in page, "hunter2" in page) == (True, False)
 
 
 @pytest.fixture

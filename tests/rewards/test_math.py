@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from rl4text import Completion, Sample, Score, UsageError
 from rl4text.rewards import RewardError, RewardPool, load_reward
 from rl4text.rewards.builtin import _symbolic, math_answer
-from rl4text.rewards.builtin._answers import marked_answer
+from rl4text.rewards.builtin._answers import find_marked
 from rl4text.rewards.builtin._numbers import read_number, undecorated
 
 TOWER = r"\boxed{9^{9^{9^9}}}"
@@ -242,10 +242,11 @@ NOISE = st.lists(st.sampled_from(PIECES)).map("".join)
 
 @given(NOISE, BALANCED)
 def test_the_last_box_is_found_whole_after_any_text(before, content):
-    assert marked_answer(rf"{before} \boxed{{{content}}}", "A:") == content
+    assert find_marked(rf"{before} \boxed{{{content}}}", "A:").parts[-1] == content
 
 
 @given(NOISE | st.text())
 def test_no_text_breaks_the_parsers(text):
     read_number(undecorated(text))
-    read_number(undecorated(marked_answer(text, "A:") or ""))
+    answer = find_marked(text, "A:")
+    read_number(undecorated(answer.parts[-1] if answer else ""))

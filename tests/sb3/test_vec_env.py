@@ -166,7 +166,7 @@ def test_an_episode_outlives_its_worker():
         envs = env.environments
         envs.rules([BAD], [])
         start(envs, 2)
-        os.kill(envs.pool._workers[0]._process.pid, signal.SIGKILL)
+        os.kill(envs.pool._supervisor.workers[0]._process.pid, signal.SIGKILL)
         played = play(envs, [[GOOD, BAD], [EOS]])
     assert [result.info["output"] for result in played] == [" good", ""]
 
@@ -214,6 +214,6 @@ def test_token_by_token_too_a_new_worker_carries_on_where_the_old_one_was():
         for env in ours, theirs:
             env.set_attr("samples", [Sample(word) for word in tiny.WORDS])
             env.seed(3), env.reset(), env.step([EOS, GOOD]), env.step([GOOD, GOOD])
-        os.kill(ours.environments.pool._workers[0]._process.pid, signal.SIGKILL)
+        os.kill(ours.environments.pool._supervisor.workers[0]._process.pid, signal.SIGKILL)
         for actions in [EOS, GOOD], [GOOD, EOS]:
             np.testing.assert_equal(ours.step(actions)[:3], theirs.step(actions)[:3])

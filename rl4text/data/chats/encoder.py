@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rl4text.data.chats.calls import as_tool_responses, in_standard_form, with_calls_in_content
 from rl4text.data.chats.responses import ResponseParser
-from rl4text.data.chats.template import CALLING, QUESTION, RESULT, Template, text_of
+from rl4text.data.chats.template import CALLING, QUESTION, RESULT, ChatTemplate, text_of
 from rl4text.data.chats.text import shared_length
 from rl4text.data.chats.turns import SAYING, Turns
 from rl4text.errors import UsageError
@@ -31,7 +31,7 @@ class ChatEncoder:
 
     def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any]) -> None:
         self.tokenizer = tokenizer
-        self.template = Template(tokenizer, template_kwargs)
+        self.template = ChatTemplate(tokenizer, template_kwargs)
 
     @cached_property
     def turns(self) -> Turns:

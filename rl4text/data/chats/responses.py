@@ -7,7 +7,7 @@ from typing import Any
 
 from rl4text.data.chats.calls import CALL_FORM, OPEN, Parsed, ToolCall, parse_tags, split_reasoning
 from rl4text.data.chats.forms import FORMS, Form, literal
-from rl4text.data.chats.template import NO_TURN, QUESTION, Template
+from rl4text.data.chats.template import NO_TURN, QUESTION, ChatTemplate
 from rl4text.data.chats.turns import Turns
 from rl4text.errors import UsageError
 from rl4text.support.settings import listed
@@ -33,7 +33,7 @@ _TRIAL_SCHEMA = {
 class ResponseParser:
     """By the tokenizer's `response_template`, or else by the form in which the chat template writes a trial call."""
 
-    def __init__(self, template: Template, turns: Turns) -> None:
+    def __init__(self, template: ChatTemplate, turns: Turns) -> None:
         self.template, self.turns, self.tokenizer = template, turns, template.tokenizer
 
     def check(self) -> None:

@@ -22,7 +22,7 @@ CALLING: Message = calls.Parsed("", [_CALL]).message()
 RESULT = _CALL.result("rl4textResult")
 
 
-class Template:
+class ChatTemplate:
     """`options` are `apply_chat_template`'s keyword arguments, and may have `tools`."""
 
     def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:

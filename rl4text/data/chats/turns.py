@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from rl4text.data.chats.calls import ToolCall, split_reasoning
-from rl4text.data.chats.template import CALLING, NEW_TURN, NO_TURN, QUESTION, RESULT, Template, text_of
+from rl4text.data.chats.template import CALLING, NEW_TURN, NO_TURN, QUESTION, RESULT, ChatTemplate, text_of
 from rl4text.data.chats.text import PROBE
 from rl4text.errors import UsageError
 from rl4text.types import Message
@@ -29,7 +29,7 @@ class Written(NamedTuple):
 class Turns:
     """Its ends are control tokens, and empty where the template has none there."""
 
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: ChatTemplate) -> None:
         self.template = template
         self._tokens, self._shared = template.text.control_tokens, template.text.shared_start
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rl4text.experiment.report.groups import Group
+from rl4text.experiment.report.groups import SeedGroup
 from rl4text.experiment.report.run import DIVERSITY
 
 Trace = dict[str, Any]
@@ -48,7 +48,7 @@ def colour(position: int) -> str:
     return _COLOURS[position % len(_COLOURS)]
 
 
-def curve_charts(groups: Sequence[Group], points: int) -> dict[str, list[Chart]]:
+def curve_charts(groups: Sequence[SeedGroup], points: int) -> dict[str, list[Chart]]:
     """A chart for every metric, with a line for each group, under the headings main, parts, held_out and other."""
     sections: dict[str, list[Chart]] = {"main": [], "parts": [], "held_out": [], "other": []}
     for key in dict.fromkeys([*_MAIN, *(key for group in groups for run in group.runs for key in run.curves)]):
@@ -65,7 +65,7 @@ def curve_charts(groups: Sequence[Group], points: int) -> dict[str, list[Chart]]
     return sections
 
 
-def _lines(groups: Sequence[Group], key: str, points: int) -> Iterator[Trace]:
+def _lines(groups: Sequence[SeedGroup], key: str, points: int) -> Iterator[Trace]:
     """A line for each group and, where it has several seeds, a band for the interval."""
     for position, group in enumerate(groups):
         mean, margin = group.curves(key)
@@ -92,7 +92,7 @@ def _lines(groups: Sequence[Group], key: str, points: int) -> Iterator[Trace]:
         }
 
 
-def time_bars(groups: Sequence[Group]) -> list[Trace]:
+def time_bars(groups: Sequence[SeedGroup]) -> list[Trace]:
     """A stacked bar for each group that was timed: the seconds of each phase of its iterations."""
     timed = [group for group in groups if group.seconds("iteration")]
     if not timed:
@@ -115,6 +115,6 @@ def time_bars(groups: Sequence[Group]) -> list[Trace]:
     ]
 
 
-def _label(group: Group) -> str:
+def _label(group: SeedGroup) -> str:
     # Plotly reads tags in its labels.
     return html.escape(group.name, quote=False)

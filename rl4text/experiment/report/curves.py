@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rl4text.experiment.report.files import as_number, read_rows
+from rl4text.experiment.report.files import finite_number, read_json_lines
 
 
 @dataclass
@@ -52,8 +52,8 @@ class Curve:
 def read_curves(path: Path) -> dict[str, Curve]:
     """A curve for each key of `metrics.jsonl` that ever has a number, `step` included."""
     curves: dict[str, Curve] = defaultdict(Curve)
-    for position, row in enumerate(read_rows(path)):
+    for position, row in enumerate(read_json_lines(path)):
         for key, value in row.items():
-            if (number := as_number(value)) is not None:
+            if (number := finite_number(value)) is not None:
                 curves[key].add(row.get("step", position), number)
     return dict(curves)

@@ -8,11 +8,12 @@ from typing import Any
 
 from rl4text.errors import UsageError
 from rl4text.experiment import yaml_file
+from rl4text.experiment.shareable import without_secrets
 
 Row = dict[str, Any]
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+def read_json_lines(path: Path) -> Iterator[Row]:
     """The lines of a JSON Lines file, but for a last one that was not written to its end."""
     with path.open("rb") as lines:
         for position, line in enumerate(lines, 1):
@@ -30,21 +31,23 @@ def read_dumps(folder: Path) -> Iterator[tuple[int, Iterator[Row]]]:
     """Each step that has a file in `folder`, in order, with its rows."""
     names = sorted((path.stem for path in folder.glob("*.jsonl") if path.stem.isdecimal()), key=int)
     for name in names:
-        yield int(name), read_rows(folder / f"{name}.jsonl")
+        yield int(name), read_json_lines(folder / f"{name}.jsonl")
 
 
 def read_config(path: Path) -> tuple[str, dict[str, Any]]:
-    """The config's text and its tree. Both are empty where the file is missing."""
+    """The config's text, without any secrets, and its tree. Both are empty where the file is missing."""
     text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
     tree = yaml_file.load(path, text)
-    return text, tree if isinstance(tree, dict) else {}
+    if not isinstance(tree, dict):
+        return text, {}
+    return text if (safe := without_secrets(tree)) == tree else yaml_file.dump(safe), tree
 
 
 def total_reward(row: Row) -> float | None:
     """The score plus what the environment paid, which in a game is everything. Older dumps have only the score."""
-    return as_number(row.get("return", row.get("score")))
+    return finite_number(row.get("return", row.get("score")))
 
 
-def as_number(value: Any) -> float | None:
+def finite_number(value: Any) -> float | None:
     """`value` if it is a finite number, and None for anything else."""
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None

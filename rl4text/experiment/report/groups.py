@@ -12,7 +12,7 @@ from rl4text.experiment.report.run import Run
 
 
 @dataclass
-class Group:
+class SeedGroup:
     name: str
     runs: list[Run]
 
@@ -38,7 +38,7 @@ class Group:
         return sum(run.seconds(phase) for run in self.runs) / len(self.runs)
 
 
-def by_seed(runs: Sequence[Run]) -> list[Group]:
+def by_seed(runs: Sequence[Run]) -> list[SeedGroup]:
     """A run that repeats another's seed is no new evidence, and does not join it."""
     found: list[list[Run]] = []
     for run in runs:
@@ -47,7 +47,7 @@ def by_seed(runs: Sequence[Run]) -> list[Group]:
             members.append(run)
         else:
             found.append([run])
-    return [Group(_name(members, runs), members) for members in found]
+    return [SeedGroup(_name(members, runs), members) for members in found]
 
 
 def _name(members: Sequence[Run], runs: Sequence[Run]) -> str:

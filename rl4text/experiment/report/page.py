@@ -12,7 +12,7 @@ from rl4text.errors import UsageError
 from rl4text.experiment.report import charts
 from rl4text.experiment.report.examples import KEPT
 from rl4text.experiment.report.gaming import signs_of_gaming
-from rl4text.experiment.report.groups import Group, by_seed
+from rl4text.experiment.report.groups import SeedGroup, by_seed
 from rl4text.experiment.report.results import final_results
 from rl4text.experiment.report.run import Run
 from rl4text.experiment.report.stuck import sign_of_no_learning
@@ -45,7 +45,7 @@ def _runs_in(folder: Path) -> list[Path]:
     return sorted(found) if found and not (folder / "metrics.jsonl").exists() else [folder]
 
 
-def _render(groups: Sequence[Group], rows: int) -> bytes:
+def _render(groups: Sequence[SeedGroup], rows: int) -> bytes:
     """The page, with at most `rows` completions in each list."""
     runs = [run for group in groups for run in group.runs]
     colours = {run.name: charts.colour(position) for position, group in enumerate(groups) for run in group.runs}

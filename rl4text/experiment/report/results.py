@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from rl4text.experiment.report.groups import Group
+from rl4text.experiment.report.groups import SeedGroup
 from rl4text.experiment.report.noise import Estimate, difference, mean_of
 
 _CRITERIA = {
@@ -19,12 +19,14 @@ _MOST_COLUMNS = 8
 
 @dataclass
 class Result:
-    group: Group
+    group: SeedGroup
     values: list[float]
     """The criterion, for each seed."""
     gap: Estimate | None
     """From the best group, which itself has none."""
     others: list[Estimate | None]
+    is_comparable: bool
+    """False where the criterion is a loss, and the groups' algorithms differ."""
 
     @property
     def mean(self) -> Estimate:
@@ -32,6 +34,8 @@ class Result:
 
     @property
     def verdict(self) -> str:
+        if not self.is_comparable:
+            return "not comparable"
         if self.gap is None:
             return "best mean"
         if self.gap.margin is None:
@@ -48,7 +52,7 @@ class Results:
     """The best first."""
 
 
-def final_results(groups: Sequence[Group]) -> Results | None:
+def final_results(groups: Sequence[SeedGroup]) -> Results | None:
     """None for a single run, or where there is nothing to rank by."""
     key = max(_CRITERIA, key=lambda key: sum(bool(group.finals(key)) for group in groups))
     title, sign = _CRITERIA[key]
@@ -58,12 +62,14 @@ def final_results(groups: Sequence[Group]) -> Results | None:
         return None
     names = dict.fromkeys(name for run in runs for name in run.curves if name != key and _is_result(name))
     columns = sorted(names, key=lambda name: name.count("/"))[:_MOST_COLUMNS]
+    is_comparable = key != "eval/loss" or len({run.setting("algorithm", "id") for run in runs}) == 1
     rows = [
         Result(
             group,
             group.finals(key),
-            None if group is ranked[0] else difference(group.finals(key), ranked[0].finals(key)),
+            None if group is ranked[0] or not is_comparable else difference(group.finals(key), ranked[0].finals(key)),
             [mean_of(values) if (values := group.finals(name)) else None for name in columns],
+            is_comparable,
         )
         for group in ranked
     ]

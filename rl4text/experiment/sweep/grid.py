@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,14 @@ class Job:
     def is_finished(self) -> bool:
         return self._marker.exists() and RunFolder(self.folder).saved_config() == self.source.as_saved()
 
+    @property
+    def is_as_planned(self) -> bool:
+        """Its process reads the config's file again, which may have been edited since."""
+        try:
+            return replace(self).source.as_saved() == self.source.as_saved()
+        except UsageError:
+            return False
+
     def mark(self, *, finished: bool) -> None:
         self._marker.touch() if finished else self._marker.unlink(missing_ok=True)
 
@@ -52,7 +60,7 @@ class Job:
         if (saved := folder.saved_config()) is None:
             return
         with self.source.locating_errors():
-            changed = changes.remedies(saved, self.source.as_saved(), self.source.config, folder.path)
+            changed = changes.allowed(saved, self.source.as_saved(), self.source.config, folder.path)
             for key, before, now in changed if folder.last_saved else ():
                 problem = f"was {before!r} in the run at {folder.path}, and a sweep cannot make it {now!r} halfway."
                 raise SettingError(key, f"{{key}} {problem} Delete that folder, or choose another run.output.")

@@ -27,6 +27,8 @@ def sweep(config: str, arguments: Sequence[str], n_seeds: int | None, n_jobs: in
     root, jobs = plan_sweep(config, arguments, n_seeds)
     waiting = [job for job in jobs if not job.is_finished]
     say(printable(f"{len(jobs) - len(waiting)} of the {len(jobs)} runs in {root} are finished."))
+    if n_jobs > 1:
+        _check_servers(waiting)
     failures = _Processes(root, min(n_jobs, len(waiting))).train(waiting)
     if begun := [job.folder for job in jobs if (job.folder / "metrics.jsonl").exists()]:
         yield write_report(begun, into=root)
@@ -34,6 +36,13 @@ def sweep(config: str, arguments: Sequence[str], n_seeds: int | None, n_jobs: in
         error = UsageError if set(failures.values()) == {2} else RunError
         advice = "The same command tries them again."
         raise error(f"{len(failures)} of the {len(jobs)} runs failed: {'; '.join(failures)}. {advice}")
+
+
+def _check_servers(jobs: Sequence[Job]) -> None:
+    samplings = [job.source.config.sampling for job in jobs]
+    urls = [url for sampling in samplings if sampling.engine == "vllm" for url in sampling.url]
+    if len(set(urls)) < len(urls):
+        raise UsageError("Runs on one vLLM server would overwrite each other's weights. Leave out --jobs.")
 
 
 class _Processes:
@@ -51,8 +60,13 @@ class _Processes:
             while self.running or (waiting and not self.stopped_by):
                 for slot in range(self.size):
                     if slot not in self.running and waiting and not self.stopped_by:
-                        say(f"Training {self._name(waiting[0])} ({len(jobs) - len(waiting) + 1} of {len(jobs)})")
-                        self._start(waiting.pop(0), slot)
+                        job = waiting.pop(0)
+                        if job.is_as_planned:
+                            say(f"Training {self._name(job)} ({len(jobs) - len(waiting)} of {len(jobs)})")
+                            self._start(job, slot)
+                        else:
+                            say(f"{self._name(job)} is not trained, as {job.config} has changed since the sweep began.")
+                            failures[self._name(job)] = 2
                 time.sleep(0.05)
                 for slot, (job, process) in list(self.running.items()):
                     if process.poll() is not None and (status := self._end(slot)):

@@ -49,12 +49,6 @@ class Answer(NamedTuple):
     """The last part, and those that a comma, "and" or "or" puts on a level with it."""
 
 
-def marked_answer(text: str, marker: str | None = None) -> str | None:
-    """What the last mark holds."""
-    answer = find_marked(text, marker)
-    return answer.parts[-1] if answer else None
-
-
 def find_marked(text: str, marker: str | None = None) -> Answer | None:
     """The last mark outside the reasoning: a box, `<answer>` tags, or the rest of the line after `####` or `marker`."""
     text = normalized(without_reasoning(text)).rstrip()
