@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from rl4text.algorithms.base import Algorithm, own_function, per_token
@@ -48,6 +49,12 @@ class SFTAlgorithm(Algorithm):
         if isinstance(task.sample, Transcript):
             return encoder.together(task.sample, [answer])
         return [encoder.reference(task.sample, task.prompt_ids or encoder.prompts(task.sample).ids, answer)]
+
+    def annotate(self, rollouts: Rollouts, models: Models) -> Rollouts:
+        """A user's loss gets the old log-probabilities. A single step finds them in its own pass."""
+        if self.loss is None or (self.n_epochs == 1 and self.rows_in_minibatch(len(rollouts)) == len(rollouts)):
+            return rollouts
+        return replace(rollouts, logp_BT=models.logprobs(models.policy, rollouts, 1.0))
 
     def total_loss(self, rollouts: Rollouts, models: Models) -> Tensor:
         logp_BT = models.policy(rollouts).logp_BT

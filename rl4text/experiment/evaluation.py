@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
-from rl4text.algorithms.references import as_written, stored_rollouts
 from rl4text.data.references import answers_of
 from rl4text.data.stored import StoredRow
 from rl4text.envs.games import FIRST_HELD_OUT_SEED, GameEnv, game_sample
@@ -32,6 +31,7 @@ from rl4text.training.collect import Collector
 from rl4text.training.decks import decks_of
 from rl4text.training.failures import Failures
 from rl4text.training.passes import Passes
+from rl4text.training.stored import as_written, stored_rollouts
 from rl4text.training.summary import Clock, Metrics, describe_extras, mean, numeric_extras, returns
 from rl4text.training.tasks import Tasks
 

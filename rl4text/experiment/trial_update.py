@@ -32,8 +32,10 @@ def _stand_ins(config: Config) -> Models:
         return Outputs(*(_made_up(rollouts).requires_grad_() for _ in Outputs._fields))
 
     vars(policy).update(sampling=config.sampling, max_episode_length=config.env.max_episode_length)
-    frozen = {"reference": policy} if getattr(config.algorithm, "kl_coef", 0) else {}
-    models = SimpleNamespace(policy=policy, frozen=frozen, logprobs=lambda _, rows: _made_up(rows), values=_made_up)
+    frozen = dict.fromkeys(config.algorithm.frozen_copies, policy)
+    models = SimpleNamespace(
+        policy=policy, frozen=frozen, logprobs=lambda _, rows, *__: _made_up(rows), values=_made_up
+    )
     return cast(Models, models)
 
 

@@ -1,1 +1,1 @@
-"""Hugging Face models: loading, sampling and log-probabilities. Only `settings` and `tokenizer` load no torch."""
+"""Hugging Face models: loading, sampling and log-probabilities. `settings`, `folders` and `tokenizer` need no torch."""

@@ -51,11 +51,11 @@ class Outputs(NamedTuple):
 class Model(nn.Module):
     """A language model, and perhaps a scalar head on its states or on those of a separate `critic`."""
 
-    def __init__(
-        self, lm: LanguageModel, critic: LanguageModel | None = None, value_head: nn.Linear | None = None
-    ) -> None:
+    def __init__(self, lm: LanguageModel, value_head: nn.Linear | None = None) -> None:
         super().__init__()
-        self.lm, self.critic, self.value_head = lm, critic, value_head
+        self.lm = lm
+        self.critic: LanguageModel | None = None
+        self.value_head = value_head
         self._whole: list[Model] = []
         """The copy that samples for a sharded model. In a list, it is no submodule."""
 
@@ -69,7 +69,7 @@ class Model(nn.Module):
         values: bool = False,
         observe: Callable[[slice, Tensor], None] | None = None,
     ) -> Outputs:
-        """At the trained tokens of a micro-batch that is on the model's device. Every pass of training comes here."""
+        """At the trained tokens of a micro-batch that is on the model's device."""
         zeros_BT = torch.zeros_like(rollouts.trained_BT, dtype=torch.float32)
         outputs, states_NH = Outputs(zeros_BT, zeros_BT, zeros_BT), None
         places = rollouts.trained_BT.nonzero(as_tuple=True)  # Each use of the mask itself would wait for the device.
@@ -229,8 +229,8 @@ class Models(Protocol):
     policy: Policy
     frozen: dict[str, Model]
 
-    def logprobs(self, model: Model, rollouts: Rollouts) -> Tensor:
-        """BT, at the sampling temperature."""
+    def logprobs(self, model: Model, rollouts: Rollouts, temperature: float | None = None) -> Tensor:
+        """BT, by default at the sampling temperature."""
 
     def values(self, rollouts: Rollouts) -> Tensor:
         """BT, by the policy's scalar head."""

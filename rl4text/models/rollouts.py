@@ -25,7 +25,7 @@ class Rollouts:
     rewards_BT: Tensor
     """The environment's, with the score at the last token. Without the KL penalty."""
     logp_BT: Tensor
-    """At the sampling temperature: `old_logp_BT` in a loss, and until then `sampler_logp_BT`, or zeros without one."""
+    """At the sampling temperature: `old_logp_BT` in a loss, and before it the sampler's, recomputed, or zeros."""
     entropy_BT: Tensor | None = None
     ref_logp_BT: Tensor | None = None
     values_BT: Tensor | None = None

@@ -1,4 +1,4 @@
-"""The plainer way to sample, for what the engine cannot take: whole batches, on the model's own KV cache."""
+"""The plainer way to sample, for what continuous batching cannot take: whole batches, on the model's own KV cache."""
 
 import contextlib
 from collections.abc import Sequence

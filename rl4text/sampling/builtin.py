@@ -8,17 +8,17 @@ from rl4text.models.decoder import rounds_rows_alike
 from rl4text.models.memory import RowLimit
 from rl4text.models.model import Model
 from rl4text.sampling import batches
-from rl4text.sampling.engine import Engine
+from rl4text.sampling.continuous import ContinuousBatch
 from rl4text.sampling.sampler import Request, Sampler, SamplingParams, Turn, answer
 
 
 class BuiltinSampler(Sampler):
-    """A request goes to the engine if that can take it, and otherwise into a whole batch."""
+    """A request goes to continuous batching if that can take it, and otherwise into a whole batch."""
 
     def __init__(self, model: Model) -> None:
         self.model = self._policy = model
         self._version = 0
-        self._engines: dict[Model | None, Engine] = {}
+        self._continuous: dict[Model | None, ContinuousBatch] = {}
         """By the mask's model."""
         self._batched: dict[SamplingParams, list[tuple[Request, Future[Turn]]]] = {}
         advice = "Lower env.max_prompt_length or env.max_episode_length, or set model.precision to bfloat16."
@@ -26,7 +26,7 @@ class BuiltinSampler(Sampler):
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._batched) or any(engine.is_busy for engine in self._engines.values())
+        return bool(self._batched) or any(batch.is_busy for batch in self._continuous.values())
 
     def needs_waves(self, params: SamplingParams) -> bool:
         """Only a CPU in float32 is held to giving the same tokens again."""
@@ -40,25 +40,25 @@ class BuiltinSampler(Sampler):
         if not self.model.lm.pages or params.n_beams > 1 or isinstance(request.prompt, Pictured):
             self._batched.setdefault(params, []).append((request, future))
             return future
-        if (mask_model := params.mask.model if params.mask else None) not in self._engines:
-            self._engines[mask_model] = Engine(self.model, mask_model, self._limit)
-        self._engines[mask_model].submit(request, future)
+        if (mask_model := params.mask.model if params.mask else None) not in self._continuous:
+            self._continuous[mask_model] = ContinuousBatch(self.model, mask_model, self._limit)
+        self._continuous[mask_model].submit(request, future)
         return future
 
     def step(self) -> None:
-        if engine := next((engine for engine in self._engines.values() if engine.is_busy), None):
-            engine.step(self._version)
+        if batch := next((batch for batch in self._continuous.values() if batch.is_busy), None):
+            batch.step(self._version)
         elif self._batched:
             self._answer_a_batch()
 
     def release(self, episode: Hashable) -> None:
-        for engine in self._engines.values():
-            engine.release(episode)
+        for batch in self._continuous.values():
+            batch.release(episode)
 
     def rest(self) -> None:
-        futures = [row.future for engine in self._engines.values() for row in engine.rows]
+        futures = [row.future for batch in self._continuous.values() for row in batch.rows]
         futures += [future for waiting in self._batched.values() for _, future in waiting]
-        self._engines.clear()
+        self._continuous.clear()
         self._batched.clear()
         for future in futures:
             future.cancel()

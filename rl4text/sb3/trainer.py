@@ -22,7 +22,7 @@ from rl4text.sb3.hook import Step, TrainerHook, blank_steps
 from rl4text.sb3.policy import TextPolicy
 from rl4text.sb3.vec_env import environments_of
 from rl4text.training import checkpoint
-from rl4text.training.archive import Place
+from rl4text.training.archive import PathOrFile
 from rl4text.training.loop import Loop
 from rl4text.training.schedule import Position
 
@@ -118,7 +118,7 @@ class Trainer(BaseAlgorithm):
         self.logger.record("time/total_timesteps", self.num_timesteps, exclude="tensorboard")
         self.logger.dump(self.num_timesteps)
 
-    def save(self, path: Place, exclude: Any = None, include: Any = None) -> None:  # type: ignore[override]
+    def save(self, path: PathOrFile, exclude: Any = None, include: Any = None) -> None:  # type: ignore[override]
         """Writes a checkpoint, whole or not at all: a zip to an open file or a `.zip` path, else a folder.
 
         Under torchrun only the first rank writes. With `model.shard` all do, so all must make this call.
@@ -142,7 +142,7 @@ class Trainer(BaseAlgorithm):
     @classmethod
     def load(  # type: ignore[override]
         cls,
-        path: Place,
+        path: PathOrFile,
         env: GymEnv | None = None,
         device: torch.device | str = "auto",
         custom_objects: dict[str, Any] | None = None,

@@ -162,9 +162,12 @@ class StockEnvironments:
     def _play(self, env: int, tokens: Sequence[int]) -> TurnResult:
         self._method(env, "set_wrapper_attr")("_raises_failures", False)
         if isinstance(self.env, DummyVecEnv):
-            played = play_turn(self.env.envs[env], tokens)
-        else:
-            played = replay(self._method(env, "step"), self._method(env, "_ended_early"), tokens)
+            try:
+                return play_turn(self.env.envs[env], tokens)
+            finally:
+                self._method(env, "set_wrapper_attr")("_raises_failures", True)
+        # An error ends a subprocess, and with it the need to undo this.
+        played = replay(self._method(env, "step"), self._method(env, "_ended_early"), tokens)
         self._method(env, "set_wrapper_attr")("_raises_failures", True)
         return played
 

@@ -14,14 +14,13 @@ from typing import IO, Any
 from safetensors import SafetensorError
 
 from rl4text.errors import RunError, UsageError
+from rl4text.models.folders import RECORD
 from rl4text.parallel import ranks
 from rl4text.support import storage
 
-RECORD = "checkpoint.json"
-
 NOT_SHARED = "With model.shard every rank writes to {folder}, so it must be on a file system that all machines share."
 
-Place = str | os.PathLike[str] | IO[bytes]
+PathOrFile = str | os.PathLike[str] | IO[bytes]
 """A path, or a binary file that is open."""
 
 
@@ -29,7 +28,7 @@ class Damaged(UsageError):
     """A checkpoint is not as it was written."""
 
 
-def write(place: Place, fill: Callable[[Path], dict[str, Any]]) -> None:
+def write(place: PathOrFile, fill: Callable[[Path], dict[str, Any]]) -> None:
     """`fill` writes files into a folder, and returns the record. An open file or a `.zip` path gets a zip."""
     if not isinstance(place, str | os.PathLike):
         _write_zip(place, fill, None)
@@ -43,7 +42,7 @@ def write(place: Place, fill: Callable[[Path], dict[str, Any]]) -> None:
             _write_folder(scratch, fill)
 
 
-def write_together(place: Place, fill: Callable[[Path], dict[str, Any]]) -> None:
+def write_together(place: PathOrFile, fill: Callable[[Path], dict[str, Any]]) -> None:
     """All ranks `fill` one folder, which takes its name only once all have finished."""
     if not isinstance(place, str | os.PathLike) or Path(place).suffix == ".zip":
         raise UsageError("With model.shard, each rank writes a file of its own. Save to a folder, and not to a zip.")
@@ -65,7 +64,7 @@ def write_together(place: Place, fill: Callable[[Path], dict[str, Any]]) -> None
 
 
 @contextlib.contextmanager
-def opened(place: Place, *, together: bool = False) -> Iterator[tuple[Path, dict[str, Any]]]:
+def opened(place: PathOrFile, *, together: bool = False) -> Iterator[tuple[Path, dict[str, Any]]]:
     """A folder with its files, all as they were written, and its record. Ranks may check the files `together`."""
     source = _find(Path(place)) if isinstance(place, str | os.PathLike) else place
     try:

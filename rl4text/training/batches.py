@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from rl4text.algorithms.base import Algorithm
-from rl4text.algorithms.references import stored_rollouts
 from rl4text.envs.turns import Task
 from rl4text.errors import UsageError
 from rl4text.models.rollouts import Rollouts
@@ -17,6 +16,7 @@ from rl4text.training.collect import Collector
 from rl4text.training.passes import Passes
 from rl4text.training.rows import Infos
 from rl4text.training.schedule import Position
+from rl4text.training.stored import stored_rollouts
 from rl4text.training.summary import Clock
 from rl4text.training.tasks import Tasks
 

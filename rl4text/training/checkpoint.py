@@ -18,9 +18,9 @@ from rl4text.algorithms.registry import BUILT_IN, class_of, nearest_built_in
 from rl4text.errors import UsageError
 from rl4text.models.folders import HARMLESS_ARGS
 from rl4text.models.load import auto_class_for
+from rl4text.models.model import Policy
 from rl4text.models.save import save_generation_config
 from rl4text.models.settings import SERVER_KEYS, ModelSettings
-from rl4text.models.teacher import Teacher
 from rl4text.models.tensor_files import OPTIMIZER, WEIGHTS, TensorFiles, write_shards, write_whole
 from rl4text.models.tokenizer import is_processor, processor_from, tokenizer_from
 from rl4text.parallel import ranks
@@ -33,14 +33,14 @@ FORMAT = 2
 _OWN_FUNCTIONS = ("advantage", "loss")
 
 
-def write(place: archive.Place, loop: Loop, record: Mapping[str, Any]) -> None:
+def write(place: archive.PathOrFile, loop: Loop, record: Mapping[str, Any]) -> None:
     """`record` is what the trainer has to add. The first rank writes, unless each has its own part of the weights."""
     write = archive.write_together if loop.policy.lm.is_sharded else ranks.first_only(archive.write)
     write(place, functools.partial(_fill, loop=loop, record=record))
 
 
 @contextlib.contextmanager
-def opened(place: archive.Place, *, together: bool = False) -> Iterator["Checkpoint"]:
+def opened(place: archive.PathOrFile, *, together: bool = False) -> Iterator["Checkpoint"]:
     with archive.opened(place, together=together) as (folder, record):
         if record["format"] > FORMAT:
             raise UsageError(f"{place} has format {record['format']}, which needs a newer rl4text.")
@@ -62,7 +62,7 @@ def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
 class Checkpoint:
     folder: Path
     record: dict[str, Any]
-    path: archive.Place
+    path: archive.PathOrFile
     """What messages call it."""
 
     def algorithm_keys(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,15 +121,15 @@ class Checkpoint:
             message = f"{self.path} has the state of {self.record['optimizer']}, which needs that optimizer_class."
             warnings.warn(f"{message} Without it, the optimiser starts afresh.", stacklevel=6)
             return
-        saved, trained = TensorFiles(self.folder, OPTIMIZER, self.record), _trained(loop.policy)
-        places, moments = {name: place for place, name in enumerate(trained)}, {}
+        saved, trained = TensorFiles(self.folder, OPTIMIZER, self.record), _trained(loop.policy, optimizer)
+        places, moments = {weight: place for place, weight in enumerate(_held_by(optimizer))}, {}
         state: dict[int, dict[str, Tensor]] = {}
         for key, shape in saved.shapes.items():
             name, _, moment = key.rpartition("/")
             if name in trained:
                 like = trained[name] if shape == trained[name].shape else torch.empty(shape)
                 moments[key] = torch.empty_like(like, dtype=saved.dtypes[key])
-                state.setdefault(places[name], {})[moment] = moments[key]
+                state.setdefault(places[trained[name]], {})[moment] = moments[key]
         saved.read_into(moments)
         optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
 
@@ -156,6 +156,8 @@ class Checkpoint:
             net = auto_class_for(config).from_config(config, attn_implementation=None, trust_remote_code=False)
             net.generation_config = net.generation_config.from_pretrained(self.folder / "model")
             net.name_or_path = ""
+            for name in self.record.get("frozen", ()):
+                net.get_parameter(name).requires_grad_(False)
             settings["name"] = net
         return settings
 
@@ -173,11 +175,11 @@ def _fill(folder: Path, loop: Loop, record: Mapping[str, Any]) -> dict[str, Any]
         policy.tokenizer.save_pretrained(folder / "tokenizer")
     weights = _policy_weights(policy, whole=not named)
     for prefix, copy in _copies(loop, whole=not named).items():
-        weights |= {prefix + name: copy.get_parameter(name) for name in _trained(policy.lm)}
+        weights |= {prefix + name: copy.get_parameter(name) for name in _trained(policy.lm, policy.optimizer)}
     state = policy.optimizer.state
     moments = {
         f"{name}/{key}": moment
-        for name, parameter in _trained(policy).items()
+        for name, parameter in _trained(policy, policy.optimizer).items()
         for key, moment in state.get(parameter, {}).items()
         if isinstance(moment, Tensor)
     }
@@ -191,6 +193,7 @@ def _fill(folder: Path, loop: Loop, record: Mapping[str, Any]) -> dict[str, Any]
         "optimizer": type(policy.optimizer).__name__,
         "state": dataclasses.asdict(loop.state),
         "model": _model_record(policy.settings, policy.lm.net),
+        "frozen": _frozen_by_user(policy),
         "sampling": policy.sampling.model_dump(exclude=set(SERVER_KEYS)),
         "notes": loop.notes,
     }
@@ -215,13 +218,28 @@ def _by_name(keys: Mapping[str, Any]) -> dict[str, Any]:
     return {key: named(value) for key, value in keys.items()}
 
 
-def _trained(module: torch.nn.Module) -> dict[str, Tensor]:
-    return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+def _held_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def _policy_weights(policy: torch.nn.Module, *, whole: bool) -> dict[str, Tensor]:
+def _trained(module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    """Also those that the user has frozen since, which may have moved until then."""
+    held = set(_held_by(optimizer))
+    return {name: weight for name, weight in module.named_parameters() if weight in held}
+
+
+def _frozen_by_user(policy: Policy) -> list[str]:
+    """Of a model that came as an object. Its config alone would make all its weights trainable."""
+    net = policy.lm.net
+    if isinstance(policy.settings.name, str) or hasattr(net, "peft_config"):
+        return []
+    trained = _trained(net, policy.optimizer)
+    return [name for name, _ in net.named_parameters() if name not in trained]
+
+
+def _policy_weights(policy: Policy, *, whole: bool) -> dict[str, Tensor]:
     """Those that training changes. `whole` adds those that the model's name would otherwise bring back."""
-    weights = _trained(policy)
+    weights = _trained(policy, policy.optimizer)
     if whole:
         persistent = policy.state_dict()
         weights = {name: t for name, t in [*policy.named_parameters(), *policy.named_buffers()] if name in persistent}
@@ -230,5 +248,5 @@ def _policy_weights(policy: torch.nn.Module, *, whole: bool) -> dict[str, Tensor
 
 def _copies(loop: Loop, *, whole: bool) -> dict[str, torch.nn.Module]:
     """The policy's copies that nothing else could bring back, by the prefix of their weights' names."""
-    frozen = {name: model for name, model in loop.passes.frozen.items() if not isinstance(model, Teacher)}
-    return {f"{name}.": model.lm for name, model in frozen.items() if whole or name != "reference"}
+    names = [name for name in loop.algorithm.frozen_copies if whole or name != "reference"]
+    return {f"{name}.": loop.passes.frozen[name].lm for name in names}

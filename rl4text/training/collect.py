@@ -1,6 +1,7 @@
 """From tasks to rollouts. Each episode is a coroutine, and the thread that waits for them runs the sampler."""
 
 import asyncio
+import contextlib
 import copy
 import itertools
 import math
@@ -140,7 +141,9 @@ class Collector:
     async def _play_in_waves(self, round: Round, completions: _Coming) -> None:
         """The sampler gets a wave's requests at once, so that its batches do not depend on timing."""
         rows = range(len(completions))
-        async with self._in_use[0]:
+        async with contextlib.AsyncExitStack() as in_use:
+            for env in rows[: round.n_envs]:  # An earlier round may still be playing in any of them.
+                await in_use.enter_async_context(self._in_use[env])
             for wave in (rows[first : first + round.n_envs] for first in rows[:: round.n_envs]):
                 await together(*map(self._begin, itertools.repeat(round), wave))
                 while playing := [row for row in wave if not completions[row].done()]:

@@ -49,7 +49,7 @@ def begin(collector: Collector, tasks: Sequence[Task], group_size: int, params: 
     return finish
 
 
-def own_rows(rollouts: Rollouts) -> list[int]:
+def rows_of_this_rank(rollouts: Rollouts) -> list[int]:
     """Those that this rank passes through a model: neighbours, to share their prompts, of about equal tokens."""
     if not have_joined():
         return list(range(len(rollouts)))

@@ -21,12 +21,13 @@ from rl4text.sampling.engines import sampler_for
 from rl4text.sampling.sampler import Sampler
 from rl4text.support.seeds import derive_seed, seeded
 from rl4text.support.storage import json_line
-from rl4text.training import remote_columns, summary
+from rl4text.training import summary
 from rl4text.training.batches import Batch, Batches
 from rl4text.training.collect import Collector
 from rl4text.training.diagnosis import why_nothing_was_learned
 from rl4text.training.failures import FailureWatch
 from rl4text.training.hooks import Hook
+from rl4text.training.own_columns import with_own_columns
 from rl4text.training.passes import Passes
 from rl4text.training.schedule import Position, learning_rate_factor
 from rl4text.training.summary import Metrics
@@ -128,7 +129,9 @@ class Loop:
 
     def _annotate(self, algorithm: Algorithm, batch: Batch) -> tuple[Rollouts, Metrics]:
         """The rows to train on, with their advantages, and the metrics that are known before the update."""
-        kept = self._with_trusted_columns(algorithm, batch) if batch.kept else batch.kept
+        kept = batch.kept
+        if kept and self._distrusts_sampler(algorithm, batch):
+            kept = with_own_columns(kept, self.passes, batch.remote_params)
         rollouts = algorithm.rows_to_train(algorithm.annotate(kept, self.passes) if kept else kept)
         step = self.state.iterations + 1
         if why := why_nothing_was_learned(algorithm, batch.sampled, kept, rollouts):
@@ -145,13 +148,10 @@ class Loop:
             metrics["filter/kept"] = len(batch.kept.group_B.unique()) / len(batch.sampled.group_B.unique())
         return rollouts, metrics | summary.pooled_means(algorithm.take_logged())
 
-    def _with_trusted_columns(self, algorithm: Algorithm, batch: Batch) -> Rollouts:
-        if batch.remote_params is not None:
-            return remote_columns.with_own_columns(batch.kept, self.passes, batch.remote_params)
-        return self.passes.with_own_columns(batch.kept) if self._distrusts_sampler(algorithm, batch) else batch.kept
-
     def _distrusts_sampler(self, algorithm: Algorithm, batch: Batch) -> bool:
         """Whether the sampler's log-probabilities, entropy and values must be computed again before the update."""
+        if batch.remote_params is not None:  # A server reports neither entropy nor values.
+            return True
         if algorithm.iterations_ahead:  # They are older weights'. A single step finds the old ones in its own pass.
             is_single = algorithm.n_epochs == 1 and algorithm.rows_in_minibatch(self.n_episodes) >= len(batch.kept)
             return not is_single or algorithm.has_critic or bool(self.passes.frozen)

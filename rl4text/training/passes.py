@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -35,16 +34,6 @@ class Passes:
 
     def values(self, rollouts: Rollouts) -> Tensor:
         return self.column(self.policy, rollouts, lambda part: self.policy(part, logp=False, values=True).values_BT)
-
-    def with_own_columns(self, rollouts: Rollouts) -> Rollouts:
-        """With the policy's log-probabilities, entropy and values in place of the sampler's, from one pass."""
-        policy, with_values = self.policy, rollouts.values_BT is not None
-
-        def compute(part: Rollouts) -> Tensor:
-            return torch.stack(policy(part, policy.sampling.training_temperature, entropy=True, values=with_values), 2)
-
-        logp_BT, entropy_BT, values_BT = self.column(policy, rollouts, compute, [3]).unbind(2)
-        return replace(rollouts, logp_BT=logp_BT, entropy_BT=entropy_BT, values_BT=values_BT if with_values else None)
 
     def map(self, model: Model, rollouts: Rollouts, compute: Callable[[Rollouts], T]) -> list[tuple[Sequence[int], T]]:
         """The row numbers and the result of each of this rank's micro-batches."""
@@ -105,7 +94,7 @@ class Passes:
         return self._limit.map(lambda rows: work(rows, rows[-1] == batches[-1][-1]), batches, undo, together)
 
     def _own_batches(self, model: Model, rollouts: Rollouts) -> list[list[int]]:
-        own, together = distributed.own_rows(rollouts), rollouts.rows_together
+        own, together = distributed.rows_of_this_rank(rollouts), rollouts.rows_together
         batches = micro_batches(rollouts.select(own), self.micro_batch_size, model.lm)
         # The rest of a pair goes where its first row does.
         whole = ([own[row + n] for row in batch if row % together == 0 for n in range(together)] for batch in batches)

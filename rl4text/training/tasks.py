@@ -41,6 +41,8 @@ class Tasks:
     """For an algorithm that learns from the samples' own answers."""
     _dealt: Counter[int] = field(default_factory=Counter)
     """From each deck but the first, which has the rest of `drawn`."""
+    _has_seen_metric: bool = False
+    """From then on, a round without it is no misspelling: its prompts may all be those of another reward."""
 
     @property
     def n_samples(self) -> int:
@@ -74,6 +76,11 @@ class Tasks:
             return torch.ones(len(groups), dtype=torch.bool)
         values_B = returns_B if metric == "reward" else _extra(groups, metric)
         known_B = groups.scored_B & ~values_B.isnan()
+        self._has_seen_metric |= bool(known_B.any())
+        if groups.scored_B.any() and not self._has_seen_metric:
+            names = dict.fromkeys(["reward", *(name for score in groups.scores for name in score.extras)])
+            problem = f"{metric} is not among the numbers that the rewards give. {suggestion(metric, names)}"
+            raise SettingError(["algorithm", "filter_metric"], f"{{key}} {problem}")
         known_groups = groups.group_B[known_B]
         return torch.isin(groups.group_B, known_groups[varies(values_B[known_B], known_groups)])
 
@@ -83,10 +90,12 @@ class Tasks:
 
     def state(self) -> dict[str, Any]:
         """As JSON, for a checkpoint."""
-        return self.position() | {"curricula": [deck.learned() for deck in self.decks]}
+        seen = {"seen_metric": self.filter_metric} if self._has_seen_metric else {}
+        return self.position() | {"curricula": [deck.learned() for deck in self.decks]} | seen
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.seed, self.drawn = state["seed"], state["drawn"]
+        self._has_seen_metric = "seen_metric" in state and state["seen_metric"] == self.filter_metric
         self._dealt = Counter(dict(enumerate(state.get("dealt", ()), 1)))
         for deck, learned in zip(self.decks, state.get("curricula", ()), strict=False):
             if deck.curriculum is not None and learned is not None:
@@ -101,8 +110,4 @@ def _extra(rollouts: Rollouts, metric: str) -> Tensor:
         return as_number(extras.get(name))
 
     values = [value(dict(score.extras)) for score in rollouts.scores]
-    if all(value is None for value in values) and rollouts.scored_B.any():
-        names = dict.fromkeys(["reward", *(name for score in rollouts.scores for name in score.extras)])
-        problem = f"{metric} is not among the numbers that the rewards give. {suggestion(metric, names)}"
-        raise SettingError(["algorithm", "filter_metric"], f"{{key}} {problem}")
     return torch.tensor([torch.nan if value is None else value for value in values], dtype=torch.float64)

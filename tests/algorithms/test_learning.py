@@ -361,3 +361,14 @@ def test_micro_batches_hold_whole_groups_within_a_budget_of_tokens(monkeypatch):
     ]
     monkeypatch.setitem(micro_batches.TOKENS_AT_ONCE, "cpu", 20)
     assert [len(rows) for rows in micro_batches.micro_batches(rollouts, None, trainer.policy.lm)] == [4] * 6
+
+
+def test_dapo_goes_on_past_a_round_whose_prompts_lack_its_metric():
+    def reward(prompt, completion):
+        return {"score": len(completion)} | ({"accuracy": len(completion) % 2} if prompt == "a" else {})
+
+    env = tiny.vec_env(reward_function=reward, samples=["a", "a", "b c"])
+    trainer = tiny.trainer("dapo", env=env, group_size=4, filter_metric="accuracy", filter_rounds=50)
+    for _ in range(6):
+        tiny.learn(trainer, batch := tiny.gather(trainer))
+        assert {completion.sample.prompt for completion in batch.kept.completions} == {"a"}

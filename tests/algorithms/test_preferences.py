@@ -11,11 +11,11 @@ import trl
 
 import rl4text
 from rl4text import Completion, Sample
-from rl4text.algorithms.references import stored_rollouts
 from rl4text.data.pairs import SIDES
 from rl4text.parallel import ranks
 from rl4text.rewards import load_reward
 from rl4text.training import distributed
+from rl4text.training.stored import stored_rollouts
 from rl4text.training.update import Update
 from tests import tiny
 from tests.algorithms.test_against_trl import shake
@@ -192,5 +192,5 @@ def test_a_pair_is_never_split_and_its_prompt_is_computed_once(folder, tmp_path,
     shares = []
     for rank in range(3):
         monkeypatch.setattr(distributed, "place", lambda rank=rank: ranks.Place(rank, 3, rank, 3))
-        shares.append(rollouts.select(distributed.own_rows(rollouts)))
+        shares.append(rollouts.select(distributed.rows_of_this_rank(rollouts)))
     assert all(map(is_whole, shares)) and sum(map(len, shares)) == 14

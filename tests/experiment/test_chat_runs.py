@@ -8,9 +8,9 @@ from transformers.utils import get_json_schema
 
 import rl4text
 from rl4text import Sample
-from rl4text.algorithms.references import stored_rollouts
 from rl4text.data.images import Pictured
 from rl4text.data.prompts import PromptEncoder
+from rl4text.training.stored import stored_rollouts
 from tests import templates, tiny, tiny_vision
 from tests.envs.talk import CHAT, add, make
 

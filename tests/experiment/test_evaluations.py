@@ -112,7 +112,7 @@ def test_a_callback_hears_each_evaluation_and_may_end_the_run(project):
 
 @pytest.mark.parametrize(
     ("keys", "words"),
-    [(["rewards=[length,repetition]"], "Set eval.pass_on"), (["eval.sampling.temperature=0"], "equals pass@1")],
+    [(['rewards=["length","repetition"]'], "Set eval.pass_on"), (["eval.sampling.temperature=0"], "equals pass@1")],
 )
 def test_a_pass_at_k_that_would_mislead_gets_a_warning(project, caplog, keys, words):
     assert project.run("eval", project.config, *keys)[0] == 0

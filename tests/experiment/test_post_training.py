@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import rl4text
 from tests import tiny
 
 CONFIG = """\
@@ -117,3 +118,17 @@ def test_what_cannot_work_is_refused(project, chat_model, id, key, message):
     set_up(project, chat_model, id)
     status, _, errors = project.run("train", project.config, key)
     assert status == 2 and message in errors
+
+
+def test_a_loss_of_ones_own_gets_the_old_log_probabilities_under_sft(project):
+    seen = []
+
+    def loss(rollouts, logp_BT):
+        seen.append([column[rollouts.trained_BT].sum().item() for column in (rollouts.logp_BT, logp_BT)])
+        return -logp_BT
+
+    algorithm = {"id": "sft", "loss": loss, "n_epochs": 2, "learning_rate": 1e-2}
+    rl4text.train(project.config, algorithm=algorithm, sampling={"temperature": 0.5}, run={"iterations": 1})
+    (first_old, first), (second_old, second) = seen
+    assert [first_old, second_old] == pytest.approx([first, first])
+    assert second > first

@@ -12,7 +12,7 @@ from rl4text.sampling.builtin import BuiltinSampler
 from rl4text.sampling.sampler import Request, TopMask
 from tests import pretend, tiny
 from tests.sampling.test_builtin import VOCABULARY
-from tests.sampling.test_engine import ENDLESS, PROMPTS, params_of, play, words
+from tests.sampling.test_continuous import ENDLESS, PROMPTS, params_of, play, words
 
 
 def model_on(device, architecture, **overrides):

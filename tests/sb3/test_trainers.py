@@ -305,3 +305,39 @@ def test_a_subclass_of_the_policy_may_bring_its_own_value_head():
     trainer = rl4text.PPO(Deeper, tiny.vec_env(), 0.1, policy_kwargs={"model": tiny.model()})
     before = weights(trainer.policy.value_head)
     assert not torch.equal(weights(trainer.learn(1).policy.value_head), before)
+
+
+def test_a_weight_that_is_frozen_halfway_is_saved_with_its_moments(tiny_folder, tmp_path):
+    trainer = tiny.trainer(net=tiny_folder, learning_rate=1e-2).learn(60)
+    trainer.policy.lm.net.get_input_embeddings().requires_grad_(False)
+    trainer.save(tmp_path / "saved")
+    before = {weight: state["exp_avg"].clone() for weight, state in trainer.policy.optimizer.state.items()}
+    assert torch.equal(weights(rl4text.PPO.load(tmp_path / "saved", device="cpu").policy), weights(trainer.policy))
+    trainer.set_parameters(tmp_path / "saved")
+    assert all(torch.equal(trainer.policy.optimizer.state[weight]["exp_avg"], old) for weight, old in before.items())
+
+
+def test_what_was_frozen_in_a_model_object_stays_frozen_after_loading(tmp_path):
+    (net := tiny.model()).get_input_embeddings().requires_grad_(False)
+    trainer = tiny.trainer(net=net, learning_rate=1e-2)
+    trainer.learn(60).save(tmp_path / "saved")
+    loaded = rl4text.PPO.load(tmp_path / "saved", tiny.vec_env(), device="cpu")
+    for one in trainer, loaded:
+        one.learn(60, reset_num_timesteps=False)
+    assert torch.equal(weights(loaded.policy), weights(trainer.policy))
+
+
+def test_after_ctrl_c_in_a_turn_a_failing_reward_raises_again():
+    errors = [KeyboardInterrupt, ZeroDivisionError]
+
+    def reward(completion):
+        raise errors[0]
+
+    env = make_vec_env(TextGenEnv, 2, env_kwargs=tiny.env_kwargs(reward_function=reward))
+    trainer = tiny.trainer(env=env)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.learn(60)
+    del errors[0]
+    assert all(env.get_attr("_raises_failures"))
+    with pytest.raises(rl4text.RewardError):
+        evaluate_policy(trainer, env, n_eval_episodes=2)

@@ -110,3 +110,19 @@ def test_sb3s_own_vector_environments_are_refused():
     trainer = tiny.trainer(env=make_vec_env(TextGenEnv, 2, env_kwargs=tiny.env_kwargs()), max_staleness=1)
     with pytest.raises(UsageError, match=r"max_staleness needs vec_env_cls=rl4text\.TextVecEnv"):
         trainer.learn(10)
+
+
+def test_beam_search_waits_for_the_environments_of_episodes_that_are_ahead(project):  # noqa: F811
+    project.add_code(
+        "import time\nfrom rl4text import Reply, TextGenEnv\n"
+        "class Slow(TextGenEnv):\n"
+        "    def reply(self, messages):\n"
+        "        time.sleep(0.3 * (self.sample.prompt == 'c'))\n"
+        "        return Reply('b')\n"
+    )
+    env = f"env.id={project.folder}/mine.py:Slow", "env.max_turns=3", "env.max_turn_length=2", "env.n_workers=2"
+    keys = "algorithm.max_staleness=1", "eval.sampling.num_beams=2", "eval.sampling.temperature=0", "run.eval_every=1"
+    project.write_rows([{"prompt": prompt, "answer": "good"} for prompt in "accccccc"])
+    project.train(*env, *keys, "data.shuffle=false", "env.max_episode_length=16", "run.iterations=3")
+    rows = project.read("rollouts/2.jsonl") + project.read("evaluations/1.jsonl")
+    assert [row["error"] for row in rows] == [None] * 11

@@ -16,7 +16,7 @@ from rl4text.models.decoder import Decoder
 from rl4text.models.model import Model
 from rl4text.models.settings import Sampling
 from rl4text.models.truncation import unpack_bits
-from rl4text.sampling import engine
+from rl4text.sampling import continuous
 from rl4text.sampling.builtin import BuiltinSampler
 from rl4text.sampling.sampler import Request, SamplingParams, TopMask
 from tests import tiny
@@ -103,7 +103,7 @@ PROMPTS = [words(9, 0), words(9, 0), [4], words(21, 1), words(9, 0), words(2, 2)
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "llama+lora", "qwen", "qwen2", "mistral", "gemma"])
 @pytest.mark.parametrize("turns", [1, 3])
 def test_episodes_get_the_plain_passs_tokens_and_columns(architecture, turns, monkeypatch):
-    monkeypatch.setattr(engine, "CPU_CHUNK", 5)
+    monkeypatch.setattr(continuous, "CPU_CHUNK", 5)
     model = model_of(architecture.removesuffix("+lora"), "lora" in architecture)
     check(model, play(BuiltinSampler(model), PROMPTS, params_of(max_batch=4, temperature=0.8), turns, timing=1))
 
@@ -113,7 +113,7 @@ def test_in_bfloat16_the_cache_is_too(architecture):
     lm = load(tiny.model(architecture), precision="bfloat16")
     sampler = BuiltinSampler(model := Model(lm, value_head=torch.nn.Linear(lm.hidden_size, 1)))
     check(model, play(sampler, PROMPTS, params_of(), turns=2), 0.1)
-    assert {layer.dtype for layer in sampler._engines[None]._decoders[0].cache.layers} == {torch.bfloat16}
+    assert {layer.dtype for layer in sampler._continuous[None]._decoders[0].cache.layers} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize("turns", [1, 2])
@@ -131,7 +131,7 @@ def test_no_budget_batch_or_timing_changes_a_token(max_batch, budget, timing, tu
     found = play(sampler := BuiltinSampler(model), PROMPTS, params, turns, timing)
     expected = play(BuiltinSampler(model), PROMPTS, params_of(), turns)
     assert [turn.tokens for _, turn in found] == [turn.tokens for _, turn in expected]
-    slots = sampler._engines[None]._slots
+    slots = sampler._continuous[None]._slots
     longest = max(len(request.prompt) + request.max_tokens for request, _ in found)
     assert slots.size - 1 <= max(longest, budget or max_batch * longest)
     assert slots.make_room(slots.size - 1, budget=0), "a slot was never freed"
@@ -178,7 +178,7 @@ def test_a_full_cache_has_the_bytes_of_the_docs_formula(precision, size):
     while sampler.is_busy:
         sampler.step()
     a_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * size
-    layers = sampler._engines[None]._decoders[0].cache.layers
+    layers = sampler._continuous[None]._decoders[0].cache.layers
     assert sum(layer.nbytes for layer in layers) == a_token * (3 * (20 + 5) + 1)  # One slot is the padding's.
 
 

@@ -29,7 +29,7 @@ _HEADROOM = 32
 """A row joins only where every row has the slots for so many more tokens, or it would soon have to leave again."""
 
 
-class Engine:
+class ContinuousBatch:
     """For one set of weights, and one mask model or none."""
 
     def __init__(self, model: Model, mask_model: Model | None, limit: RowLimit) -> None:
