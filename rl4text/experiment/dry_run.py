@@ -104,7 +104,7 @@ def _episode(plan: Plan, envs: PooledEnvironments) -> Iterator[str]:
         yield from _shown(plan, "A trial episode after it, with turns from a script", ids)
     yield from _reward(plan, rollouts)
     if not any(reward.when for reward in plan.config.rewards):  # Or this prompt may rightly lack the filter's metric.
-        Tasks(0, filter_metric=plan.config.algorithm.group_filter[0]).observe([_first_task(plan)], rollouts)
+        Tasks(0, filter_metric=plan.config.algorithm.group_filter[0]).check_metric(rollouts)
     if rollouts.scored_B[0]:
         try_update(plan.config, rollouts)
 

@@ -87,9 +87,10 @@ class Batches:
             if kept_B.all() or not rollouts.scored_B.any() or len(sampled) == n_rounds:
                 break
             begun = self._begin(int((~kept_B).sum()) // size)
+        self.tasks.check_metric(whole := Rollouts.concat(sampled))
         state = self.tasks.state() | begun.position
         converses, params = self.collector.rules.converses, begun.params if self.collector.sampler.is_remote else None
-        return Batch(Rollouts.concat(sampled), Rollouts.concat(kept), infos, state, clock, converses, params)
+        return Batch(whole, Rollouts.concat(kept), infos, state, clock, converses, params)
 
     def _stored(self) -> Batch:
         if not self.tasks.decks or self.tasks.stored is None:

@@ -42,7 +42,7 @@ class Tasks:
     _dealt: Counter[int] = field(default_factory=Counter)
     """From each deck but the first, which has the rest of `drawn`."""
     _has_seen_metric: bool = False
-    """From then on, a round without it is no misspelling: its prompts may all be those of another reward."""
+    """From then on, an iteration without it is no misspelling: its prompts may all be those of another reward."""
 
     @property
     def n_samples(self) -> int:
@@ -76,13 +76,18 @@ class Tasks:
             return torch.ones(len(groups), dtype=torch.bool)
         values_B = returns_B if metric == "reward" else _extra(groups, metric)
         known_B = groups.scored_B & ~values_B.isnan()
-        self._has_seen_metric |= bool(known_B.any())
-        if groups.scored_B.any() and not self._has_seen_metric:
-            names = dict.fromkeys(["reward", *(name for score in groups.scores for name in score.extras)])
-            problem = f"{metric} is not among the numbers that the rewards give. {suggestion(metric, names)}"
-            raise SettingError(["algorithm", "filter_metric"], f"{{key}} {problem}")
         known_groups = groups.group_B[known_B]
         return torch.isin(groups.group_B, known_groups[varies(values_B[known_B], known_groups)])
+
+    def check_metric(self, sampled: Rollouts) -> None:
+        """Refuses a filter's metric that no reward has given yet, by the end of an iteration's last round."""
+        if not (metric := self.filter_metric) or metric == "reward" or self._has_seen_metric:
+            return
+        self._has_seen_metric = not _extra(sampled, metric).isnan().all()
+        if sampled.scored_B.any() and not self._has_seen_metric:
+            names = dict.fromkeys(["reward", *(name for score in sampled.scores for name in score.extras)])
+            problem = f"{metric} is not among the numbers that the rewards give. {suggestion(metric, names)}"
+            raise SettingError(["algorithm", "filter_metric"], f"{{key}} {problem}")
 
     def position(self) -> dict[str, Any]:
         """How far the dealing has come."""

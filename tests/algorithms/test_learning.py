@@ -367,7 +367,7 @@ def test_dapo_goes_on_past_a_round_whose_prompts_lack_its_metric():
     def reward(prompt, completion):
         return {"score": len(completion)} | ({"accuracy": len(completion) % 2} if prompt == "a" else {})
 
-    env = tiny.vec_env(reward_function=reward, samples=["a", "a", "b c"])
+    env = tiny.vec_env(reward_function=reward, samples=["a", "b c"])
     trainer = tiny.trainer("dapo", env=env, group_size=4, filter_metric="accuracy", filter_rounds=50)
     for _ in range(6):
         tiny.learn(trainer, batch := tiny.gather(trainer))
