@@ -3,9 +3,18 @@
 import reprlib
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
 from rl4text.errors import UsageError, suggestion
@@ -50,6 +59,15 @@ class Section(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True, protected_namespaces=())
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _in_any_case(cls, value: Any, info: ValidationInfo) -> Any:
+        """People write `vLLM`, `NF4` and `MLflow`."""
+        if not isinstance(value, str):
+            return value
+        choices = _choices_in(cls.model_fields[str(info.field_name)].annotation)
+        return next((choice for choice in choices if str(choice).lower() == value.lower()), value)
+
     @classmethod
     def parse(cls, value: Any, *where: str | int) -> Self:
         """Checks `value`, which stands at the key `where`."""
@@ -93,6 +111,14 @@ class Section(BaseModel):
                 section, field = inner, inner.model_fields.get(part)
                 inner = next(_sections_in(field.annotation), None) if field else None
         return section, tuple(key)
+
+
+def _choices_in(annotation: Any) -> Iterator[Any]:
+    if typing.get_origin(annotation) is Literal:
+        yield from typing.get_args(annotation)
+    else:
+        for argument in typing.get_args(annotation):
+            yield from _choices_in(argument)
 
 
 def _sections_in(annotation: Any) -> Iterator[type[Section]]:

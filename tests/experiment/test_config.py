@@ -189,3 +189,10 @@ def test_only_paths_are_taken_for_paths_also_with_variables_in_them(project, mon
     assert config.rewards[0].args == {"pattern": "../..x", "words": f"{project.folder}/mine.py"}
     assert config.rewards[0].when == {"day": "2024-01-31"}
     assert source.resolved()["data"]["train"] == f"{project.folder}/part-${{env:JOB}}.csv"
+
+
+def test_a_choice_is_read_in_any_letter_case(project):
+    keys = "sampling.engine=vLLM", "model.quantize=NF4", "run.trackers=MLflow", "algorithm.lr_schedule=Cosine"
+    others = ["sampling.url=http://localhost:1", "model.lora=true", "data.system=Drop"]
+    typed, clean = (ConfigSource(project.config, [*each, *others]).config for each in (keys, map(str.lower, keys)))
+    assert (typed.resolved(), typed.data.system) == (clean.resolved(), "Drop")
