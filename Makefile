@@ -29,8 +29,10 @@ test-slow: .venv/dev vllm
 	$(MAKE) --jobs 2 --keep-going --output-sync local-tests cluster-tests WHICH=slow
 
 # Where it cannot be built, the tests that need it say so, and the others still run.
+# On a CPU with AVX-512's bfloat16, vLLM looks for the same kernels under the name _C.
 vllm:
-	-if [ -x $(BUILD_VLLM) ]; then $(BUILD_VLLM) "$(RL4TEXT_VLLM)"; fi
+	-if [ -x $(BUILD_VLLM) ]; then $(BUILD_VLLM) "$(RL4TEXT_VLLM)" && \
+	cd "$(RL4TEXT_VLLM)"/env/lib/python*/site-packages/vllm && ln -sf _C_AVX2.abi3.so _C.abi3.so; fi
 
 local-tests:
 	$(PYTEST) -n 2 --dist worksteal -m '$(WHICH) and not cluster'
