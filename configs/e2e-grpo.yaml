@@ -1,8 +1,9 @@
-# GRPO on chrF and BLEU, from the model that e2e-sft.yaml leaves. With the same seed, the same restaurants are held out.
+# GRPO on chrF and BLEU, from the model that e2e-sft.yaml leaves. It holds out the same restaurants.
 model: ../runs/e2e-sft/model
 data:
   train: ../e2e-dataset/trainset.csv
   eval_size: 64
+  eval_seed: 0
   prompt: "Describe the restaurant: {mr}"
   ground_truth: ref
   merge_references: true

@@ -57,7 +57,7 @@ def _without_collection() -> Iterator[None]:
 
 @_without_collection()
 def load_data(settings: DataSettings, seed: int, *, split_by_row: bool = False, form: Form = "prompts") -> Data:
-    """Reads every source. `seed` chooses the samples that `eval_size` holds out.
+    """Reads every source. `seed` chooses the samples that `eval_size` holds out, unless there is an `eval_seed`.
 
     With `split_by_row`, a prompt that repeats may be on both sides, as in the runs that version 0.1.0 began.
     """
@@ -75,6 +75,7 @@ def load_data(settings: DataSettings, seed: int, *, split_by_row: bool = False, 
         train = _merge_references(train, settings)
         held_out = {name: _merge_references(samples, settings) for name, samples in held_out.items()}
     if settings.eval_size is not None:
+        seed = seed if settings.eval_seed is None else settings.eval_seed
         train, held_out["held_out"] = hold_out(train, settings.eval_size, seed, by_row=split_by_row)
     else:
         warn_of_overlap(train, held_out)

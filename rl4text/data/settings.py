@@ -15,7 +15,7 @@ from rl4text.data.files import READERS
 from rl4text.data.rows import fold, is_chat
 from rl4text.data.template import placeholders
 from rl4text.support.environ import VARIABLE
-from rl4text.support.settings import IdAndArgs, Positive, Section, SettingError, listed
+from rl4text.support.settings import IdAndArgs, Positive, Section, SettingError, Whole, listed
 
 HUB, REASONING_GYM = PREFIXES = "hf:", "reasoning_gym:"
 # We cannot read these, but their names are no prompts either.
@@ -170,6 +170,8 @@ class DataSettings(Section):
     subset: str | None = None
     split: str | None = None
     eval_size: Annotated[int | float | None, PlainValidator(_eval_size)] = None
+    eval_seed: Whole | None = None
+    """Chooses what `eval_size` holds out, in place of the run's seed."""
 
     columns: Annotated[list[str], Field(min_length=1), BeforeValidator(listed)] | None = None
     map: Annotated[str | Callable[..., Any] | None, PlainValidator(_function)] = None
@@ -199,6 +201,8 @@ class DataSettings(Section):
             raise SettingError(["eval_size"], "{key} and data.eval both give the held-out data. Keep only one.")
         if self.eval_size is not None and self.train is None:
             raise SettingError(["eval_size"], "{key} needs data.train, from which it holds samples out.")
+        if self.eval_seed is not None and self.eval_size is None:
+            raise SettingError(["eval_seed"], "{key} chooses the samples of data.eval_size, which is not given.")
         if any(source.weight is not None for source in sources_in(self.eval)):
             raise SettingError(["eval"], "{key} cannot have weights, as each of its samples is evaluated once.")
         if self.map_args and self.map is None:

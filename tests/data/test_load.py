@@ -164,6 +164,11 @@ def test_eval_size_holds_out_samples_by_the_seed(load, size):
     assert data == again != other
 
 
+def test_eval_seed_holds_out_the_same_samples_whatever_the_runs_seed(load):
+    given = {"train": [f"{number:03}" for number in range(100)], "eval_size": 10}
+    assert load(1, eval_seed=0, **given) == load(2, eval_seed=0, **given) == load(0, **given) != load(1, **given)
+
+
 def test_eval_size_must_leave_something_to_train_on(load):
     with pytest.raises(UsageError, match="leaves none"):
         load(train=["a", "b"], eval_size=2)

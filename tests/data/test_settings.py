@@ -71,6 +71,7 @@ def test_rows_in_memory_are_never_copied(rows):
         ({"train": "a.csv", "eval": "b.csv", "eval_size": 2}, "data.eval_size .* Keep only one"),
         ({"eval_size": 2}, "data.eval_size needs data.train"),
         *(({"train": "a.csv", "eval_size": size}, "data.eval_size should be") for size in (0, 1.5, True, "2")),
+        ({"train": "a.csv", "eval_seed": 0}, "data.eval_seed chooses the samples of data.eval_size"),
         ({"map": 3}, "data.map should be a function"),
         ({"map_args": {"a": 1}}, "data.map_args needs data.map"),
         ({"columns": ["a", "a"]}, "data.columns has a name twice"),
