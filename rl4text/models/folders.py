@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from rl4text.support.settings import SettingError
 
 RECORD, ADAPTER_CONFIG = "checkpoint.json", "adapter_config.json"
 
-HARMLESS_ARGS = ("dtype", "revision", "subfolder", "variant", "local_files_only", "token")
+_HARMLESS_ARGS = ("dtype", "revision", "subfolder", "variant", "local_files_only", "token")
 """Of `from_pretrained`'s. Others, such as `trust_remote_code`, can run code."""
 
 _INHERITED = ("tokenizer", "chat_template", "eos_token", "response_template", "quantize")
@@ -71,6 +72,16 @@ def _resolved(settings: ModelSettings) -> ModelSettings:
     return settings
 
 
+def without_code(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's saved settings, without the arguments that could run code."""
+    processor_args = saved.get("processor_args", {})
+    return {
+        **saved,
+        "args": {key: value for key, value in saved["args"].items() if key in _HARMLESS_ARGS},
+        "processor_args": {key: value for key, value in processor_args.items() if key != "trust_remote_code"},
+    }
+
+
 def _exists(name: object) -> bool:
     """By `os.path`, which takes any text and raises nothing."""
     return isinstance(name, str | Path) and os.path.exists(name)  # noqa: PTH110
@@ -113,17 +124,16 @@ def _of_checkpoint(settings: ModelSettings, path: Path) -> ModelSettings:
         problem = "is a zip with a model or tokenizer that was given as an object. Unzip it, and name the folder."
         raise SettingError(["name"], f"{{key}} {problem}")
     saved |= {key: str(path / part) for key, part in own.items()}
-    if left_out := [key for key in saved["args"] if key not in (*HARMLESS_ARGS, *settings.args) and saved["args"][key]]:
+    safe = without_code(saved)
+    if left_out := [key for key, value in saved["args"].items() if value and key not in safe["args"] | settings.args]:
         message = "%s was trained with model.args %s, which apply only if they are given again."
         logging.getLogger("rl4text").warning(message, path, left_out)
-    processor_args = {**saved.get("processor_args", {})}
-    processor_args.pop("trust_remote_code", None)
     return settings.model_copy(
         update={
             **{key: saved[key] for key in _INHERITED if saved.get(key) and getattr(settings, key, False) is None},
             "name": saved["name"],
-            "args": {key: value for key, value in saved["args"].items() if key in HARMLESS_ARGS} | settings.args,
-            "processor_args": processor_args | settings.processor_args,
+            "args": safe["args"] | settings.args,
+            "processor_args": safe["processor_args"] | settings.processor_args,
             "lora": None,
             "adapter": str(path),
         }

@@ -16,7 +16,7 @@ from transformers.utils import PROCESSOR_NAME
 
 from rl4text.algorithms.registry import BUILT_IN, class_of, nearest_built_in
 from rl4text.errors import UsageError
-from rl4text.models.folders import HARMLESS_ARGS
+from rl4text.models.folders import without_code
 from rl4text.models.load import auto_class_for
 from rl4text.models.model import Policy
 from rl4text.models.save import save_generation_config
@@ -134,15 +134,11 @@ class Checkpoint:
         optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
 
     def _without_code(self, record: Mapping[str, Any], key: str, argument: str) -> dict[str, Any]:
-        """A model's saved settings, but for those that could run code."""
-        settings = dict(record)
-        if left_out := [name for name in settings["args"] if name not in HARMLESS_ARGS]:
+        settings = without_code(record)
+        if left_out := [name for name in record["args"] if name not in settings["args"]]:
             message = f"{self.path} was trained with {key}.args {left_out}, which apply only if {argument} has them."
             warnings.warn(message, stacklevel=6)
-        settings["args"] = {key: value for key, value in settings["args"].items() if key in HARMLESS_ARGS}
         settings["args"]["trust_remote_code"] = False
-        settings["processor_args"] = {**settings.get("processor_args", {})}
-        settings["processor_args"].pop("trust_remote_code", None)
         return settings
 
     def _model(self) -> dict[str, Any]:
