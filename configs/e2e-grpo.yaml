@@ -1,5 +1,6 @@
-# GRPO on chrF and BLEU, from the model that e2e-sft.yaml leaves. It holds out the same restaurants.
-model: ../runs/e2e-sft/model
+# FLAN-T5-small learns to describe a restaurant from its facts, by GRPO on chrF and BLEU. It needs no warm start.
+# For the data, run this in the project's folder: git clone https://github.com/tuetschek/e2e-dataset
+model: google/flan-t5-small
 data:
   train: ../e2e-dataset/trainset.csv
   eval_size: 64

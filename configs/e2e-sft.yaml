@@ -1,6 +1,6 @@
-# The warm start for e2e-grpo.yaml and e2e-bleurt.yaml: FLAN-T5-small learns to describe a restaurant from its facts.
+# The warm start for e2e-bleurt.yaml: T5-small learns to describe a restaurant from its facts.
 # For the data, run this in the project's folder: git clone https://github.com/tuetschek/e2e-dataset
-model: google/flan-t5-small
+model: google-t5/t5-small
 data:
   train: ../e2e-dataset/trainset.csv
   eval_size: 64
@@ -10,7 +10,7 @@ data:
   merge_references: true
 rewards: [bleu]  # sft only evaluates with it.
 env: {n_envs: 16, max_prompt_length: 80, max_episode_length: 48}
-algorithm: {id: sft, learning_rate: 3e-4, warmup: 3}
+algorithm: {id: sft, learning_rate: 1e-3, warmup: 3, lr_schedule: linear}
 metrics: [bleu, chrf, reference_perplexity]
 eval: {sampling: {temperature: 0}}
-run: {iterations: 20, eval_every: 0, save_every: 0, output: ../runs/e2e-sft}
+run: {iterations: 30, eval_every: 0, save_every: 0, output: ../runs/e2e-sft}
