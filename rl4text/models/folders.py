@@ -125,14 +125,15 @@ def _of_checkpoint(settings: ModelSettings, path: Path) -> ModelSettings:
         raise SettingError(["name"], f"{{key}} {problem}")
     saved |= {key: str(path / part) for key, part in own.items()}
     safe = without_code(saved)
-    if left_out := [key for key, value in saved["args"].items() if value and key not in safe["args"] | settings.args]:
+    args = safe["args"] | settings.args
+    if left_out := [key for key, value in saved["args"].items() if value and key not in args]:
         message = "%s was trained with model.args %s, which apply only if they are given again."
         logging.getLogger("rl4text").warning(message, path, left_out)
     return settings.model_copy(
         update={
             **{key: saved[key] for key in _INHERITED if saved.get(key) and getattr(settings, key, False) is None},
             "name": saved["name"],
-            "args": safe["args"] | settings.args,
+            "args": args,
             "processor_args": safe["processor_args"] | settings.processor_args,
             "lora": None,
             "adapter": str(path),
