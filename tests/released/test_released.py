@@ -1,6 +1,7 @@
 """What an earlier release stored opens here, and trains on to the weights that it reached there."""
 
 import importlib
+import json
 import shutil
 import zipfile
 from pathlib import Path
@@ -13,10 +14,13 @@ from safetensors.torch import load_file
 import rl4text
 from rl4text.cli import main
 from tests import tiny
-from tests.released.write import RUNS
+from tests.released.write import OTHER_RUNS, RUNS
+
+only_format_1 = pytest.mark.parametrize("stored", ["format-1"], indirect=True)
+since_format_2 = pytest.mark.parametrize("stored", ["format-2"], indirect=True)
 
 
-@pytest.fixture(autouse=True, params=["0.1.0"])
+@pytest.fixture(autouse=True, params=["format-1", "format-2"])
 def stored(request, tmp_path, monkeypatch):
     """A copy in the working directory. The absolute paths in it are all that is changed."""
     shutil.copytree(Path(__file__).with_name(request.param), tmp_path, dirs_exist_ok=True)
@@ -43,6 +47,41 @@ def test_a_run_resumes_to_the_same_weights(name):
     assert Path(name, "metrics.jsonl").read_text().startswith(before)
 
 
+@since_format_2
+@pytest.mark.parametrize("name", OTHER_RUNS)
+def test_a_run_of_any_other_kind_resumes_to_the_same_weights(name):
+    before, keys = Path(name, "metrics.jsonl").read_text(), {"output": name}
+    assert_has_weights(rl4text.train(f"{name}.yaml", run=keys, resume=True).policy, name)
+    assert Path(name, "metrics.jsonl").read_text().startswith(before)
+
+
+@since_format_2
+@pytest.mark.parametrize("name", [*RUNS, *(name for name in OTHER_RUNS if name != "reward-model")])
+def test_a_run_is_evaluated_as_it_was_then(name, capsys):
+    then = json.loads(Path(name, "metrics.jsonl").read_text().splitlines()[-1])
+    assert main(["eval", name, "run.callbacks=[]"]) == 0
+    now = json.loads(capsys.readouterr().out)
+    key = "eval/loss" if "eval/loss" in then else "eval/reward"
+    assert now[key] == pytest.approx(then[key], abs=1e-4)
+
+
+@since_format_2
+def test_a_run_is_exported_and_an_export_generates():
+    assert main(["export", "grpo-lora", "again"]) == 0
+    torch.testing.assert_close(load_file("again/model.safetensors"), load_file("exported/model.safetensors"))
+    assert main(["generate", "exported", "a b", "env.max_episode_length=3"]) == 0
+
+
+@since_format_2
+def test_a_sweep_is_extended():
+    values = "algorithm.learning_rate=[1e-2,2e-2,3e-2]"
+    before = {file: file.read_text() for file in Path("sweep").rglob("metrics.jsonl")}
+    assert main(["sweep", "sft.yaml", values, "run.iterations=1", "run.output=sweep"]) == 0
+    after = {file: file.read_text() for file in Path("sweep").rglob("metrics.jsonl")}
+    assert len(after) == 3 and before.items() < after.items()
+
+
+@only_format_1
 def test_a_run_keeps_its_split_by_rows_through_every_resume_with_a_warning(caplog):
     keys = {"run": {"output": "repeated-prompts", "iterations": 3}, "resume": True}
     rl4text.train("repeated-prompts.yaml", **keys)
@@ -51,12 +90,14 @@ def test_a_run_keeps_its_split_by_rows_through_every_resume_with_a_warning(caplo
     assert_has_weights(rl4text.train("repeated-prompts.yaml", **keys).policy, "repeated-prompts")
 
 
+@only_format_1
 def test_a_run_whose_rows_now_read_otherwise_resumes_with_a_warning(caplog):
     Path("train.jsonl").write_text(Path("train.jsonl").read_text().replace("good", "bad"))
     assert rl4text.train("nlpo.yaml", run={"output": "nlpo"}, resume=True).loop.state.iterations == 4
     assert "other samples than it did under rl4text 0.1.0" in caplog.text
 
 
+@only_format_1
 def test_a_run_whose_base_is_now_bfloat16_resumes_with_a_warning_and_may_go_back(caplog):
     keys = {"run": {"output": "grpo-lora", "iterations": 3}, "model": {"precision": "bfloat16"}, "resume": True}
     assert rl4text.train("grpo-lora.yaml", **keys).loop.state.iterations == 3

@@ -1,12 +1,13 @@
 """Writes what a release stores, with the weights that it goes on to, for `test_released.py`.
 
-Run it once for a release, in a checkout of that release: python write.py FOLDER
+Run it once for a release, in a checkout of that release: tools/loopback-only python write.py FOLDER
 What it wrote is never written again, and this script uses only the public API.
 """
 
 import json
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +18,7 @@ from safetensors.torch import save_file
 from stable_baselines3.common.callbacks import BaseCallback
 
 import rl4text
+from rl4text.cli import main
 from tests import tiny
 
 # A large `adam_eps`, as Adam would otherwise make a whole step of a gradient that is only a rounding error.
@@ -33,6 +35,35 @@ RUNS = {
     "repeated-prompts": ("", f"id: dapo, group_size: 4, {ADAM}", "repeated"),
     "sft": ("", f"id: sft, {ADAM}", "train"),
 }
+MODEL = "name: ./tiny, precision: float32, device: cpu"
+DATA = "data: {train: train.jsonl, ground_truth: answer, eval_size: 3}"
+PAIRS = "data: {train: pairs.jsonl, eval_size: 3}"
+GROUPS = f"algorithm: {{id: grpo, group_size: 4, {ADAM}}}"
+NO_REWARDS = COMMON.partition("\n")[2]
+OTHER_RUNS = {
+    "defaults": f"model: {{{MODEL.replace('tiny', 'roomy')}, lora: true}}\n{DATA}\nrewards: [mine.py:goodness]\n"
+    "algorithm: {id: dapo, adam_eps: 1e-6}\nrun: {iterations: 4, eval_every: 2, output: out, tensorboard: false}\n",
+    "dpo": f"model: {{{MODEL}}}\n{PAIRS}\nalgorithm: {{id: dpo, {ADAM}}}\n{NO_REWARDS}",
+    "reward-model": f"model: {{{MODEL}}}\n{PAIRS}\nalgorithm: {{id: reward_model, {ADAM}}}\n{NO_REWARDS}",
+    "distill": f"model: {{{MODEL}}}\n{DATA}\nalgorithm: {{id: distill, teacher: ./roomy, {ADAM}}}\n{COMMON}",
+    "second-stage": f"model: {{{MODEL.replace('tiny', 'sft')}, lora: {{r: 2}}}}\n{DATA}\n{GROUPS}\n{COMMON}",
+    "several-turns": f"model: {{{MODEL.replace('tiny', 'roomy')}}}\n{DATA.replace('}', ', chat: true}')}\n{GROUPS}\n"
+    + COMMON.replace("max_episode_length: 5", "max_episode_length: 24, max_turn_length: 3, id: echo.py:Echo"),
+    "sharded": f"model: {{{MODEL}, shard: true}}\n{DATA}\n{GROUPS}\n{COMMON}",
+}
+"""Whole configs, from format 2 on."""
+MINE = """\
+def goodness(completion):
+    return completion.split().count("good") / 5
+"""
+ECHO = """\
+import rl4text
+
+
+class Echo(rl4text.TextGenEnv):
+    def reply(self, messages):
+        return rl4text.Reply("a")
+"""
 
 
 class StopAfterTwo(BaseCallback):
@@ -52,18 +83,31 @@ def save_weights(policy, file):
 def write_inputs():
     tiny.model(n_embd=8, n_layer=1, n_positions=16, initializer_range=0.3).save_pretrained("tiny")
     tiny.tokenizer().save_pretrained("tiny")
-    Path("mine.py").write_text('def goodness(completion):\n    return completion.split().count("good") / 5\n')
+    tiny.model(seed=1, n_embd=8, n_layer=1, n_positions=160, initializer_range=0.3).save_pretrained("roomy")
+    tiny.tokenizer().save_pretrained("roomy")
+    Path("mine.py").write_text(MINE)
+    Path("echo.py").write_text(ECHO)
     prompts = [*tiny.PROMPTS, "c", "d a", "h", "g f"]
     for name, rows in ("train", prompts), ("repeated", prompts * 3):
         Path(f"{name}.jsonl").write_text("".join(json.dumps({"prompt": p, "answer": f"good {p}"}) + "\n" for p in rows))
+    pairs = ({"prompt": p, "chosen": f" good {p}", "rejected": " bad"} for p in prompts)
+    Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
 
 
-def write_run(name, model, algorithm, data):
-    Path(f"{name}.yaml").write_text(
-        f"model: {{name: ./tiny, precision: float32, device: cpu, {model}}}\n"
+def config_of(model, algorithm, data):
+    return (
+        f"model: {{{MODEL}, {model}}}\n"
         f"data: {{train: {data}.jsonl, ground_truth: answer, eval_size: 3}}\nalgorithm: {{{algorithm}}}\n{COMMON}"
     )
-    rl4text.train(f"{name}.yaml", run={"output": name, "callbacks": [StopAfterTwo()]})
+
+
+def write_run(name, config):
+    Path(f"{name}.yaml").write_text(config)
+    if name == "sharded":
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "-m", "rl4text"]
+        subprocess.run([*torchrun, "train", f"{name}.yaml", f"run.output={name}", "run.iterations=2"], check=True)
+    else:
+        rl4text.train(f"{name}.yaml", run={"output": name, "callbacks": [StopAfterTwo()]})
     shutil.copytree(name, "out")
     save_weights(rl4text.train(f"{name}.yaml", resume=True).policy, f"{name}.safetensors")
     shutil.rmtree("out")
@@ -88,7 +132,14 @@ if __name__ == "__main__":
         os.chdir(scratch)
         write_inputs()
         for name, settings in RUNS.items():
-            write_run(name, *settings)
+            write_run(name, config_of(*settings))
+        for name, config in OTHER_RUNS.items():
+            write_run(name, config)
+        assert main(["export", "grpo-lora", "exported"]) == 0
+        assert (
+            main(["sweep", "sft.yaml", "algorithm.learning_rate=[1e-2,2e-2]", "run.iterations=1", "run.output=sweep"])
+            == 0
+        )
         write_zips()
         Path("written-in.txt").write_text(f"{Path.cwd()}\n")
-        shutil.copytree(scratch, target, ignore=shutil.ignore_patterns("__pycache__", ".lock", "README.md"))
+        shutil.copytree(scratch, target, ignore=shutil.ignore_patterns("__pycache__", ".lock", "report.html"))
