@@ -365,3 +365,29 @@ def test_an_options_own_text_is_no_verdict_on_it(text, expected):
 @pytest.mark.parametrize("text", [r"I need no <think> tags. \boxed{7}", r"No `<think>` here. \boxed{7}"])
 def test_speaking_of_the_tag_opens_no_reasoning(text):
     assert value("math", text, 7) == 1
+
+
+@pytest.mark.parametrize("id", ["exact_match", "math", "multiple_choice", "bleu", "rouge", "cider", "bert_score"])
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "['Oslo', 'Christiania']",
+        '["Oslo"]',
+        "['Oslo'\n \"St. John's\"]",
+        "('Oslo', 'Christiania')",
+        "{'text': array(['Oslo'], dtype=object), 'answer_start': array([4], dtype=int32)}",
+    ],
+)
+def test_a_list_that_a_table_saved_as_text_is_refused(id, cell):
+    with pytest.raises(UsageError, match=r"sample 7 .*saved as text.*JSON Lines.*data\.map"):
+        load_reward(id).prepare([Sample("Q", "A"), Sample("Q", cell, id=7)])
+
+
+@pytest.mark.parametrize("truth", ["[1, 2]", '{"city": "Oslo"}', "[citation needed]", ["['Oslo', 'Bergen']"]])
+def test_other_brackets_are_part_of_the_answer(truth):
+    assert value("exact_match", Sample("Q", truth).references[0], truth) == 1
+
+
+@pytest.mark.parametrize("id", ["exact_match", "multiple_choice"])
+def test_a_blank_reference_pays_no_blank_completion(id):
+    assert [value(id, "", truth) for truth in ("", ["A", " "])] == [None, 0]

@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from pytest import approx
 
+from rl4text import Completion, Sample
 from rl4text.errors import UsageError
 from rl4text.rewards import RewardPool
 from rl4text.rewards.builtin.judge import Judge
@@ -17,14 +18,14 @@ class Parrot(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append({**body, "key": self.headers["Authorization"]})
+        self.server.requests.append({**body, "key": self.headers["Authorization"], "headers": str(self.headers)})
         self.server.gate.wait(timeout=20)
         message = {"role": "assistant", "content": json.loads(body["messages"][-1]["content"])["completion"]}
         message |= self.server.message
         status, answer = 200, {"choices": [{"message": message, "finish_reason": self.server.finish_reason}]}
         if self.server.errors:
             status, answer = self.server.errors.pop(), {"error": {"message": f"No: {self.headers['Authorization']}"}}
-            answer["error"]["code"] = self.server.error_code
+            answer["error"] |= {"code": self.server.error_code, "type": self.server.error_type}
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         if self.server.retry_after:
@@ -43,6 +44,7 @@ def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Parrot) as server:
         server.requests, server.errors, server.finish_reason, server.gate = [], [], "stop", threading.Barrier(1)
         server.message, server.error_code, server.retry_after = {}, None, ("retry-after-ms", "1")
+        server.error_type = None
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
         server.shutdown()
@@ -206,3 +208,55 @@ def test_a_key_that_is_not_set_is_refused_before_training(judge):
 def test_a_bad_argument_is_named(judge, wrong):
     with pytest.raises(UsageError, match=next(iter(wrong))):
         judge(**wrong)
+
+
+@pytest.mark.parametrize("code", ["credit_balance_exhausted", "project_spend_limit_exceeded"])
+def test_a_used_up_quota_fails_at_once_by_its_name(judge, server, code, caplog):
+    server.errors, server.error_code, server.error_type = [429] * 10, code, "insufficient_quota"
+    assert "used up its quota" in judge()([said("Grade: 5")])[0].error
+    assert (len(server.requests), caplog.messages) == (1, [])
+
+
+def test_another_server_gets_nothing_that_is_meant_for_openai(judge, server, monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "made-up-secret")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: made-up-secret\nauthorization: made-up-secret")
+    server.errors = [401]
+    assert "Set api_key" in judge()([said("Grade: 5")])[0].error
+    assert values(judge(api_key="its-own"), said("Grade: 5")) == [0.5]
+    assert [request["key"] for request in server.requests] == ["Bearer no-key", "Bearer its-own"]
+    assert "made-up-secret" not in str(server.requests)
+
+
+def test_the_server_in_openai_base_url_gets_openais_key(judge, server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up-secret")
+    monkeypatch.setenv("OPENAI_BASE_URL", f"http://127.0.0.1:{server.server_port}/v1/")
+    for reward in (Judge("grader"), judge()):
+        reward([said("Grade: 5")])
+    assert [request["key"] for request in server.requests] == ["Bearer made-up-secret"] * 2
+
+
+@pytest.mark.parametrize(
+    ("url", "key"),
+    [
+        ("https://api.openai.com/v1", "made-up-secret"),
+        ("https://eu.api.openai.com/v1", "made-up-secret"),
+        ("http://api.openai.com/v1", "no-key"),
+        ("https://api.openai.com.example/v1", "no-key"),
+    ],
+)
+def test_openais_own_address_is_known(url, key, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up-secret")
+    assert Judge("grader", base_url=url)._endpoint() == (url, key)
+
+
+def test_a_completion_that_is_cut_in_its_reasoning_is_not_sent(judge, server):
+    assert values(judge(), Completion(Sample("Q <think>"), "Grade: 10", finished=False)) == [0]
+    assert server.requests == []
+
+
+def test_images_without_a_ground_truth_are_refused_unless_there_is_a_rubric(judge):
+    samples = [Sample("Q", images=["cat.png"])]
+    with pytest.raises(UsageError, match="cannot see images"):
+        judge().prepare(samples)
+    judge(rubric="It should be polite.").prepare(samples)

@@ -107,6 +107,8 @@ def test_repetition_is_minus_the_share_of_repeated_ngrams():
         (r"<answer>\boxed{1}</answer><think>a</think>", 0, -0.5),
         (r"<think>a</think><answer>\boxed{1}</answer> and more", 0, -0.5),
         (r"a</think><answer>\boxed{1}</answer>", 0, -0.5),
+        (r"<think> </think><answer>\boxed{1}</answer>", 0, -0.5),
+        (r"<think>a</think><answer>\boxed{}</answer>", 0, -0.5),
     ],
 )
 def test_think_format(text, loose, strict):
@@ -138,6 +140,8 @@ def test_built_ins_see_tags_that_are_special_tokens():
         ("1. add\n2) check\n- done\n* really", 3),
         ("First, add. Second, check.", 2),
         ("1. Step 1: First, add.", 1),
+        ("Step 1: Step 2: Step 3:</think>", 0),
+        ("- add\n- add\n- Add.", 1),
         ("She came first with 3.5 points - wow.\n3.5 is good\n-2 is not", 0),
     ],
 )

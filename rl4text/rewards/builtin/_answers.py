@@ -10,7 +10,6 @@ import regex
 from rl4text.rewards.builtin._numbers import undecorated
 from rl4text.rewards.builtin._phrases import AND, ANSWER, CORRECTION, OR
 from rl4text.rewards.builtin._scripts import FOREIGN, normalized
-from rl4text.rewards.builtin._thinking import without_reasoning
 
 _FLAGS = regex.VERBOSE | regex.IGNORECASE
 _BRACES = re.compile(r"\\\\?(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
@@ -50,8 +49,8 @@ class Answer(NamedTuple):
 
 
 def find_marked(text: str, marker: str | None = None) -> Answer | None:
-    """The last mark outside the reasoning: a box, `<answer>` tags, or the rest of the line after `####` or `marker`."""
-    text = normalized(without_reasoning(text)).rstrip()
+    """Returns a reply's last mark: a box, `<answer>` tags, or the rest of the line after `####` or `marker`."""
+    text = normalized(text).rstrip()
     boxed = sorted(boxes(text))
     boxed = [box for box in boxed if box.content.strip()] or boxed  # An empty one only repeats the instructions.
     last = max([*_tags(text), *_after_hashes(text), *_after_marker(text, marker)], default=None)

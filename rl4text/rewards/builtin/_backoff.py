@@ -45,7 +45,7 @@ class Backoff:
     def pause_after(self, error: "APIError") -> float | None:
         """The seconds to wait before the next try, or None to give up."""
         now, status = time.monotonic(), getattr(error, "status_code", None)
-        if self._retries == self._max_retries or error.code == "insufficient_quota":
+        if self._retries == self._max_retries or is_out_of_quota(error):
             return None
         if status in BUSY:
             self._join_outage(now, status)
@@ -72,6 +72,11 @@ class Backoff:
             logger.warning("The judge's server is busy (%d). Waiting up to %g s, its max_wait.", status, self._max_wait)
         self._outage.last_refusal = now
         self._first_failure = min(self._first_failure, self._outage.start)
+
+
+def is_out_of_quota(error: "APIError") -> bool:
+    """Returns whether the account has no credit left. OpenAI reports that as a 429, under several codes."""
+    return "insufficient_quota" in (error.code, error.type)
 
 
 def _retry_after(error: "APIError") -> float | None:

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,13 +11,23 @@ import numpy as np
 
 from rl4text.errors import UsageError
 from rl4text.rewards.base import Reward, SingleReward
-from rl4text.rewards.builtin._thinking import without_reasoning
+from rl4text.rewards.builtin._thinking import reply, without_reasoning
 from rl4text.types import Completion, Sample, content_text
 
 logger = logging.getLogger(__name__)
 
 _SEVERAL = list | tuple | set | frozenset | np.ndarray
 _UNUSABLE = Mapping | bytes | _SEVERAL
+_QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+_SPELT_OUT = re.compile(
+    rf"""
+    \s*(?: \[\s*(?:{_QUOTED}[\s,]*+)+\]             # A list, or a NumPy array, of texts
+         | [({{]{_QUOTED},(?:[\s,]*+{_QUOTED})*[)}}]  # A tuple or a set
+         | \[?\{{'\w+':\ .*\}}\]? )\s*              # A dict or messages, as Python prints them
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+"""What a table's cell holds after a list or a dict was saved in it."""
 
 
 class ReferenceReward(Reward):
@@ -27,9 +38,9 @@ class ReferenceReward(Reward):
     def prepare(self, samples: Sequence[Sample]) -> None:
         super().prepare(samples)
         for sample in samples:
-            if type(sample.ground_truth) is not str and not _is_plain(sample.ground_truth):
+            if not _is_plain(sample.ground_truth):
                 references(sample)
-        if samples and not any(text.strip() for sample in samples for text in references(sample)):
+        if samples and not any(map(nonblank_references, samples)):
             raise UsageError(
                 f"The reward {self.name} needs a ground truth, and every sample's is empty. "
                 "Name its column with data.ground_truth."
@@ -45,15 +56,29 @@ class ReferenceMetric(ReferenceReward, SingleReward):
 
     def _score(self, completion: Completion) -> Any:
         truths = references(completion.sample)
-        return self._compare(without_reasoning(completion.text), truths) if truths else None
+        return self._compare(reply(completion), truths) if truths else None
 
 
 def references(sample: Sample) -> list[str]:
-    """The right answers, without any reasoning block. Raises `UsageError` for a ground truth that is no text."""
+    """Returns the right answers, without any reasoning block.
+
+    It raises `UsageError` for a ground truth that is not text, or is a list that was saved as text.
+    """
+    if isinstance(sample.ground_truth, str) and _SPELT_OUT.fullmatch(sample.ground_truth):
+        raise UsageError(
+            f"{_whose(sample)} has the ground truth {reprlib.repr(sample.ground_truth)}, which is a list or dict that "
+            "was saved as text, as in a CSV file. Save the rows as JSON Lines or Parquet, or parse the cell with "
+            "data.map. If the model should write exactly this text, put it in a list of one."
+        )
     answers = _answers(sample.ground_truth)
     if any(isinstance(answer, _UNUSABLE) for answer in answers):
         raise UsageError(_refusal(sample))
     return [without_reasoning(str(answer)) for answer in answers]
+
+
+def nonblank_references(sample: Sample) -> list[str]:
+    """Returns the references that say something. An empty cell must not pay for an empty reply."""
+    return [text for text in references(sample) if text.strip()]
 
 
 def spread(samples: Sequence[Sample], count: int = 500) -> Iterator[Sample]:
@@ -62,7 +87,7 @@ def spread(samples: Sequence[Sample], count: int = 500) -> Iterator[Sample]:
 
 
 def some_references(samples: Sequence[Sample]) -> list[str]:
-    return [text for sample in spread(samples) for text in references(sample)[:2] if text.strip()]
+    return [text for sample in spread(samples) for text in nonblank_references(sample)[:2]]
 
 
 def refuse_if_most(texts: Sequence[str], is_unfit: Callable[[str], object], problem: str, remedy: str) -> None:
@@ -76,6 +101,8 @@ def refuse_if_most(texts: Sequence[str], is_unfit: Callable[[str], object], prob
 
 def _is_plain(truth: Any) -> bool:
     kind = type(truth)
+    if kind is str:
+        return not _SPELT_OUT.fullmatch(truth)
     return kind is int or (kind is list and all(type(item) is str for item in truth))
 
 
@@ -95,11 +122,14 @@ def _refusal(sample: Sample) -> str:
         if (answers := _answers(value)) and not any(isinstance(answer, _UNUSABLE) for answer in answers)
     ]
     remedy = f"Set data.ground_truth to {' or '.join(keys[:5])}" if keys else "Name another column in data.ground_truth"
-    whose = "A sample" if sample.id is None else f"The sample {sample.id!r}"
     return (
-        f"{whose} has the ground truth {reprlib.repr(truth)}, and a built-in reward needs text, a number or a list of "
-        f"those. {remedy}, or write a reward of your own."
+        f"{_whose(sample)} has the ground truth {reprlib.repr(truth)}, and a built-in reward needs text, a number or "
+        f"a list of those. {remedy}, or write a reward of your own."
     )
+
+
+def _whose(sample: Sample) -> str:
+    return "A sample" if sample.id is None else f"The sample {sample.id!r}"
 
 
 def _dotted(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

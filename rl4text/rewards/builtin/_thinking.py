@@ -4,6 +4,8 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 
+from rl4text.types import Completion, Prompt, content_text
+
 _TAGS = {
     "<think>": "</think>",
     "<thinking>": "</thinking>",
@@ -17,7 +19,27 @@ _OPENING = re.compile("|".join(map(re.escape, _TAGS)))
 _UNCLOSED = re.compile(rf"(?:{_OPENING.pattern})(?!`(?!`)| tags?\b| and <)")
 """This skips a tag that the text only speaks of."""
 _CLOSING = re.compile("|".join(map(re.escape, _TAGS.values())))
-_OPENS_A_TURN = re.compile(rf"(?:{_OPENING.pattern})\s*\Z|(?im:^(?:assistant: *)?){_UNCLOSED.pattern}")
+_OPENS_A_TURN = re.compile(rf"(?:{_OPENING.pattern})\s*\Z|(?im:^|assistant:? *){_UNCLOSED.pattern}")
+
+
+def reply(completion: Completion) -> str:
+    """Returns what a completion says outside its reasoning. Every built-in that reads an answer reads this."""
+    return without_reasoning(with_opening_tags(completion), finished=completion.finished)
+
+
+def with_opening_tags(completion: Completion) -> str:
+    """Returns the completion's text, with a `<think>` before each turn for which the prompt opened one."""
+    text = completion.text
+    starts = {0} if _leaves_reasoning_open(completion.sample.prompt) else set()
+    for start in sorted(starts, reverse=True):
+        if not _OPENING.match(text[start:].lstrip()):
+            text = f"{text[:start]}<think>\n{text[start:]}"
+    return text
+
+
+def is_cut_in_reasoning(completion: Completion) -> bool:
+    """Returns whether the length limit ended the completion before it had replied."""
+    return not completion.finished and bool(completion.text.strip()) and not reply(completion)
 
 
 def without_reasoning(text: str, *, finished: bool = True) -> str:
@@ -40,3 +62,10 @@ def reasoning_starts(prompt_ends: Iterable[str], turns: Sequence[str]) -> tuple[
     """Returns `Completion.reasoning_starts`, given each turn's text and the last few tokens before it."""
     starts = itertools.accumulate((len(turn) + 1 for turn in turns[:-1]), initial=0)
     return tuple(start for start, end in zip(starts, prompt_ends, strict=False) if end.rstrip().endswith((*_TAGS,)))
+
+
+def _leaves_reasoning_open(prompt: Prompt) -> bool:
+    """Returns whether a text prompt, or the start of the assistant's turn that ends a chat, stops inside a block."""
+    if not isinstance(prompt, str):
+        prompt = content_text(prompt[-1].get("content")) if prompt and prompt[-1].get("role") == "assistant" else ""
+    return bool(_OPENING.search(prompt) and _OPENS_A_TURN.search(_CLOSING.split(prompt)[-1]))

@@ -6,7 +6,6 @@ from rl4text.rewards.builtin._answers import Answer, Span, last_run
 from rl4text.rewards.builtin._numbers import DECIMAL, SCALE, read_number, undecorated
 from rl4text.rewards.builtin._phrases import AND, ANSWER, CORRECTION, IS, OR
 from rl4text.rewards.builtin._scripts import FOREIGN, normalized
-from rl4text.rewards.builtin._thinking import without_reasoning
 
 _ENVIRONMENT = r"\\begin\{(?P<name>[a-zA-Z]+\*?)\}.{1,1000}?\\end\{(?P=name)\}"
 _GROUP = r"\{(?:[^{}]|\{[^{}]{0,100}\}){0,100}\}"
@@ -43,7 +42,7 @@ _LATER_NUMBER = regex.compile(r"(?:=|[.!?] |, so )\D{0,200}\d")
 
 def find_unmarked(text: str) -> Answer | None:
     """All of a text that is one formula; or else the answer that it states, or its last number or formula."""
-    text = _ALIGNED.sub(_on_one_line, normalized(without_reasoning(text))).strip()
+    text = _ALIGNED.sub(_on_one_line, normalized(text)).strip()
     if answer := (stated_answer(text) or _bold(text)) if _is_prose(text) else text:
         return Answer([answer], [answer])
     spans = [Span(found.start(), found.end(), found["content"]) for found in _CANDIDATE.finditer(text)]

@@ -9,7 +9,7 @@ from rl4text.rewards.builtin._checked import checked
 from rl4text.rewards.builtin._coverage import unreadable_to
 from rl4text.rewards.builtin._hub import Device, ModelName, read_config
 from rl4text.rewards.builtin._references import ReferenceReward, references, refuse_if_most, some_references
-from rl4text.rewards.builtin._thinking import without_reasoning
+from rl4text.rewards.builtin._thinking import reply
 from rl4text.rewards.lazy import LazyReward
 from rl4text.support.settings import Count, Whole
 from rl4text.types import Completion, Sample, Score
@@ -75,14 +75,14 @@ class _LoadedBertScore(Reward):
         self.prefix = " " if self.pretrained.config.model_type in ("roberta", "gpt2") else ""
 
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
-        pairs = [(without_reasoning(c.text), references(c.sample)) for c in completions]
-        texts = (text for reply, truths in pairs if truths for text in (reply, *truths))
+        pairs = [(reply(c), references(c.sample)) for c in completions]
+        texts = (text for said, truths in pairs if truths for text in (said, *truths))
         rows = {text: self._encode(text) for text in dict.fromkeys(texts) if text.strip()}
         rows = {text: row for text, row in rows.items() if 0 in row["special_tokens_mask"]}
         embedded = dict(zip(rows, self.pretrained.map(self._embed, list(rows.values())), strict=True))
 
-        def best(reply: str, truths: list[str]) -> Score:
-            matches = [_match(embedded.get(reply), embedded.get(truth)) for truth in truths]
+        def best(said: str, truths: list[str]) -> Score:
+            matches = [_match(embedded.get(said), embedded.get(truth)) for truth in truths]
             if not matches:
                 return Score(None)
             f1, precision, recall = max(matches)

@@ -10,7 +10,7 @@ from rl4text.rewards.builtin._checked import checked
 from rl4text.rewards.builtin._coverage import unreadable_to
 from rl4text.rewards.builtin._hub import Device, ModelName, count_labels, read_config
 from rl4text.rewards.builtin._references import ReferenceReward, references, refuse_if_most, some_references
-from rl4text.rewards.builtin._thinking import without_reasoning
+from rl4text.rewards.builtin._thinking import reply
 from rl4text.rewards.lazy import LazyReward
 from rl4text.support.environ import expand
 from rl4text.support.settings import Count
@@ -64,7 +64,7 @@ class _LoadedBleurt(Reward):
             self.model = TorchModel(checkpoint.removeprefix(HUB), max_length, device, batch_size)
 
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
-        rows = [[(truth, without_reasoning(c.text)) for truth in references(c.sample)] for c in completions]
+        rows = [[(truth, reply(c)) for truth in references(c.sample)] for c in completions]
         pairs = list(dict.fromkeys(pair for row in rows for pair in row))  # A group's completions often repeat.
         scores = dict(zip(pairs, self.model.score(pairs), strict=True))
         return [Score(max((scores[pair] for pair in row), default=None)) for row in rows]

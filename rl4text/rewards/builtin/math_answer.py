@@ -12,9 +12,10 @@ from rl4text.rewards.builtin._latex import as_latex
 from rl4text.rewards.builtin._numbers import MAX_LENGTH, read_number, undecorated, with_decimal_point
 from rl4text.rewards.builtin._patterns import Pattern
 from rl4text.rewards.builtin._phrases import AND, OR
-from rl4text.rewards.builtin._references import ReferenceReward, references, refuse_if_most, some_references
+from rl4text.rewards.builtin._references import ReferenceReward, nonblank_references, refuse_if_most, some_references
 from rl4text.rewards.builtin._scripts import FOREIGN, normalized
 from rl4text.rewards.builtin._symbolic import equivalent, warm_up
+from rl4text.rewards.builtin._thinking import reply, with_opening_tags
 from rl4text.rewards.builtin._unmarked import find_unmarked, stated_answer
 from rl4text.support.imports import require as require_module
 from rl4text.support.settings import NonNegative, Number, Positive
@@ -84,10 +85,10 @@ class Math(ReferenceReward, SingleReward):
         return self
 
     def _score(self, completion: Completion) -> Score | None:
-        truths = [self._truth(reference) for reference in references(completion.sample) if reference.strip()]
+        truths = [self._truth(reference) for reference in nonblank_references(completion.sample)]
         if not truths:
             return None
-        answer = self._answer(completion.text)
+        answer = self._answer(completion)
         verdicts = [] if answer is None else [verdict for truth in truths for verdict in self._verdicts(truth, answer)]
         value = self._correct if any(verdicts) else self._wrong if verdicts else self._missing
         if value < 0:
@@ -95,13 +96,15 @@ class Math(ReferenceReward, SingleReward):
         extras = {"accuracy": float(any(verdicts))}
         return Score(value, extras={**extras, "timed_out": 1.0} if None in verdicts else extras)
 
-    def _answer(self, text: str) -> Answer | None:
-        captured = None
+    def _answer(self, completion: Completion) -> Answer | None:
+        text, captured = reply(completion), None
         if self._require is not None:
-            matches = list(re.finditer(self._require, text, re.DOTALL))
+            matches = list(re.finditer(self._require, completion.text, re.DOTALL))
+            matches = matches or list(re.finditer(self._require, with_opening_tags(completion), re.DOTALL))
             if not matches:
                 return None
             captured = matches[-1][matches[-1].lastindex] if matches[-1].lastindex else None
+            captured = captured if captured and captured.strip() in text else None  # It may lie in the reasoning.
         if answer := find_marked(text, self._marker) or (captured and _whole(captured)):
             return answer
         answer = None if self._strict else find_unmarked(text)

@@ -14,9 +14,9 @@ from rl4text.rewards.builtin._answers import find_marked
 from rl4text.rewards.builtin._checked import checked
 from rl4text.rewards.builtin._numbers import undecorated
 from rl4text.rewards.builtin._phrases import AND, ANSWER, CHOICE, CORRECTION, DOUBT, I_CHOOSE, IS, IS_RIGHT, OR, WRONG
-from rl4text.rewards.builtin._references import ReferenceReward, references
+from rl4text.rewards.builtin._references import ReferenceReward, nonblank_references
 from rl4text.rewards.builtin._scripts import UNSPACED
-from rl4text.rewards.builtin._thinking import without_reasoning
+from rl4text.rewards.builtin._thinking import reply
 from rl4text.types import Completion, Sample
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class MultipleChoice(ReferenceReward, SingleReward):
     def prepare(self, samples: Sequence[Sample]) -> None:
         super().prepare(samples)
         distinct = {str(sample.ground_truth): sample for sample in samples}.values()
-        truths = {reference for sample in distinct for reference in references(sample)}
+        truths = {reference for sample in distinct for reference in nonblank_references(sample)}
         letters = set(map(self._right_letter, truths))
         if len(letters) > 2 and self._choices[0] not in letters and all(truth[:1].isdigit() for truth in truths):
             message = (
@@ -70,8 +70,8 @@ class MultipleChoice(ReferenceReward, SingleReward):
             logger.warning(message, self.name, self._choices[1], self._choices[0])
 
     def _score(self, completion: Completion) -> bool | None:
-        right = [self._right_letter(reference) for reference in references(completion.sample)]
-        return self._pick(completion.text) in right if right else None
+        right = [self._right_letter(reference) for reference in nonblank_references(completion.sample)]
+        return self._pick(reply(completion)) in right if right else None
 
     def _right_letter(self, reference: str) -> str:
         by_index = {str(index): letter for index, letter in enumerate(self._choices)}
@@ -88,7 +88,7 @@ class MultipleChoice(ReferenceReward, SingleReward):
         pick = _reader(self._choices).pick
         picks = set(map(pick, marked.alternatives if marked else ()))
         if not any(picks):  # A box may hold the option's value, with its letter outside.
-            return pick(without_reasoning(text))
+            return pick(text)
         return picks.pop() if len(picks) == 1 else None
 
 

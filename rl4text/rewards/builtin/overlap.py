@@ -13,7 +13,7 @@ from rl4text.rewards.builtin._checked import checked
 from rl4text.rewards.builtin._ngrams import words
 from rl4text.rewards.builtin._references import ReferenceMetric, references, refuse_if_most, some_references
 from rl4text.rewards.builtin._scripts import UNSPACED, is_mostly
-from rl4text.rewards.builtin._thinking import without_reasoning
+from rl4text.rewards.builtin._thinking import reply
 from rl4text.support.imports import require
 from rl4text.support.settings import Count, NonNegative, Share, Whole
 from rl4text.types import Completion, Sample
@@ -48,11 +48,11 @@ class _SacreBleuMetric(ReferenceMetric):
         return self._metric(sentence=True).sentence_score(text, truths).score / 100
 
     def corpus(self, completions: Sequence[Completion]) -> float | None:
-        rows = [(without_reasoning(c.text), truths) for c in completions if (truths := references(c.sample))]
+        rows = [(reply(c), truths) for c in completions if (truths := references(c.sample))]
         if not rows:
             return None
         streams = list(itertools.zip_longest(*(truths for _, truths in rows)))
-        return self._metric(sentence=False).corpus_score([reply for reply, _ in rows], streams).score
+        return self._metric(sentence=False).corpus_score([text for text, _ in rows], streams).score
 
     def _metric(self, *, sentence: bool) -> Any:
         return _sacrebleu(self._kind, **self._settings)
@@ -113,7 +113,7 @@ class Ter(_SacreBleuMetric):
         self._refuse_unsegmented(samples, _BLEU_BLIND_SPOTS["zh"] if splits_chinese else UNSPACED, remedy)
 
     def _compare(self, text: str, truths: list[str]) -> float:
-        return 1 - super()._compare(text, truths)
+        return 1 - super()._compare(text, truths) if text.strip() else 0.0
 
 
 class Rouge(ReferenceMetric):

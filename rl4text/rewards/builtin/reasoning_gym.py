@@ -8,7 +8,7 @@ from rl4text.data.reasoning_gym import open_task
 from rl4text.errors import UsageError
 from rl4text.rewards.base import Reward, SingleReward
 from rl4text.rewards.builtin._answers import boxes
-from rl4text.rewards.builtin._thinking import without_reasoning
+from rl4text.rewards.builtin._thinking import reply
 from rl4text.support.imports import require
 from rl4text.types import Completion, Sample, Score
 
@@ -47,9 +47,11 @@ class ReasoningGym(SingleReward):
         args = sample.meta.get("args") or {}
         if (key := f"{name} {args}") not in _tasks:
             _tasks[key] = open_task(name, {**args, "size": 1, "seed": 0})
-        answer = _bare_answer(completion.text if completion.plain_text is None else completion.plain_text)
+        text = reply(completion)
+        # The plain text has no stray special tokens, but may have lost the tags around the reasoning too.
+        answer = _bare_answer(completion.plain_text or text if text == completion.text else text)
         entry = {"question": sample.prompt_text, "answer": sample.ground_truth, "metadata": sample.meta["metadata"]}
-        is_refused = name in _RUN_THE_ANSWER and _may_be_code(answer)
+        is_refused = not answer or (name in _RUN_THE_ANSWER and _may_be_code(answer))
         value = 0.0 if is_refused else float(_tasks[key].score_answer(answer, entry))
         return Score(value, extras={"accuracy": float(value >= 1)})
 
@@ -61,11 +63,10 @@ def _task_of(sample: Sample) -> str | None:
 
 def _bare_answer(text: str) -> str:
     """What the last `<answer>` tags hold, or else the last box, or else the whole reply."""
-    reply = without_reasoning(text)
-    _, opened, inside = reply.rpartition("<answer>")
+    _, opened, inside = text.rpartition("<answer>")
     if opened:  # A stop text may have taken the closing tag.
         return inside.partition("</answer>")[0].strip()
-    return (max(boxed).content if (boxed := list(boxes(reply))) else reply).strip()
+    return (max(boxed).content if (boxed := list(boxes(text))) else text).strip()
 
 
 def _may_be_code(answer: str) -> bool:

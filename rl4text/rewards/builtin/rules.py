@@ -10,9 +10,9 @@ from rl4text.rewards.builtin._answers import find_marked
 from rl4text.rewards.builtin._checked import checked
 from rl4text.rewards.builtin._ngrams import count_ngrams
 from rl4text.rewards.builtin._patterns import Pattern
-from rl4text.rewards.builtin._references import ReferenceReward, references
+from rl4text.rewards.builtin._references import ReferenceReward, nonblank_references
 from rl4text.rewards.builtin._scripts import normalized, spaced
-from rl4text.rewards.builtin._thinking import without_reasoning
+from rl4text.rewards.builtin._thinking import reply
 from rl4text.support.settings import Count
 from rl4text.types import Completion
 
@@ -31,7 +31,7 @@ class ExactMatch(ReferenceReward, SingleReward):
         self._marker, self._ignore_case, self._ignore_punctuation = marker, ignore_case, ignore_punctuation
 
     def _score(self, completion: Completion) -> bool | None:
-        truths, truth = references(completion.sample), completion.sample.ground_truth
+        truths, truth = nonblank_references(completion.sample), completion.sample.ground_truth
         if not truths:
             return None
         if isinstance(truth, bool | float):  # As the data's file may have spelled it.
@@ -39,12 +39,12 @@ class ExactMatch(ReferenceReward, SingleReward):
         right = [self._words(self._answers(reference)[0]) for reference in truths]
         return all(
             self._words(answer) in right or self._words(_unstyled(answer)) in right
-            for answer in self._answers(completion.text)
+            for answer in self._answers(reply(completion))
         )
 
     def _answers(self, text: str) -> list[str]:
         marked = find_marked(text, self._marker)
-        return marked.alternatives if marked else [normalized(without_reasoning(text)).strip()]
+        return marked.alternatives if marked else [normalized(text).strip()]
 
     def _words(self, text: str) -> list[str]:
         if self._ignore_punctuation:

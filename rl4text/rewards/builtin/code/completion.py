@@ -5,7 +5,6 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from rl4text.rewards.builtin._thinking import without_reasoning
 from rl4text.rewards.builtin.code import syntax
 
 _OPENING = re.compile(r"(?P<before>[^`]*)(?P<fence>`{3,}+)[ \t]*+(?P<language>[\w+#-]*+)[^`]*")
@@ -71,7 +70,6 @@ def solution(text: str, names: Sequence[str], starter: str) -> list[str]:
 
 
 def _candidates(text: str) -> list[str]:
-    text = without_reasoning(text)
     if "<answer>" in text and syntax.statements(text) is None:
         text = text.rpartition("<answer>")[2].partition("</answer>")[0]
     blocks = fenced_blocks(text)

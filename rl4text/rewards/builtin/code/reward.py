@@ -5,6 +5,7 @@ from typing import Literal
 
 from rl4text.rewards.base import Reward, SingleReward
 from rl4text.rewards.builtin._checked import checked
+from rl4text.rewards.builtin._thinking import reply
 from rl4text.rewards.builtin.code.completion import solution
 from rl4text.rewards.builtin.code.ground_truth import tests_of
 from rl4text.support.sandbox import Sandbox
@@ -52,7 +53,7 @@ class Code(SingleReward):
             return None
         job = {
             "tests": {"kind": tests.kind, "cases": tests.cases, "names": tests.names, "setup": tests.setup},
-            "sources": solution(completion.text, tests.names, tests.starter),
+            "sources": solution(reply(completion), tests.names, tests.starter),
             "run_all": self._share,
         }
         verdicts, exceeded = self._sandbox.run(_HARNESS, job, parts=len(tests.cases))

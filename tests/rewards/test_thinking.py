@@ -1,0 +1,60 @@
+"""No built-in takes an answer from the reasoning, whoever opened it. The examples are model-written."""
+
+import pytest
+
+from rl4text import Completion, Sample
+from rl4text.rewards import load_reward
+from tests.rewards.scorer_helpers import values
+
+GYM = {"metadata": {"source_dataset": "chain_sum"}}
+READERS = [
+    ("math", {}, r"\boxed{7}", 7),
+    ("math", {}, "<answer>7</answer>", 7),
+    ("math", {"strict": False}, "7", 7),
+    ("math", {"require": r"Result: (\d+)"}, "Result: 7", 7),
+    ("exact_match", {}, "Oslo", "Oslo"),
+    ("multiple_choice", {}, "The answer is C.", "C"),
+    ("reasoning_gym", {}, "<answer>7</answer>", "7"),
+    ("chrf", {}, "A fine film.", "A fine film."),
+    ("rouge", {}, "A fine film.", "A fine film."),
+    ("code", {"sandbox": False}, "```python\ndef one(): return 1\n```", "assert one() == 1"),
+]
+OPEN_PROMPTS = [
+    "Q\n<think>\n",
+    "User: Q\nAssistant: <think>Let me see.",
+    [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "<think>\nLet me see."}],
+]
+
+
+@pytest.mark.parametrize("prompt", OPEN_PROMPTS)
+@pytest.mark.parametrize(("id", "args", "answer", "truth"), READERS)
+def test_reasoning_that_the_prompt_opened_earns_nothing_until_it_closes(id, args, answer, truth, prompt):
+    sample = Sample(prompt, truth, meta=GYM)
+    cut, closed = Completion(sample, answer, finished=False), Completion(sample, f"Hm.</think>{answer}", finished=False)
+    assert values(load_reward(id, **args), cut, closed) == [0, 1]
+
+
+@pytest.mark.parametrize(("id", "args", "answer", "truth"), READERS)
+def test_reasoning_in_special_tokens_earns_nothing(id, args, answer, truth):
+    cut = Completion(Sample("Q", truth, meta=GYM), f"<think>{answer}", plain_text=answer, finished=False)
+    assert values(load_reward(id, **args), cut) == [0]
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    ["Reason in <think> tags. Q", "Use this form:\n<think>\n…\n</think>\nQ", [{"role": "user", "content": "<think>"}]],
+)
+def test_a_prompt_that_only_shows_the_tag_opens_nothing(prompt):
+    assert values(load_reward("math"), Completion(Sample(prompt, 7), r"\boxed{7}", finished=False)) == [1]
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [
+        (" to=self<|message|>", "<|eom|><|start|>assistant to=user<|message|>"),
+        ("<|content_thinking|>", "<|end_message|><|message_model|><|content_text|>"),
+    ],
+)
+def test_reasoning_in_a_channel_is_skipped(opening, closing):
+    texts = [f"{opening}Oslo", f"{opening}Bergen?{closing}Oslo"]
+    assert values(load_reward("exact_match"), *(Completion(Sample("Q", "Oslo"), text) for text in texts)) == [0, 1]
