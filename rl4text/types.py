@@ -97,6 +97,8 @@ class Completion:
     response_template: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
     seed: int | None = field(default=None, repr=False, compare=False)
     """In a run, what the random generators are seeded with for the reward's call."""
+    reasoning_starts: Sequence[int] | None = field(default=None, repr=False, compare=False)
+    """The positions in `text` of the turns whose `<think>` the chat template opened. None where that is unknown."""
 
 
 @dataclass
