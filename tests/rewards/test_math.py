@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from rl4text import Completion, Sample, Score, UsageError
 from rl4text.rewards import RewardError, RewardPool, load_reward
-from rl4text.rewards.builtin import _symbolic, math_answer
+from rl4text.rewards.builtin import _equality, _symbolic
 from rl4text.rewards.builtin._answers import find_marked
 from rl4text.rewards.builtin._numbers import read_number, undecorated
 
@@ -26,13 +26,15 @@ def score(text, truth, tool_calls=0, **args):
 
 @pytest.fixture
 def no_math_verify(monkeypatch):
-    monkeypatch.setattr(math_answer, "equivalent", lambda *question: pytest.fail(f"math-verify was asked {question}"))
+    monkeypatch.setattr(
+        _equality, "equivalent", lambda *question, **_: pytest.fail(f"math-verify was asked {question}")
+    )
 
 
 def test_every_gsm8k_label_is_reproduced_without_math_verify(shared_data, no_math_verify):
     rows = [json.loads(line) for line in (shared_data / "gsm8k/model_solutions.jsonl").read_text().splitlines()]
     solutions = [(row, solution) for row in rows for solution in row.values() if isinstance(solution, dict)]
-    completions = [Completion(Sample("Q", row["ground_truth"]), solution["solution"]) for row, solution in solutions]
+    completions = [Completion(Sample(row["question"], row["ground_truth"]), one["solution"]) for row, one in solutions]
     scores = load_reward("math", marker="A:")(completions)
     assert len(scores) == 2640
     assert [score.value for score in scores] == [solution["is_correct"] for _, solution in solutions]
@@ -88,7 +90,7 @@ def test_plain_answers_are_right_without_math_verify(text, truth, no_math_verify
         (r"\frac{\sqrt{2}}{2}", r"$\frac{1}{\sqrt2}$", True),
         ("(x+1)^2", "x^2+2x+1", True),
         ("x = 5", 5, True),
-        ("2^{10}", 1024, True),
+        ("1024", "2^{10}", True),
         ("5 cm", 5, True),
         (r"2\frac{1}{2}", 2.5, True),
         ("1/2^{99}", "2^{-99}", True),
@@ -127,7 +129,9 @@ def test_the_last_marker_counts_in_the_completion_and_the_ground_truth():
     assert score("**Answer:** 7", 7, marker="Answer:").value == 1
 
 
-@pytest.mark.parametrize("text", ["It may be 5, 6 or 7", "7", "So we get $x = 7$ here.", "She has $5 and then $7."])
+@pytest.mark.parametrize(
+    "text", ["It was 5, then 6 and now 7", "7", "So we get $x = 7$ here.", "She has $5 and then $7."]
+)
 def test_an_unmarked_answer_counts_only_when_not_strict(text):
     assert (score(text, 7, missing=-1).value, score(text, 7, strict=False).value) == (-1, 1)
 
@@ -179,7 +183,7 @@ def test_a_tower_of_powers_is_wrong_in_a_daemon_process():
 def test_a_comparison_that_never_ends_is_wrong_and_the_next_one_works():
     [slow] = load_reward("math", time_limit=0.2)([ENDLESS])
     assert slow == Score(0.0, extras={"accuracy": 0.0, "timed_out": 1.0})
-    assert score(r"\boxed{1+1}", 2).value == 1
+    assert score(r"\boxed{x+x}", "2x").value == 1
 
 
 @pytest.fixture
@@ -214,7 +218,7 @@ def test_a_comparison_that_is_killed_fails_aloud(comparing):
 
 def test_the_pools_deadline_fails_aloud_and_leaves_out_the_warm_up():
     with RewardPool(load_reward("math", time_limit=60), n_workers=1, timeout=2) as pool:
-        right, late = pool([Completion(Sample("Q", 2), r"\boxed{1+1}"), ENDLESS])
+        right, late = pool([Completion(Sample("Q", "2x"), r"\boxed{x+x}"), ENDLESS])
     assert (right.value, late.value) == (1, None) and "timed out" in late.error
 
 

@@ -37,7 +37,7 @@ def test_any_text_gets_a_finite_score(text):
 
 @pytest.mark.parametrize("id", RULES)
 def test_a_degenerate_long_completion_is_scored(id):
-    for piece in (r"\boxed{", "<think>", "<answer>", "</think><answer>", " ", "\n", "*", "1", "a "):
+    for piece in (r"\boxed{", "<think>", "<answer>", "</think><answer>", " ", "\n", "*", "1", "a ", "1+", "one "):
         assert math.isfinite(value(id, piece * 10_000 + "!", "A", **RULES[id]))
     assert math.isfinite(value(id, "#### " + "好" * 100_000, "A", **RULES[id]))
 

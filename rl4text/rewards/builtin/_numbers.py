@@ -1,41 +1,49 @@
 """Reads a plain number exactly, through the money signs, bold type, units and prose around it."""
 
+import math
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import regex
 
+from rl4text.rewards.builtin._latex import rewriter, with_standard_numbers
+from rl4text.rewards.builtin._number_words import NUMBER_IN_WORDS, PART, value_in_words
 from rl4text.rewards.builtin._phrases import INEXACT, OR, SCALES, UNITS
 from rl4text.rewards.builtin._scripts import FOREIGN, normalized
+from rl4text.rewards.builtin._units import UNIT, units_agree
 
 MAX_LENGTH = 1000
 """Characters of an answer that are read."""
 
 _GROUPED = r"(?:\d{1,3}(?:,\d{3})+|\d{1,2}(?:,\d\d)+,\d{3}|[1-9]\d{0,2}(?:\ \d{3})+)(?!\d)"  # 1,000 1,00,000 1 000
 DECIMAL = rf"(?:(?:{_GROUPED}|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{{1,3}}(?!\d))?"
-SCALE = rf"(?:\s*\\?(?P<unit>{'|'.join(UNITS)})(?![a-z])|\s+(?P<scale>{'|'.join(SCALES)})\b)"
+SCALE = rf"(?:\s*\\?(?P<scale>{'|'.join(UNITS)})(?![a-z])|(?:\s+(?P<scale>{'|'.join(SCALES)})s?\b){{1,2}})"
 _LETTER = r"[\p{L}\p{M}]"
 
 _TEXT = regex.compile(r"\\(?:text(?:bf|rm|it|normal)?|math(?:rm|bf)|mbox|boldsymbol)\s*\{([^{}]*)\}")
 _DECORATION = regex.compile(
     r"""
-      \\?\p{Sc} | \\[()\[\]!,] | \\(?:left|right|displaystyle)\b | \^\s*\{?\\circ\}? | ` | (?<!\d)\*\* | \*\*(?![\d(-])
-    | [°\p{Emoji_Presentation}\N{HEAVY CHECK MARK}\N{CHECK MARK}\ufe0f]
+      \\?\p{Sc} | \\[()\[\]!,] | \\(?:left|right|displaystyle)\b | ` | (?<!\d)\*\* | \*\*(?![\d(-])
+    | [\p{Emoji_Presentation}\N{HEAVY CHECK MARK}\N{CHECK MARK}\ufe0f]
     """,
     regex.VERBOSE,
 )
-_SPACE = regex.compile(r"\\[ ;:]|\\q?quad\b|~(?<=\S~)")
-_DECIMAL_COMMA = regex.compile(r"(?<![\d,])(\d+),(\d{1,2}|\d{4,}|(?<=\b0,)\d{3})(?![\d,])")
-_NUMBER = regex.compile(
+_SPACE = regex.compile(r"\\[ ;:]|\\q?quad\b|~(?<=\S~)|°|\^\s*\{?\\circ\}?")
+_NUMBER = rf"""
+    (?P<sign>[-+\N{{EN DASH}}]?|negative\ |(?<![\d)]\s*)minus\ )\s{{0,3}}
+    (?:(?P<whole>\d+)(?:\ ?(?=\\frac)|\ (?=\d\d?/\d)))?
+    (?: \\frac\{{(?P<top>-?{DECIMAL})\}}\{{(?P<bottom>-?{DECIMAL})\}}
+      | (?P<top>(?>{DECIMAL}))(?:\s*/\s*(?P<bottom>(?>{DECIMAL})))? )
+    (?P<half>\s+and\ a\ half\b)?+ {SCALE}?+
+"""
+_ANYWHERE = regex.compile(_NUMBER, regex.VERBOSE | regex.IGNORECASE)
+_STATED = regex.compile(
     rf"""
     (?P<lead>
-        {_LETTER}++(?:[ ,']+{_LETTER}++)+:?\s+ | {_LETTER}{{3,}}:\s* | (?:about|approximately|exactly|USD|EUR)\s+
+        {_LETTER}++(?:[ ,']+{_LETTER}++)+?:?\s+ | {_LETTER}{{3,}}:\s*
+      | (?:about|approximately|exactly|USD?|EUR|Rs\.?)\s*
       | (?={_LETTER}*?{FOREIGN}){_LETTER}[\p{{L}}\p{{M}}\s,:\N{{EM DASH}}]*+ )?
-    (?P<sign>[-+\N{{EN DASH}}]?)\s*
-    (?: \\[dt]?frac\{{(?P<over>-?{DECIMAL})\}}\{{(?P<under>-?{DECIMAL})\}}
-      | (?:(?P<whole>\d+)\ (?=\d\d?/\d))?(?P<top>(?>{DECIMAL}))(?:\s*/\s*(?P<bottom>(?>{DECIMAL})))? )
-    {SCALE}?
-    (?P<tail>.*)
+    {_NUMBER} (?P<tail>.*)
     """,
     regex.VERBOSE | regex.DOTALL | regex.IGNORECASE,
 )
@@ -46,7 +54,7 @@ _PROSE = regex.compile(
       (?:\p{{L}}{{3}}|\p{{L}}+\ \p{{L}}{{2}}|(?:\p{{L}}+\ ){{4}})    # Fewer letters may be algebra.
     | \.?\p{{L}}{{5}}
     | [.,;:]?\s*\(?{FOREIGN}
-    | \s+(?:[kcm]?m|[km]?g|m[lL]|ft|mi)(?:/(?:s|h|hr))?(?:\^?[23]|[²³])?$
+    | (?:\s+|/|(?=\p{{L}}{{2}})){UNIT}$                                 # 2m may be algebra.
     | \s+\([^()]*(?:\ \p{{L}}{{2}}|=)[^()]*\)(?:$|\.)                  # A remark in brackets.
     | \s*(?:<[|/]|\[[A-Z]{{3}})                                       # A special token.
     """,
@@ -55,7 +63,11 @@ _PROSE = regex.compile(
 _MORE_THAN_A_NUMBER = regex.compile(
     rf"""
       [\s(]*(?:sqrt|sin|cos|tan|log|exp|pi|squared|cubed|factorial)\b | \s*(?:的[平立]方|の\d乗|в\ квадрате)
-    | \s+{_LETTER}+\s+(?:and\s+)?-?\d      # 3 hours 20, 3 to 4, 3 apples and 4
+    | \s+{_LETTER}+,?\s+(?:and\s+)?-?\d    # 3 hours 20, 3 to 4, 3 apples and 4
+    | (?:\s+{_LETTER}+)?[\s(]+(?:
+          (?:or|plus|minus|point|to|times)\ {NUMBER_IN_WORDS} | and\ (?:a|{NUMBER_IN_WORDS})[-\ ]{PART}
+        | or\ (?:more|less|fewer|greater|higher|lower|so|not)\b | at\ (?:least|most)\b )
+    | \s+(?!quarter){PART}s$
     | \s*{FOREIGN}{_LETTER}{{0,2}}\s*-?\d
     | [^.:]{{0,20}}(?:{OR}|\b(?:maybe|perhaps))\s*-?\d
     """,
@@ -65,32 +77,72 @@ _QUALIFIER = regex.compile(rf"{INEXACT}\s*$", regex.VERBOSE | regex.IGNORECASE)
 _ANOTHER_NUMBER = regex.compile(r"[^.(]*\d")
 
 
+_SIMPLER = rewriter(
+    {
+        r"\\(?:boxed|underline)(?=\{)|(?<=\d)\^?\{? ?(?:st|nd|rd|th)\b\}?": "",
+        r"^\\?[({\[]\s*(.*?)\s*\\?[)}\]]$": r"\1",
+        r"\\frac\{(\p{L}+)\}\{(\p{L}+(?:\^\d)?)\}$": r" \1/\2",
+        r"(?<![\d.^])10\^(?|\{ ?\+?(-?\d+) ?\}|\((-?\d+)\)|(-?\d+))": r"1e\1",
+        r"(?<=\d) ?(?:[x*·\N{MULTIPLICATION SIGN}]|\\times|\\cdot) ?1(?=e)": "",
+        r"\bper cent\b": "percent",
+    }
+)
+_IN_WORDS = regex.compile(NUMBER_IN_WORDS, regex.IGNORECASE)
+_ONLY_WORDS = regex.compile(
+    rf"((?:\D*\b(?:is|are|equals) )?(?:negative |minus )?)({NUMBER_IN_WORDS})"
+    rf"((?: and a half)?(?: (?!{NUMBER_IN_WORDS})\w+|\W*))",
+    regex.IGNORECASE,
+)
+
+
 class Number(NamedTuple):
     value: Fraction
-    unit: Fraction = Fraction(1)
+    scale: Fraction = Fraction(1)
+    """The factor of a sign or word after the value, such as % or "million"."""
+    scale_name: str = ""
+    notation: Literal["decimal", "scientific", "fraction", "mixed", "words"] = "decimal"
+    places: int = 0
+    """The digits after the decimal point."""
+    is_simplified: bool = True
+    """False for a division that is left undone, such as 84/2 or 6/8."""
+    tail: str = ""
+    """The text after the number, which may open with a unit."""
 
-    def equals(self, other: "Number") -> bool:
-        """50% equals both 50 and 0.5, since data sets write percentages either way."""
-        as_written = self.value == other.value and 1 in (self.unit, other.unit)
-        return as_written or self.value * self.unit == other.value * other.unit
+    @property
+    def amount(self) -> Fraction:
+        return self.value * self.scale
+
+    @property
+    def tolerance(self) -> Fraction:
+        """How far the exact value may be from a long decimal, such as 0.333333. It is 0 for any other number."""
+        if self.places < 5 or abs(self.value) * 10**self.places < 10**5:
+            return Fraction(0)
+        return max(self.scale / 10**self.places / 2, abs(self.amount) / 10**14)  # A float has rounding errors too.
+
+    def equals(self, answer: "Number", question: str = "") -> bool:
+        """50% equals both 50 and 0.5, as data sets write either. So does 5 million equal 5, if asked in millions."""
+        if not units_agree(self.tail, answer.tail):
+            return False
+        if self.value == answer.value and 1 in (self.scale, answer.scale):
+            name = self.scale_name or answer.scale_name
+            return not name or name in UNITS or bool(regex.search(rf"(?i)\b(?:in|many) {name}", question))
+        return abs(self.amount - answer.amount) <= self.tolerance
 
 
 def undecorated(answer: str) -> str:
-    """The answer without what changes only its look."""
+    """Returns the answer without what changes only its look."""
     answer = _SPACE.sub(" ", _TEXT.sub(r" \1", normalized(answer)).replace("{,}", ","))
     return _DECORATION.sub("", answer).strip(" \t\r\n*_").rstrip(". ")
 
 
-def with_decimal_point(answer: str) -> str:
-    """3,5 as 3.5. It may also be a list of two numbers, so only the caller can say whether this is meant."""
-    return _DECIMAL_COMMA.sub(r"\1.\2", answer)
-
-
 def read_number(answer: str) -> Number | None:
-    """The one number that an undecorated answer states, or None for anything else, a choice of numbers included."""
+    """Returns the one number that an undecorated answer states. A sum, or a choice of numbers, gives None."""
     if len(answer) < MAX_LENGTH and answer.isdecimal():
         return Number(Fraction(answer))
-    match = _NUMBER.fullmatch(answer[:MAX_LENGTH])
+    if words := _ONLY_WORDS.fullmatch(answer[:MAX_LENGTH]):
+        number = read_number(f"{words[1]}{value_in_words(words[2])}{words[3]}")
+        return number and number._replace(notation="words")
+    match = _STATED.fullmatch(_SIMPLER(with_standard_numbers(answer[:MAX_LENGTH])))
     if match is None:
         return None
     lead, tail, end = match["lead"], match["tail"], match.start("tail")
@@ -98,10 +150,36 @@ def read_number(answer: str) -> Number | None:
         return None
     if lead and (_QUALIFIER.search(lead) or _ANOTHER_NUMBER.match(tail)):
         return None
-    top, bottom = (match["over"] or match["top"]), (match["under"] or match["bottom"] or "1")
-    numerator, denominator = (Fraction(regex.sub("[, ]", "", part)) for part in (top, bottom))
+    return _as_number(match, tail)
+
+
+def numbers_in(text: str) -> list[Number]:
+    """Returns every number in a text, in digits or in words."""
+    text = _SIMPLER(with_standard_numbers(undecorated(text)))
+    in_words = [Number(value_in_words(words), notation="words") for words in _IN_WORDS.findall(text)]
+    return [*filter(None, map(_as_number, _ANYWHERE.finditer(text))), *in_words]
+
+
+def changes_a_value(tail: str) -> bool:
+    """Returns whether the text after a value is more than its unit, as "or more" and "million" are."""
+    return bool(_MORE_THAN_A_NUMBER.match(f" {tail}") or regex.match(SCALE, f" {tail}"))
+
+
+def _as_number(match: regex.Match[str], tail: str = "") -> Number | None:
+    top, bottom, whole = match["top"], match["bottom"], match["whole"]
+    numerator, denominator = (Fraction(regex.sub("[, ]", "", part)) for part in (top, bottom or "1"))
     if denominator == 0:
         return None
-    value = (int(match["whole"] or 0) + numerator / denominator) * SCALES.get((match["scale"] or "").lower(), 1)
-    unit = Fraction(UNITS.get((match["unit"] or "").lower(), "1"))
-    return Number(value if match["sign"] in ("", "+") else -value, unit)
+    part = numerator / denominator
+    value = int(whole or 0) + part + Fraction(bool(match["half"]), 2)
+    names = [name.lower() for name in match.captures("scale")]
+    is_scientific = "e" in top.lower()
+    return Number(
+        value if match["sign"] in ("", "+") else -value,
+        math.prod((Fraction(UNITS.get(name) or SCALES[name]) for name in names), start=Fraction(1)),
+        " ".join(names),
+        "mixed" if whole or match["half"] else "fraction" if bottom else "scientific" if is_scientific else "decimal",
+        0 if bottom or is_scientific else len(top.partition(".")[2]),
+        not bottom or (part.denominator == abs(denominator) and not (whole and part >= 1)),
+        tail,
+    )

@@ -31,7 +31,8 @@ DOUBT = r"""(?:
 """In its sentence, these make "the answer is" someone else's view, or a supposition."""
 
 INEXACT = r"""(?:
-    \b(?:not|than|least|most|negative|minus|sqrt|root\ of|half\ of|не|больше|меньше|минус|ليس|سالب)\b
+    \b(?:not|than|least|most|negative|minus|sqrt|root\ of|half\ of|twice|up\ to|over|under|above|below)\b
+  | \b(?:не|больше|меньше|минус|ليس|سالب)\b
   | 不是|不等于|[大小多少]于|至[少多]|超过|负|根号|分之|マイナス
 )"""
 """Before a number, these make it another number, or none."""
@@ -48,7 +49,7 @@ SCALES = {
         12: "trillion",
     }.items()
     for word in words.split()
-}
+} | {"dozen": 12}
 UNITS = {"%": "1e-2", "percent": "1e-2", "万": "1e4", "萬": "1e4", "亿": "1e8", "億": "1e8"}
 """Scales in which a question may ask for its answer, so that the ground truth may be given in them or not."""
 

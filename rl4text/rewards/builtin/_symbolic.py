@@ -13,15 +13,22 @@ import os
 import subprocess
 import sys
 import threading
+from fractions import Fraction
 from pathlib import Path
 
 from rl4text.errors import RewardError
 from rl4text.support.imports import require
 
 
-def equivalent(truth: str, answer: str, seconds: float) -> bool | None:
-    """Whether two LaTeX expressions are equal: None if that was not settled in `seconds` of CPU time."""
-    return _helper(os.getpid()).ask(truth, answer, seconds)
+def equivalent(
+    truth: str, answer: str, seconds: float, *, tolerance: Fraction | int = 0, simplified: bool = False
+) -> bool | None:
+    """Returns whether two LaTeX expressions are equal, or None if that was not settled in `seconds` of CPU time.
+
+    With a `tolerance`, both must be numbers that are no further apart. With `simplified`, the answer must not leave
+    undone a kind of step that the truth has done.
+    """
+    return _helper(os.getpid()).ask(seconds, truth, answer, str(tolerance), simplified)
 
 
 def warm_up() -> None:

@@ -3,9 +3,11 @@
 import regex
 
 from rl4text.rewards.builtin._answers import Answer, Span, last_run
+from rl4text.rewards.builtin._number_words import NUMBER_IN_WORDS
 from rl4text.rewards.builtin._numbers import DECIMAL, SCALE, read_number, undecorated
 from rl4text.rewards.builtin._phrases import AND, ANSWER, CORRECTION, IS, OR
 from rl4text.rewards.builtin._scripts import FOREIGN, normalized
+from rl4text.rewards.builtin._units import UNIT
 
 _ENVIRONMENT = r"\\begin\{(?P<name>[a-zA-Z]+\*?)\}.{1,1000}?\\end\{(?P=name)\}"
 _GROUP = r"\{(?:[^{}]|\{[^{}]{0,100}\}){0,100}\}"
@@ -23,7 +25,9 @@ _CANDIDATE = regex.compile(
         (?:(?<![\p{{Latin}}\d)])-\$?)?
         (?: \d{{0,20}}{_COMMAND}+(?:/\d+)?
           | (?<![\d,])\d+,\d\d?(?![\d,])
-          | {DECIMAL}(?:/\d+|(?:\ ?(?:[x*\N{{MULTIPLICATION SIGN}}]|\\times)\ ?10)?\^(?:-?\d+|{_GROUP}))?{SCALE}? ) ) )
+          | \d+\ (?:\d\d?/\d+|and\ a\ half\b)
+          | {DECIMAL}(?:/\d+|(?:\ ?(?:[x*\N{{MULTIPLICATION SIGN}}]|\\times)\ ?10)?\^(?:-?\d+|{_GROUP}))?{SCALE}? )
+        (?:\ {UNIT})? ) )
     """,
     regex.VERBOSE | regex.DOTALL,
 )
@@ -37,6 +41,10 @@ _REMARK = regex.compile(r"(?:\s+\(|,?\s+(?:because|since|as|which)\b|!).*", rege
 _WORKING = regex.compile(r"[\d)]\s*=|, so ")
 _ALIGNED = regex.compile(r"\\begin\{(align|equation|gather|split)(ed)?\*?\}(.{1,1000}?)\\end\{\w+\*?\}", regex.DOTALL)
 _BOLD = regex.compile(r"\*\*([^*\n]{1,80})\*\*")
+_IN_WORDS = regex.compile(rf"(?i)(?P<content>(?:negative |minus )?{NUMBER_IN_WORDS}(?: and a half)?)")
+_OPERATOR = r"(?:[-+*/x^÷·\N{MULTIPLICATION SIGN}]|\\(?:times|div|cdot)|plus|minus|times|divided by|or)"
+_OPERAND = regex.compile(rf"[\d./]*[\d)]\$? ?{_OPERATOR} ?\(?\$?|\b(?:not|negative) \$?", regex.REVERSE)
+"""What makes the number after it a part of something else."""
 _LATER_NUMBER = regex.compile(r"(?:=|[.!?] |, so )\D{0,200}\d")
 
 
@@ -45,9 +53,16 @@ def find_unmarked(text: str) -> Answer | None:
     text = _ALIGNED.sub(_on_one_line, normalized(text)).strip()
     if answer := (stated_answer(text) or _bold(text)) if _is_prose(text) else text:
         return Answer([answer], [answer])
-    spans = [Span(found.start(), found.end(), found["content"]) for found in _CANDIDATE.finditer(text)]
+    spans = [_in_context(text, found) for found in list(_CANDIDATE.finditer(text)) or _IN_WORDS.finditer(text)]
+    spans = [span for span in spans if not span.content.startswith("not ")]
     # In "12 is the value of $x$", x is no answer.
-    return last_run(text, [span for span in spans if not span.content.strip().isalpha()] or spans)
+    return last_run(text, [span for span in spans if not regex.fullmatch(r"\s*\p{L}\s*", span.content)] or spans)
+
+
+def _in_context(text: str, found: regex.Match[str]) -> Span:
+    """The 25 of "What is 17 + 25?" comes with the operator before it, so that it is not read as a number."""
+    before = _OPERAND.match(text, max(0, found.start() - 20), found.start())
+    return Span(found.start(), found.end(), (before[0] if before else "") + found["content"])
 
 
 def stated_answer(text: str) -> str | None:
