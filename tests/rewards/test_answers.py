@@ -195,6 +195,11 @@ def test_a_number_is_the_same_in_any_scripts_digits(number, zero):
         r"We get $\boxed{12}$, so the answer is C",
         "Option C is the right one.",
         "Option C",
+        "Ans: C",
+        "Answer C",
+        "It's C, Paris.",
+        "The capital is Paris, which is option C.",
+        "Rome is in Italy. The capital is Paris (C).",
         "I'd go with C!",
         "Paris is the capital.\n\n**C**",
         '{"answer": "C"}',
@@ -229,6 +234,14 @@ def test_multiple_choice_finds_the_writers_own_pick(text):
         "I do not think the answer is C.",
         "C is wrong.",
         "The answer is C++",
+        "The answer is C & D",
+        "The answer is C, but it could be D.",
+        "C, or possibly D",
+        "C; D",
+        "A\nB\nC\nD",
+        r"\boxed{C} \boxed{D}",
+        "We can rule out option C.",
+        "It is Rome (A) or Paris (C).",
         "Answer: A cat",
         "A. Rome\nB. Oslo\nC. Paris",
         "<think>The answer is C.",
@@ -249,10 +262,61 @@ def test_the_choices_may_be_letters_of_any_script(choices, text):
     assert [value("multiple_choice", text, truth, choices=choices) for truth in (choices[2], 2.0, 1)] == [1, 1, 0]
 
 
-def test_indices_that_seem_to_count_from_1_get_a_warning(caplog):
-    for first in (0, 1):
-        load_reward("multiple_choice").prepare([Sample("Q", first + index) for index in range(4)])
-        assert ("no sample has 0" in caplog.text) == first
+@pytest.mark.parametrize("truths", [[1, 2], [1, 2, 3, 4], ["A", "C", "2"]])
+def test_indices_that_may_count_from_1_are_refused_until_that_is_settled(truths):
+    samples = [Sample("Q", truth) for truth in truths]
+    with pytest.raises(UsageError, match=r"no sample has 0.*first_index.*ABCDE12345"):
+        load_reward("multiple_choice").prepare(samples)
+    load_reward("multiple_choice").prepare([*samples, Sample("Q", 0)])
+    for first_index, letter in (0, "C"), (1, "B"):
+        reward = load_reward("multiple_choice", first_index=first_index)
+        reward.prepare(samples)
+        assert values(reward, said(letter, 2), said("A", 2)) == [1, 0]
+
+
+@pytest.mark.parametrize("choices", ["ABCDE12345", 1234])
+def test_options_may_be_labelled_with_digits(choices):
+    reward = load_reward("multiple_choice", choices=choices)
+    reward.prepare([Sample("Q", 1), Sample("Q", "2")])
+    texts = ["2", "The answer is (2).", r"\boxed{2}", "2) Paris", "3", "2.5", "21", "2 or 3"]
+    assert values(reward, *(said(text, 2) for text in texts)) == [1, 1, 1, 1, 0, 0, 0, 0]
+
+
+QUESTIONS = [
+    "Which?\nA. Rome\nB. 12\nC. Paris\nD. B cells\nGive a letter.",
+    "Which? (A) Rome (B) $12$ (C) Paris (D) B cells",
+]
+
+
+@pytest.mark.parametrize("question", QUESTIONS)
+@pytest.mark.parametrize(
+    ("text", "choice"),
+    [
+        ("Paris", "C"),
+        ("The answer is **paris**.", "C"),
+        (r"\boxed{12}", "B"),
+        ("The answer is B cells.", "D"),
+        ("The answer is B.", "B"),
+        ("C) Paris", "C"),
+        ("C) Rome", ""),
+        ("Paris or Rome", ""),
+        ("The answer is not Paris.", ""),
+    ],
+)
+def test_an_option_may_be_picked_by_its_text(question, text, choice):
+    paid = values(load_reward("multiple_choice"), *(said(text, truth, question) for truth in "ABCD"))
+    assert paid == [truth == choice for truth in "ABCD"]
+
+
+@pytest.mark.parametrize("question", QUESTIONS)
+def test_copying_the_options_picks_none(question):
+    assert values(load_reward("multiple_choice"), *(said(question, truth, question) for truth in "ABCD")) == [0] * 4
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([*"ABCD()\n", ". ", ", ", " or ", "The answer is ", r"\boxed{", "}", "Paris", "12"])))
+def test_no_reply_is_paid_for_two_options(pieces):
+    assert sum(values(load_reward("multiple_choice"), *(said("".join(pieces), t, QUESTIONS[0]) for t in "ABCD"))) <= 1
 
 
 @pytest.mark.parametrize(

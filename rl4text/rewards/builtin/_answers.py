@@ -45,7 +45,7 @@ class Answer(NamedTuple):
     parts: list[str]
     """The last run of boxes, in order. For any other mark, the one answer."""
     alternatives: list[str]
-    """The last part, and those that a comma, "and" or "or" puts on a level with it."""
+    """The last part, and those that a space, a comma, "and" or "or" puts on a level with it."""
 
 
 def find_marked(text: str, marker: str | None = None) -> Answer | None:
@@ -72,7 +72,8 @@ def last_run(text: str, spans: list[Span]) -> Answer | None:
         gap = undecorated(f"|{_BULLET.sub(' ', text[span.end : later.start])}|")[1:-1].strip()
         if _NEW_THOUGHT.search(gap):
             break
-        alternatives += alternatives == len(parts) and _ALTERNATIVE.match(gap) is not None
+        is_alternative = _ALTERNATIVE.match(gap) or not text[span.end : later.start].strip(" ")
+        alternatives += alternatives == len(parts) and bool(is_alternative)
         parts.append(span.content.strip())
         later = span
     return Answer(parts[::-1], parts[:alternatives])

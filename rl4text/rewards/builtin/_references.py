@@ -81,6 +81,14 @@ def nonblank_references(sample: Sample) -> list[str]:
     return [text for text in references(sample) if text.strip()]
 
 
+def question(sample: Sample) -> str:
+    """Returns a text prompt, or a chat's last user message: the earlier ones may be worked examples."""
+    if isinstance(sample.prompt, str):
+        return sample.prompt
+    asked = [message.get("content") for message in sample.prompt if message.get("role") == "user"]
+    return content_text(asked[-1]) if asked else ""
+
+
 def spread(samples: Sequence[Sample], count: int = 500) -> Iterator[Sample]:
     """About `count` samples from all over the data, for a check that is too slow for a million."""
     return itertools.islice(samples, 0, None, max(1, len(samples) // count))

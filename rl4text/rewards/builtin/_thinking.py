@@ -30,7 +30,7 @@ def reply(completion: Completion) -> str:
 def with_opening_tags(completion: Completion) -> str:
     """Returns the completion's text, with a `<think>` before each turn for which the prompt opened one."""
     text = completion.text
-    starts = {0} if _leaves_reasoning_open(completion.sample.prompt) else set()
+    starts = {*(completion.reasoning_starts or ()), *([0] if _leaves_reasoning_open(completion.sample.prompt) else [])}
     for start in sorted(starts, reverse=True):
         if not _OPENING.match(text[start:].lstrip()):
             text = f"{text[:start]}<think>\n{text[start:]}"

@@ -92,7 +92,7 @@ class Judge(AsyncReward):
         if is_cut_in_reasoning(completion):
             return Score(0.0, extras={"grade": self._scale[0]})
         base_url, api_key = self._endpoint()
-        client, outage = _connection(base_url, api_key, os.getpid())
+        client, outage = _connection(base_url, api_key, asyncio.get_running_loop())
         backoff = Backoff(outage, self._max_wait, self._max_retries)
         messages: Any = [
             {"role": "system", "content": self._instructions},
@@ -150,7 +150,9 @@ class Judge(AsyncReward):
         return base_url, api_key or _NO_KEY
 
     def _load(self) -> Reward:
-        _connection(*self._endpoint(), os.getpid())
+        from openai.resources.chat import AsyncCompletions  # noqa: F401
+
+        self._endpoint()
         return self
 
 
@@ -171,8 +173,10 @@ def _quote(completion: Completion) -> str:
 
 
 @functools.cache
-def _connection(base_url: str | None, api_key: str, pid: int) -> tuple["AsyncCompletions", Outage]:
-    """Kept apart from the reward, which must pickle without the key. A forked child, by its `pid`, gets another."""
+def _connection(
+    base_url: str | None, api_key: str, loop: asyncio.AbstractEventLoop
+) -> tuple["AsyncCompletions", Outage]:
+    """The client is kept apart from the reward, which must pickle without the key. It belongs to one event loop."""
     from openai import AsyncOpenAI, Omit
 
     headers: dict[str, Any] = {}

@@ -12,14 +12,20 @@ from rl4text.rewards.builtin._equality import WORDS, Comparison, all_true, plain
 from rl4text.rewards.builtin._numbers import MAX_LENGTH, read_number, undecorated
 from rl4text.rewards.builtin._patterns import Pattern
 from rl4text.rewards.builtin._phrases import AND, OR
-from rl4text.rewards.builtin._references import ReferenceReward, nonblank_references, refuse_if_most, some_references
+from rl4text.rewards.builtin._references import (
+    ReferenceReward,
+    nonblank_references,
+    question,
+    refuse_if_most,
+    some_references,
+)
 from rl4text.rewards.builtin._scripts import normalized
 from rl4text.rewards.builtin._symbolic import warm_up
 from rl4text.rewards.builtin._thinking import reply, with_opening_tags
 from rl4text.rewards.builtin._unmarked import find_unmarked, stated_answer
 from rl4text.support.imports import require as require_module
 from rl4text.support.settings import NonNegative, Number, Positive
-from rl4text.types import Completion, Sample, Score, content_text
+from rl4text.types import Completion, Sample, Score
 
 _SENTENCE = regex.compile(r"(?:(?<![\\\w])\p{L}{2,}+[,.]? +){8}")
 _SEVERAL_PARTS = regex.compile(rf"[,;±]|\\pm|{AND}|{OR}")
@@ -76,7 +82,8 @@ class Math(ReferenceReward, SingleReward):
         truths = [self._truth(reference) for reference in nonblank_references(completion.sample)]
         if all(_is_prose(truth.parts[-1]) for truth in truths):
             return None
-        answer, comparison = self._answer(completion), Comparison(_question(completion.sample), self._time_limit)
+        asked = question(completion.sample)[-MAX_LENGTH:]
+        answer, comparison = self._answer(completion, asked), Comparison(asked, self._time_limit)
         verdicts = [one for truth in truths for one in self._verdicts(truth, answer, comparison)] if answer else []
         value = self._correct if any(verdicts) else self._wrong if verdicts else self._missing
         if value < 0:
@@ -84,7 +91,7 @@ class Math(ReferenceReward, SingleReward):
         extras = {"accuracy": float(any(verdicts))}
         return Score(value, extras={**extras, "timed_out": 1.0} if None in verdicts else extras)
 
-    def _answer(self, completion: Completion) -> Answer | None:
+    def _answer(self, completion: Completion, asked: str) -> Answer | None:
         text, captured = reply(completion), None
         if self._require is not None:
             matches = list(re.finditer(self._require, completion.text, re.DOTALL))
@@ -95,7 +102,7 @@ class Math(ReferenceReward, SingleReward):
             captured = captured if captured and captured.strip() in text else None  # It may lie in the reasoning.
         if answer := find_marked(text, self._marker) or (captured and _whole(captured)):
             return answer
-        answer = None if self._strict else find_unmarked(_without_quotes(text, _question(completion.sample)))
+        answer = None if self._strict else find_unmarked(_without_quotes(text, asked))
         # Prose lists its numbers for many reasons, so there "6 and 7" is not taken for a hedge.
         return answer and answer._replace(alternatives=answer.parts[-1:])
 
@@ -122,17 +129,9 @@ def _is_prose(truth: str) -> bool:
     return _SENTENCE.search(truth) is not None and not plain_number(truth)
 
 
-def _without_quotes(text: str, question: str) -> str:
+def _without_quotes(text: str, asked: str) -> str:
     """Removes the question's own sentences, whose numbers are no answer."""
-    for sentence in regex.split(r"(?<=[.?!])\s+|\n", question):
+    for sentence in regex.split(r"(?<=[.?!])\s+|\n", asked):
         if len(sentence.split()) > 2 and not stated_answer(sentence):  # A worked example may have the same answer.
             text = text.replace(sentence.strip(), "")
     return text
-
-
-def _question(sample: Sample) -> str:
-    """Returns the end of the prompt, without the worked examples of a chat's earlier turns."""
-    if isinstance(sample.prompt, str):
-        return sample.prompt[-MAX_LENGTH:]
-    asked = [message.get("content") for message in sample.prompt if message.get("role") == "user"]
-    return content_text(asked[-1])[-MAX_LENGTH:] if asked else ""

@@ -46,8 +46,9 @@ class ThinkFormat(SingleReward):
 
     def _score(self, completion: Completion) -> float:
         text = (with_opening_tags(completion) if self._opened is None else completion.text).strip()
-        is_unknown = self._opened is None and not isinstance(completion.sample.prompt, str)
-        if not text.startswith("<think>") and (self._opened or is_unknown):
+        # A chat that no environment played, as in a scored file, does not say what its template opened.
+        is_unknown = completion.reasoning_starts is None and not isinstance(completion.sample.prompt, str)
+        if not text.startswith("<think>") and (is_unknown if self._opened is None else self._opened):
             text = f"<think>{text}"
         return 1.0 if self._is_well_formed(text) else self._wrong
 
