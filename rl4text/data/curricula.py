@@ -8,6 +8,8 @@ import numpy as np
 from rl4text.errors import UsageError
 from rl4text.types import Sample
 
+_MAX_REJECTIONS = 1000
+
 
 class Curriculum:
     """Subclass it, and name the class in `data.curriculum`. Where sources have weights, each gets one of its own."""
@@ -40,11 +42,13 @@ class Difficulty(Curriculum):
         self.state = {"prompts": {}, "kinds": {}}
 
     def next(self, rng: np.random.Generator) -> int:
-        """By rejection, which takes the same time for any number of samples."""
-        while True:
+        """Draws by rejection, which takes the same time for any number of samples, unless all chances are tiny."""
+        for _ in range(_MAX_REJECTIONS):
             index = int(rng.integers(len(self.samples)))
             if rng.random() < max(self._chance(index), self.floor):
                 return index
+        weights = np.maximum([self._chance(index) for index in range(len(self.samples))], self.floor)
+        return int(rng.choice(len(weights), p=weights / weights.sum()))
 
     def observe(self, index: int, returns: Sequence[float]) -> None:
         if len(returns) < 2:
