@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -13,9 +12,8 @@ from rl4text.data.images import named
 from rl4text.data.pairs import pair_of
 from rl4text.data.stored import StoredEncoder, StoredRow
 from rl4text.errors import UsageError
-from rl4text.rewards.builtin._classifier_input import ClassifierInput
 from rl4text.support.settings import NonNegative
-from rl4text.types import Message, Sample
+from rl4text.types import Sample
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -55,9 +53,9 @@ class RewardModelAlgorithm(PreferenceAlgorithm):
     def stored_rows(self, task: Task, encoder: StoredEncoder) -> list[StoredRow]:
         """By the `classifier` reward's own code, so that it scores the very tokens that were trained on."""
         assert task.sample is not None
-        sample, answers = task.sample, pair_of(task.sample)
-        reader = ClassifierInput(encoder.prompts.tokenizer, encoder.max_length, is_ours=True)
-        rows, cuts = zip(*(_read(reader, sample, answer) for answer in answers), strict=True)
+        answers = pair_of(task.sample)
+        inputs, cuts = zip(*encoder.for_reward_model.together(task.sample, answers), strict=True)
+        rows = [row["input_ids"] for row in inputs]
         n_given = max(1, shared_length(*rows))
         # A value is read from the state that predicts a token, so a filler follows the last one, and is never read.
         return [
@@ -75,15 +73,6 @@ class RewardModelAlgorithm(PreferenceAlgorithm):
         from rl4text.models.classifier import save_classifier
 
         save_classifier(policy, folder)
-
-
-def _read(reader: ClassifierInput, sample: Sample, answer: list[Message]) -> tuple[list[int], bool]:
-    """An answer's last message is its completion, and any before it join the prompt."""
-    *earlier, last = answer
-    prompt = sample.prompt if isinstance(sample.prompt, str) else [*sample.prompt, *earlier]
-    text = text_of(last).removesuffix(reader.tokenizer.eos_token or "")
-    row, is_cut = reader.fitted(replace(sample, prompt=prompt), text, last)
-    return row["input_ids"], is_cut
 
 
 def _only_last(n_before: int) -> list[bool]:

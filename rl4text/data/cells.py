@@ -9,12 +9,13 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from rl4text.data.rows import Row, is_chat
+from rl4text.data.rows import Row, holds_messages
 from rl4text.errors import UsageError
 from rl4text.types import Message
 
 _OPENS_CHAT = re.compile(r"""\s*\[\s*'?\{\s*["']""")
-_ROLE = re.compile(r"""["']role["']\s*:""")
+_ROLE = re.compile(r"""["'](?:role|from)["']\s*:""")
+_CONTENT = re.compile(r"""["'](?:content|tool_calls)["']\s*:""")
 _OPENS_PYTHON = re.compile(r"\s*\[?\s*\{\s*'")
 
 
@@ -32,21 +33,20 @@ def spelt_out(text: str) -> Any:
     return None
 
 
-def looks_like_chat(value: Any) -> bool:
-    """Whether `value` is a text that begins as a list of messages does."""
-    return isinstance(value, str) and _OPENS_CHAT.match(value) is not None and _ROLE.search(value) is not None
-
-
 def from_table(cell: Any, row: Row) -> Any:
-    """The messages that a table's cell spells out, or else the cell."""
-    if not isinstance(cell, str) or "]" not in cell or not looks_like_chat(cell) or not cell.rstrip().endswith("]"):
+    """Returns the messages that a text spells out, as a table's cell must, or else the cell."""
+    if not (isinstance(cell, str) and "]" in cell and _OPENS_CHAT.match(cell) and _ROLE.search(cell)):
+        return cell
+    if not cell.rstrip().endswith("]"):
         return cell
     if (value := spelt_out(cell)) is None:
+        if not _CONTENT.search(cell):
+            return cell
         raise UsageError(
             f"{row.where}: {cell[:40]!r}... looks like messages, but is not valid JSON. Write the cell with "
             "json.dumps, or save the rows as JSON Lines or Parquet. Dataset.to_csv cannot write messages."
         )
-    return value if is_chat(value) else cell
+    return value if holds_messages(value) else cell
 
 
 def without_padding(chat: Sequence[Message], row: Row) -> Sequence[Message]:

@@ -1,7 +1,6 @@
 """From a config's `data` section to samples."""
 
 import gc
-import logging
 import reprlib
 import traceback
 from collections import Counter
@@ -12,14 +11,13 @@ from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
-from rl4text.data.doubts import warn_of_doubts
 from rl4text.data.files import is_table, read_rows
 from rl4text.data.hub import dataset_rows, open_dataset
 from rl4text.data.last_turn import settle_last_turns
 from rl4text.data.pairs import PairMaker
 from rl4text.data.reasoning_gym import generate_rows
 from rl4text.data.rows import Row, as_row, is_chat
-from rl4text.data.samples import SampleMaker, expected_columns, ground_truth_columns
+from rl4text.data.samples import SampleMaker, doubtful, expected_columns, ground_truth_columns
 from rl4text.data.settings import HUB, REASONING_GYM, DataSettings, Form, Source, sources_in
 from rl4text.data.splits import hold_out, prompt_key, warn_of_overlap
 from rl4text.data.transcripts import Transcript, TranscriptMaker, find_transcripts
@@ -27,8 +25,6 @@ from rl4text.errors import UsageError
 from rl4text.support.settings import SettingError
 from rl4text.support.user_code import load_object
 from rl4text.types import Sample
-
-logger = logging.getLogger(__name__)
 
 USUAL_SPLITS = {"train": ("train",), "eval": ("validation", "test")}
 
@@ -129,8 +125,8 @@ def _rows_of(source: Source, settings: DataSettings, key: str) -> Iterator[Row]:
     if _on_hub(source):
         defaults = {"subset": source.subset or settings.subset, "split": source.split or settings.split}
         return dataset_rows(open_dataset(source.model_copy(update=defaults), USUAL_SPLITS[key]), source.source)
-    if ignored := [name for name in ("subset", "split", "revision") if getattr(source, name)]:
-        logger.warning("%s is a file, which has no %s: all its rows are read.", source.source, ignored[0])
+    if settings.strict and source.split not in (None, "train"):
+        raise doubtful(f"{source.source} is a file, which has no split, so all its rows would be read. Remove split.")
     # The settings name the columns that `map` returns, and say nothing of those that it takes.
     expected = () if settings.map else expected_columns(settings)
     return read_rows(source.source, columns=settings.columns or (), expected=expected)
@@ -161,9 +157,7 @@ def _samples(
             samples.append(make.adopt(row, default_id) if isinstance(row, Sample) else make(row, default_id))
     if not samples:
         raise UsageError(f"{label}: no rows are left after data.map." if rewrite else f"{label} has no rows.")
-    make.check_columns()
-    warn_of_doubts(samples, label, table=make.table)
-    return settle_last_turns(samples, settings, label)
+    return settle_last_turns(make.finish(samples), settings, form, label)
 
 
 def _load_map(settings: DataSettings) -> Rewrite | None:

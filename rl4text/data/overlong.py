@@ -67,8 +67,12 @@ def _spread(samples: list[Sample], count: int) -> list[Sample]:
 def _too_long(samples: Sequence[Sample], encoder: "PromptEncoder") -> Iterator[int]:
     """The index of each prompt that is over the limit."""
     limit = encoder.max_length or math.inf
-    yield from (n for n, sample in enumerate(samples) if sample.images and encoder.uncut_length(sample) > limit)
-    doubtful = [n for n, sample in enumerate(samples) if not (sample.images or encoder.surely_fits(sample.prompt))]
+    doubtful = []
+    for index, sample in enumerate(samples):
+        if sample.images or any(column in sample.meta for column in encoder.row_columns):  # These cannot be batched.
+            yield from [index] * (encoder.uncut_length(sample) > limit)
+        elif not encoder.surely_fits(sample.prompt):
+            doubtful.append(index)
     for start in range(0, len(doubtful), BATCH_SIZE):
         batch = doubtful[start : start + BATCH_SIZE]
         yield from itertools.compress(batch, encoder.are_over([samples[index].prompt for index in batch]))

@@ -1,19 +1,20 @@
 """Preference data, in the forms that TRL takes: text or messages, with the prompt apart or inside both answers."""
 
 import contextlib
-import logging
 import math
 import reprlib
-from dataclasses import replace
 from typing import Any
 
 from rl4text.data.cells import plain
 from rl4text.data.chats.text import shared_length
-from rl4text.data.rows import Row
-from rl4text.data.samples import SampleMaker, missing
-from rl4text.data.transcripts import text_or_messages, with_columns
+from rl4text.data.messages import is_learnt, read_cell
+from rl4text.data.rows import Row, respell
+from rl4text.data.samples import SampleMaker, StoredSample, as_messages, missing
+from rl4text.data.settings import DataSettings
+from rl4text.data.template import placeholders
+from rl4text.data.template_columns import TEMPLATE_COLUMNS
 from rl4text.errors import UsageError
-from rl4text.types import Message, Prompt, Sample
+from rl4text.types import Message, Prompt, Sample, content_text
 
 SIDES = ("chosen", "rejected")
 """A pair's keys in its sample's `meta`, each an answer without the prompt: a text, or messages."""
@@ -22,61 +23,88 @@ SIDES = ("chosen", "rejected")
 class PairMaker(SampleMaker):
     """Where a row has no ground truth, the chosen answer serves rewards and metrics as one."""
 
-    _n_rows = _n_unrelated = 0
+    def __init__(self, settings: DataSettings, **where: Any) -> None:
+        super().__init__(settings, **where)
+        self.chat_columns += TEMPLATE_COLUMNS
+        self._has_template = bool(placeholders(settings.prompt))
+        self._n_rows = self._n_unrelated = 0
+        self._has_prompts = False
+        self._without_prompt: Row | None = None
+        """The first pair of texts whose prompt is what the two begin with."""
 
     def __call__(self, row: Row, default_id: str | int) -> Sample:
         columns = self.settings.chosen, self.settings.rejected
-        values = with_columns(row, [*columns, self.prompt_column, "margin"])
+        names = respell(list(row.values), [*columns, self.prompt_column, "margin"])
+        values = dict(zip(names, row.values.values(), strict=True))
         for side, column in zip(SIDES, columns, strict=True):
             if column not in values:
                 raise missing(row, column, f"data.{side}")
-        chosen, rejected = (text_or_messages(values.pop(name), row, name, table=self.table) for name in columns)
-        # UltraFeedback has a prompt column, and the prompt in both answers too.
+        chosen, rejected = (read_cell(values.pop(name), row, name) for name in columns)
+        given = plain(values.get(self.prompt_column))
         is_inside = not isinstance(chosen, str) and chosen[0]["role"] != "assistant"
-        if is_inside or (self.prompt_column == "prompt" and plain(values.get("prompt")) is None):
-            values[self.prompt_column], chosen, rejected = _split(chosen, rejected, row)
-            self._n_unrelated += not is_inside and len(values[self.prompt_column].split()) < 2
-        elif isinstance(prompt := values.get(self.prompt_column), list):  # It may be ShareGPT's.
-            values[self.prompt_column] = text_or_messages(prompt, row, self.prompt_column)
+        if is_inside or (self.prompt_column == "prompt" and given is None):
+            prompt, chosen, rejected = _split(chosen, rejected, row)
+            values[self.prompt_column] = prompt
+            if isinstance(prompt, str):
+                self._without_prompt = self._without_prompt or row
+                self._n_unrelated += len(prompt.split()) < 2
+            elif len(prompt) > 1 if self._has_template else given and not _agree(read_cell(given, row), prompt):
+                self.doubt(row, "data.prompt gives another prompt than both answers begin with. Keep only one.")
+        else:
+            self._has_prompts = True
         self._n_rows += 1
         sample = super().__call__(row._replace(values=values), default_id)
         return self._paired(sample, chosen, rejected, row)
 
     def adopt(self, sample: Sample, default_id: str | int) -> Sample:
-        row = Row(dict(sample.meta), 0, f"The meta of sample {default_id}, line ")
+        row = Row(dict(sample.meta), 0, f"The meta of sample {default_id}")
         if not all(side in sample.meta for side in SIDES):
             raise UsageError(
                 f"Sample {default_id} is not a pair. Put its two answers in its meta, as chosen and rejected."
             )
-        chosen, rejected = (text_or_messages(sample.meta[side], row, side) for side in SIDES)
+        chosen, rejected = (read_cell(sample.meta[side], row, side) for side in SIDES)
         return self._paired(super().adopt(sample, default_id), chosen, rejected, row)
 
-    def check_columns(self) -> None:
-        super().check_columns()
-        if self.first and self._n_unrelated > self._n_rows / 2:
-            logging.getLogger(__name__).warning(
-                "%s: there is no prompt column, and the answers of %d of %d pairs do not begin with a shared prompt. "
-                "If another column holds it, name that in data.prompt.",
-                *(self.first.where, self._n_unrelated, self._n_rows),
-            )
+    def finish(self, samples: list[Sample]) -> list[Sample]:
+        """What two texts begin with is their prompt only if the whole source is written in that way."""
+        if row := self._without_prompt:
+            advice = "If another column holds the prompt, name it in data.prompt."
+            if self._has_prompts:
+                self.first_doubt = (
+                    f"{row.where}: this pair has no prompt, and others have one. Add it, or remove the row."
+                )
+            elif self._n_unrelated > self._n_rows / 2:
+                pairs = f"{self._n_unrelated} of {self._n_rows} pairs"
+                self.first_doubt = f"{row.where}: there is no prompt, and {pairs} do not begin with one. {advice}"
+            elif self.chat or self.found_system:
+                self.doubt(row, f"a chat needs a prompt, and this pair has only two texts that begin alike. {advice}")
+        return super().finish(samples)
 
     def _paired(self, sample: Sample, chosen: Prompt, rejected: Prompt, row: Row) -> Sample:
         prompt, chats = sample.prompt, [answer for answer in (chosen, rejected) if not isinstance(answer, str)]
         if any(chat[0]["role"] != "assistant" or chat[-1]["role"] != "assistant" for chat in chats):
             raise UsageError(f"{row.where}: after the prompt, both answers should start and end with the assistant.")
-        if chats and isinstance(prompt, str):
-            prompt = [{"role": "user", "content": prompt}]
+        if not all(is_learnt(chat[0]) and is_learnt(chat[-1]) for chat in chats):
+            raise UsageError(f"{row.where}: an answer starts or ends with a turn whose weight is 0. Remove that key.")
+        prompt = as_messages(prompt) if chats else prompt
         truth = chosen if sample.ground_truth is None else sample.ground_truth
         meta = {**sample.meta, "chosen": chosen, "rejected": rejected}
         if "margin" in meta:
             meta["margin"] = _margin(meta["margin"], row)
-        return replace(sample, prompt=prompt, ground_truth=truth, meta=meta)
+        return StoredSample(prompt, truth, meta=meta, id=sample.id, images=sample.images)
 
 
 def pair_of(sample: Sample) -> list[list[Message]]:
     """The chosen answer and the rejected one, as messages."""
     answers = (sample.meta[side] for side in SIDES)
     return [[{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer for answer in answers]
+
+
+def _agree(given: Prompt, inside: Prompt) -> bool:
+    """Whether a prompt column says nothing but what the answers begin with, as UltraFeedback's does."""
+    texts, shown = (["".join(content_text(m.get("content")).split()) for m in as_messages(p)] for p in (given, inside))
+    is_rendered = len(texts) == 1 and all(text in texts[0] for text in shown)
+    return is_rendered or all(any(text in other for other in shown) for text in texts)
 
 
 def _margin(cell: Any, row: Row) -> float:

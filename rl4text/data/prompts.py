@@ -1,9 +1,10 @@
 """Prompts as token ids, within a limit."""
 
 import bisect
+import copy
 import math
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +12,8 @@ from rl4text.data.chats.encoder import ChatEncoder, Demonstration
 from rl4text.data.chats.text import shared_length, tokenize
 from rl4text.data.fields import Filled, fields_of, with_fields
 from rl4text.data.images import Prepared, chat_with_images, followed_by, named, with_new_end
+from rl4text.data.samples import StoredSample
+from rl4text.data.template_columns import TEMPLATE_COLUMNS, template_options, tool_names
 from rl4text.errors import UsageError
 from rl4text.types import Message, Prompt, Sample
 
@@ -32,7 +35,8 @@ class PromptEncoder:
     """Encodes a sample's prompt in at most `max_length` tokens, by cutting its longest fields on `side`.
 
     Any `tools` in `chat_template_kwargs` are described in every prompt, a text too, and that is never cut. Nor are
-    images, whose processor is asked of `load_processor` when the first one comes.
+    images, whose processor is asked of `load_processor` when the first one comes. Of a sample's `meta`, the
+    `row_columns` add to `chat_template_kwargs`.
     """
 
     def __init__(
@@ -43,6 +47,7 @@ class PromptEncoder:
         side: str = "left",
         chat_template_kwargs: Mapping[str, Any] | None = None,
         load_processor: Callable[[], Any] | None = None,
+        row_columns: Collection[str] = (),
     ) -> None:
         if side not in ("left", "right"):
             raise UsageError(f"The truncation side should be left or right, not {side!r}.")
@@ -52,13 +57,37 @@ class PromptEncoder:
         self.max_length = max_length
         self.side = side
         self.chats = ChatEncoder(tokenizer, chat_template_kwargs or {})
+        self.row_columns = [column for column in TEMPLATE_COLUMNS if column in row_columns]
         self._load_processor = load_processor
         self._overheads: dict[tuple[str, ...] | None, int] = {}
 
     def __call__(self, sample: Sample) -> EncodedPrompt:
         images = Prepared.of(sample, self._processor) if sample.images else None
-        ids, cut = self._fitted(sample, images)
+        encoder, limit = self.for_row(sample), self.max_length or math.inf
+        if isinstance(sample, StoredSample) and encoder is not self and encoder._bare_length(sample.prompt) > limit:
+            encoder = self  # Its tools may need the room that training takes from the answer, and sampling cannot.
+        ids, cut = encoder._fitted(sample, images)
         return EncodedPrompt(images.into(ids) if images else ids, cut)
+
+    def row_options(self, sample: Sample, *, is_stored: bool = False) -> dict[str, Any]:
+        """Returns the template options in a sample's row. A transcript or pair `is_stored`, and always has them."""
+        columns = TEMPLATE_COLUMNS if is_stored else self.row_columns
+        values = {column: sample.meta[column] for column in columns if column in sample.meta}
+        return template_options(values, named(sample)) if values else {}
+
+    def for_row(self, sample: Sample, *, is_stored: bool = False) -> "PromptEncoder":
+        """Returns an encoder with the row's options. A prompt's tools give way to any that it shows without them."""
+        self.find_template(sample)
+        options = self.row_options(sample, is_stored=is_stored)
+        if "tools" in options and not is_stored:
+            text, names = sample.prompt_text, tool_names(options["tools"])
+            if self.chats.template.tools or all(f'"{name}"' in text or f"'{name}'" in text for name in names):
+                del options["tools"]
+        if not options:
+            return self
+        encoder = copy.copy(self)
+        encoder.chats, encoder.row_columns, encoder._overheads = self.chats.with_options(options), [], {}
+        return encoder
 
     def demonstration(
         self, sample: Sample, prompt_ids: Sequence[int], answer: Sequence[Message], *, apart: bool = False
@@ -67,8 +96,8 @@ class PromptEncoder:
         prompt = chat_with_images(sample) if sample.images else sample.prompt
         if isinstance(prompt, str) or not prompt or apart:
             return self.chats.text_demonstration(followed_by(prompt_ids, ()), answer, apart=apart)
-        self.find_template(sample)
-        [alone], shown = self.chats([prompt]), self.chats.demonstration(prompt, answer)
+        chats = self.for_row(sample).chats
+        [alone], shown = chats([prompt]), chats.demonstration(prompt, answer)
         # In the whole conversation, the prompt's last tokens may be others.
         n_same = shared_length(alone, shown.prompt_ids)
         start = len(prompt_ids) - len(alone[n_same:])
@@ -89,9 +118,9 @@ class PromptEncoder:
         return [next(plain if isinstance(prompt, str) else chats) or [self._start_id()] for prompt in prompts]
 
     def uncut_length(self, sample: Sample) -> int:
-        if not sample.images:
-            return len(self.encode_whole([sample.prompt])[0])
-        return Prepared.of(sample, self._processor).added_length + len(self.chats([chat_with_images(sample)])[0])
+        added = Prepared.of(sample, self._processor).added_length if sample.images else 0
+        prompt = chat_with_images(sample) if sample.images else sample.prompt
+        return added + len(self.for_row(sample).encode_whole([prompt])[0])
 
     def are_over(self, prompts: Sequence[Prompt]) -> list[bool]:
         """Whether each is over the limit. Of a very long one, only enough is tokenised to tell."""
@@ -127,7 +156,7 @@ class PromptEncoder:
             return EncodedPrompt(ids, cut=False)
         if isinstance(prompt, str) and not isinstance(prompt, Filled) and not self.chats.template.tools:
             return EncodedPrompt(self._cut_tokens(ids, self.max_length), cut=True)
-        bare = len(self.encode_whole([with_fields(prompt, [""] * len(fields_of(prompt)))])[0]) + added
+        bare = self._bare_length(prompt) + added
         if bare > self.max_length and images:
             error = _no_room(f"The images of {named(sample)}, with the template, take", bare, self.max_length)
             raise UsageError(f"{error} Or make images smaller with model.processor_args.")
@@ -136,6 +165,10 @@ class PromptEncoder:
             raise _no_room(f"With its fields and messages empty, the prompt's {fixed}", bare, self.max_length)
         prompt = self._cut_fields(prompt, self.max_length - added)
         return EncodedPrompt(self.encode_whole([prompt])[0], cut=True)
+
+    def _bare_length(self, prompt: Prompt) -> int:
+        """Counts the tokens that no cut removes."""
+        return len(self.encode_whole([with_fields(prompt, [""] * len(fields_of(prompt)))])[0])
 
     def _clipped(self, prompt: Prompt) -> Prompt:
         if self.max_length is None or all(len(field) <= _WINDOW for field in fields_of(prompt)):

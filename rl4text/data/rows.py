@@ -6,40 +6,53 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rl4text.data.chats.reasoning import KEYS as REASONING_KEYS
 from rl4text.errors import UsageError
+
+CONTENT_KEYS = {"content", "tool_calls", "function_call", "function_calls", "refusal", *REASONING_KEYS}
+"""A message has at least one of these."""
 
 
 class Row(NamedTuple):
     values: dict[str, Any]
     """By column."""
     line: int
-    """The line on which the row starts or, in a format without lines, its number. Both count from 1."""
+    """The line on which the row starts or, in a format without lines, its number. Both count from 1, and 0 is none."""
     origin: str
     """What stands before `line` in a message, such as "a.csv:" or "a.parquet, row "."""
     from_arrow: bool = False
     """Whether Arrow stored it, which gives all objects in a column the same keys."""
+    doubt: str = ""
+    """Why the row may not be meant as a sample, with the remedy."""
 
     @property
     def where(self) -> str:
-        return f"{self.origin}{self.line}"
+        return f"{self.origin}{self.line or ''}"
 
 
 def as_row(item: Any, line: int, origin: str) -> Row:
     """The row for a dict, which it takes over, or for a bare prompt: a text or a list of messages."""
     if type(item) is dict:
         return Row(item, line, origin)
-    if isinstance(item, str) or is_chat(item):
+    if isinstance(item, str) or holds_messages(item):
         return Row({"prompt": item}, line, origin)
     raise UsageError(f'{origin}{line}: a row should be like {{"prompt": "..."}}, not {reprlib.repr(item)}.')
 
 
 def is_chat(value: Any) -> bool:
+    """Whether `value` is a list of messages that have roles, as a sample's are."""
+    return holds_messages(value) and all("role" in message for message in value)
+
+
+def holds_messages(value: Any) -> bool:
+    """Whether `value` is a list of messages in any form that a row may have, which includes ShareGPT's."""
     return isinstance(value, list | tuple) and len(value) > 0 and all(map(_is_message, value))
 
 
 def _is_message(value: Any) -> bool:
-    is_mapping = type(value) is dict or isinstance(value, Mapping)  # The first test is much the faster.
-    return is_mapping and "role" in value and ("content" in value or "tool_calls" in value)
+    if not (type(value) is dict or isinstance(value, Mapping)):  # The first test is much the faster.
+        return False
+    return not CONTENT_KEYS.isdisjoint(value) if "role" in value else "from" in value and "value" in value
 
 
 def fold(name: object) -> str:

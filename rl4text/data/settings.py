@@ -42,7 +42,7 @@ def _path_as_text(value: Any) -> Any:
 
 
 class Source(Section):
-    """A file, a Hugging Face data set or a task of reasoning-gym. A file ignores `subset`, `split` and `revision`."""
+    """A file, a Hugging Face data set or a task of reasoning-gym. A file ignores `subset` and `revision`."""
 
     source: Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
     subset: str | None = None
@@ -178,6 +178,8 @@ class DataSettings(Section):
     map_args: dict[str, Any] = Field(default_factory=dict)
     prompt: Annotated[str, Field(min_length=1)] = "prompt"
     ground_truth: str | None = None
+    show_ground_truth: bool = False
+    """Whether the `prompt` template may put the ground truth into the prompt."""
     messages: Annotated[str, Field(min_length=1)] = "messages"
     chosen: Annotated[str, Field(min_length=1)] = "chosen"
     rejected: Annotated[str, Field(min_length=1)] = "rejected"
@@ -189,11 +191,15 @@ class DataSettings(Section):
 
     chat: bool = False
     system: str | None = None
+    chat_columns: bool = True
+    """Whether a row's `system`, `tools` and `chat_template_kwargs` go into its prompt."""
     last_turn: Literal["continue", "drop", "ground_truth"] | None = None
-    """For a prompt that ends with the assistant. None continues that turn, with a warning."""
+    """For a prompt that ends with the assistant. None refuses such a prompt."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     overlong: Overlong = "truncate"
     truncation_side: Side = "left"
+    strict: bool = True
+    """Whether to refuse a row that is unlikely to be meant, or of which a part would not reach the model."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

@@ -1,18 +1,18 @@
 """Stored answers as the token ids to train on, within the length limits."""
 
 import copy
-import functools
-import json
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
-from rl4text.data.chats.encoder import ChatEncoder, Demonstration
+from rl4text.data.chats.calls import plain_text
+from rl4text.data.chats.encoder import Demonstration
 from rl4text.data.chats.template import text_of
 from rl4text.data.chats.text import shared_length
-from rl4text.data.images import named, with_new_end
+from rl4text.data.classifier_input import RewardModelInput
+from rl4text.data.images import with_new_end
 from rl4text.data.prompts import EncodedPrompt, PromptEncoder
 from rl4text.data.references import Answer
-from rl4text.data.template_columns import template_options
 from rl4text.errors import UsageError
 from rl4text.types import Sample
 
@@ -44,7 +44,10 @@ class StoredEncoder:
         self.prompts, self.max_episode_length, self.apart = prompts, max_episode_length, apart
         self.max_prompt_length = prompts.max_length or 0
         self.max_length = self.max_prompt_length + max_episode_length
-        self._chats_with = functools.lru_cache(64)(self._new_chats)
+
+    @cached_property
+    def for_reward_model(self) -> RewardModelInput:
+        return RewardModelInput(self.prompts.tokenizer, self.max_length)
 
     def reference(self, sample: Sample, prompt_ids: Sequence[int], answer: Answer) -> StoredRow:
         """The prompt and the answer each keep their own limit."""
@@ -53,9 +56,7 @@ class StoredEncoder:
 
     def together(self, sample: Sample, answers: Sequence[Answer]) -> list[StoredRow]:
         """Rows with one prompt, each within the two limits' sum: prompt and answer get what the other leaves over."""
-        encoder = copy.copy(self.prompts)
-        if options := template_options(sample.meta, named(sample)):
-            encoder.chats = self._chats_with(json.dumps(options))
+        encoder = copy.copy(self.prompts.for_row(sample, is_stored=True))
         encoder.max_length = self.max_prompt_length if self.apart else self.max_length - 1
         prompt = encoder(sample)
         shown = self._after(encoder, sample, prompt.ids, answers)
@@ -95,13 +96,10 @@ class StoredEncoder:
         is_text = isinstance(sample.prompt, str) and len(answer) == 1 and not answer[0].get("tool_calls")
         if self.apart or sample.images or not is_text:
             return shown
-        alone, whole = encoder.encode_whole([sample.prompt, f"{sample.prompt}{text_of(answer[0])}"])
+        alone, whole = encoder.encode_whole([sample.prompt, f"{sample.prompt}{plain_text(answer[0])}"])
         n_same, eos = shared_length(alone, whole), encoder.tokenizer.eos_token_id
         start = len(prompt_ids) - len(alone[n_same:])
         ids = whole[n_same:] + [eos] * (eos is not None and whole[n_same:][-1:] != [eos])
         if start < 1 or not ids or prompt_ids[start:] != alone[n_same:]:
             return shown
         return Demonstration(prompt_ids[:start], ids, [True] * len(ids))
-
-    def _new_chats(self, options: str) -> ChatEncoder:
-        return ChatEncoder(self.prompts.tokenizer, self.prompts.chats.template.options | json.loads(options))

@@ -5,7 +5,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 
 from rl4text.data.layout import NO_CELLS, Layout, find_layout, read_head
 from rl4text.data.lines import MAX_ROW_LENGTH, oversize, read_lines
@@ -29,18 +29,16 @@ def read_table(path: str, columns: Sequence[str], expected: Sequence[str]) -> It
     if not layout.skip and [any(cells[1:]) for _, cells in first] == [False, True]:
         problem = "looks like a title. Remove this row or, if it is a sample, move it further into the file."
         raise UsageError(f"{origin}{first[0][0]}: {first[0][1][0]!r} {problem}")
-    line, cells = 0, [""]
-    for line, cells in chain(first, records):
-        if cells == names:
-            logger.warning("%s%d: this row repeats the header, and is read as a sample.", origin, line)
-        if fenced and cells == ["```"]:
-            continue
+    rows = (record for record in chain(first, records) if not (fenced and record[1] == ["```"]))
+    for (line, cells), following in pairwise(chain(rows, [(0, [""])])):
         if regular and len(cells) == len(names):
-            yield Row(dict(zip(names, cells, strict=True)), line, origin)
+            values = dict(zip(names, cells, strict=True))
         else:
-            yield Row(_named_cells(cells, layout, f"{origin}{line}"), line, origin)
-    if cells[1:] and fold(cells[0]) in ("total", "totals", "grandtotal"):
-        logger.warning("%s%d: %r is read as a sample. If this row is a total, remove it.", origin, line, cells[0])
+            values = _named_cells(cells, layout, f"{origin}{line}")
+        doubt = "this row repeats the header. Remove it." if cells == names else ""
+        if not following[0] and cells[1:] and fold(cells[0]) in ("total", "totals", "grandtotal"):
+            doubt = f"{cells[0]!r} looks like a total. Remove this row or, if it is a sample, move it up."
+        yield Row(values, line, origin, False, doubt)
 
 
 def _check_head(path: str, head: list[str], layout: Layout) -> None:

@@ -8,9 +8,20 @@ from typing import Any
 
 from rl4text.data.cells import plain
 from rl4text.data.fields import Filled
+from rl4text.data.messages import checked_text
+from rl4text.data.rows import Row
 
 _PLACEHOLDER = re.compile(r"\{(\w(?:[\w .-]*\w)?)\}")
 _LATEX_BEFORE = re.compile(r"(\\[a-zA-Z]{2,}(\{[^{}]*\})*|\^)\Z")
+_ANSWER_NAME = re.compile(
+    "answer|solution|truth|label|target|gold|reference|output|response|completion|result|letter|reward_model",
+    re.IGNORECASE,
+)
+_NO_COLUMN = "{{{0}}} is not a column. If it is meant as text, write {{ {0} }} or <{0}>."
+_LATEX_COLUMN = (
+    "{{{0}}} looks like LaTeX, but is a column. To keep it as text, write {{ {0} }}. "
+    "To put the column's value between the braces, write {{{{{0}}}}}."
+)
 
 
 def placeholders(text: str) -> list[str]:
@@ -21,6 +32,10 @@ def placeholders(text: str) -> list[str]:
 
 def _in_latex(match: re.Match[str]) -> bool:
     return _LATEX_BEFORE.search(match.string, 0, match.start()) is not None
+
+
+def _stands_for_answer(match: re.Match[str]) -> bool:
+    return _in_latex(match) or match.string.endswith("{", 0, match.start()) or bool(_ANSWER_NAME.search(match[1]))
 
 
 class Template:
@@ -36,12 +51,17 @@ class Template:
         self.missing = typos if fields else strays
         """Names that must have been meant as columns."""
         self.doubts = [
-            *(f"{{{name}}} is not a column, so it stays as it is" for name in strays),
-            *(f"{match[0]} looks like LaTeX, but is a column and is replaced" for match in fields if _in_latex(match)),
+            *((name, _NO_COLUMN.format(name)) for name in strays),
+            *((match[1], _LATEX_COLUMN.format(match[1])) for match in fields if _in_latex(match)),
         ]
+        """Names that may be meant as columns or as text, each with its problem."""
+        self.answer_like = [match[1] for match in fields if _stands_for_answer(match)]
+        """Columns whose placeholders look like the instruction for where to write an answer."""
 
-    def fill(self, values: Mapping[str, Any]) -> Filled:
-        return Filled(self.fixed, tuple([_as_text(values[column]) for column in self.columns]))
+    def fill(self, values: Mapping[str, Any], row: Row) -> Filled:
+        filled = Filled(self.fixed, tuple([_as_text(values[column]) for column in self.columns]))
+        checked_text(filled, row)
+        return filled
 
 
 def _as_text(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""The columns of a transcript or a pair that go to the chat template, as in TRL."""
+"""The columns of a row that go to the chat template, as in TRL."""
 
 import json
 import reprlib
@@ -12,18 +12,29 @@ TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
 
 
 def template_options(values: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """Keyword arguments of `apply_chat_template`. Either column may be JSON."""
+    """Returns a row's keyword arguments for `apply_chat_template`. Either column may be JSON."""
     tools, options = (_parsed(values.get(column)) for column in TEMPLATE_COLUMNS)
     if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
         raise UsageError(f"{where}: tools should be a list of JSON schemas, not {reprlib.repr(tools)}.")
     if options and not isinstance(options, Mapping):
         raise UsageError(f"{where}: chat_template_kwargs should be a mapping, not {reprlib.repr(options)}.")
-    # ShareGPT's lack the wrapping that chat templates expect.
-    schemas = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools or ()]
-    return ({"tools": schemas} if schemas else {}) | without_nulls(options or {})
+    return ({"tools": list(map(_as_schema, tools))} if tools else {}) | without_nulls(options or {})
+
+
+def tool_names(schemas: Any) -> list[str]:
+    return [str(schema.get("function", schema).get("name")) for schema in schemas or ()]
+
+
+def _as_schema(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """ShareGPT's and Anthropic's tools lack the wrapping that chat templates expect."""
+    if isinstance(tool.get("function"), Mapping):
+        return tool
+    return {"type": "function", "function": {"parameters" if k == "input_schema" else k: v for k, v in tool.items()}}
 
 
 def _parsed(cell: Any) -> Any:
+    if cell is None:
+        return None
     if isinstance(cell, str):
         return cell.strip() if (value := spelt_out(cell)) is None and cell != "null" else value
     # Arrow gives each schema the keys of all, with nulls. The one null that a schema has of its own is a default.

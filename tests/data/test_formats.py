@@ -23,7 +23,7 @@ CHATS = [
         {"role": "assistant", "tool_calls": [call("times", a=6, b=7), call("search", where={"city": "Oslo"}, ids=[1])]},
         {"role": "tool", "name": "times", "content": "42"},
     ],
-    [{"role": "system", "content": "Be brief."}, {"role": "user", "content": ""}],
+    [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}],
 ]
 PARTS = [[{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is it?"}]}]]
 ANSWERS = [
@@ -136,20 +136,6 @@ def test_a_message_without_content_is_refused(saved, load, form):
 
 @pytest.mark.parametrize("prompt", ["x" * 101, [{"role": "user", "content": [{"type": "text", "text": "x" * 101}]}]])
 def test_the_limit_on_a_row_holds_for_a_prompt_in_any_format(load, monkeypatch, prompt):
-    monkeypatch.setattr("rl4text.data.samples.MAX_ROW_LENGTH", 100)
+    monkeypatch.setattr("rl4text.data.messages.MAX_ROW_LENGTH", 100)
     with pytest.raises(UsageError, match="row 1: this row is over the limit"):
         load(train=[prompt])
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "warning"),
-    [
-        ("a.jsonl", json.dumps({"prompt": json.dumps(CHATS[1])}), "1 of 1 prompts look like messages"),
-        ("a.jsonl", json.dumps([{"role": "human", "content": "Hi"}]), "a message has the role 'human'"),
-        ("a.csv", table([{"prompt": "a", "ground_truth": ["Oslo", "Christiania"]}]), "ground truths look like lists"),
-    ],
-    ids=["chat as text", "role", "list as text"],
-)
-def test_what_is_unlikely_to_be_meant_is_warned_of(write, load, caplog, name, content, warning):
-    load(train=write(name, content))
-    assert warning in caplog.text

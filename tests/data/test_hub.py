@@ -56,12 +56,12 @@ def test_a_data_sets_transform_is_applied(load):
     assert [sample.prompt for sample in load(train=louder).train] == [row["prompt"] for row in louder] == ["A", "B"]
 
 
-def test_a_split_that_cannot_be_taken_is_not_ignored_in_silence(tmp_path, write, load, caplog):
+def test_a_split_that_cannot_be_taken_is_not_ignored_in_silence(tmp_path, write, load):
     datasets.Dataset.from_dict({"prompt": ["a", "b"]}).save_to_disk(tmp_path / "saved")
     with pytest.raises(UsageError, match="cannot take a slice"):
         load(train=f"hf:{tmp_path / 'saved'}", split="train[:1]")
-    load(train={"source": write("a.txt", "a\nb"), "split": "train[:1]"})
-    assert "a.txt is a file, which has no split" in caplog.text
+    with pytest.raises(UsageError, match=r"a\.txt is a file, which has no split"):
+        load(train={"source": write("a.txt", "a\nb"), "split": "train[:1]"})
 
 
 def test_a_data_set_loads_from_memory_and_from_save_to_disk(tmp_path, load):

@@ -1,18 +1,25 @@
 import pytest
 
+from rl4text.data.load import load_data
+from rl4text.data.settings import DataSettings
 from rl4text.errors import UsageError
 from rl4text.types import Sample
-from tests.data.test_load import prompts, user
+from tests.data.test_load import user
 
 ASKED = [user("1+1?"), {"role": "assistant", "content": "2"}, user("2+2?")]
 ANSWERED = [*ASKED, {"role": "assistant", "content": "4"}]
 ROWS = [{"prompt": prompt, "labels": "own"} for prompt in (ANSWERED, ASKED, "3+3?")]
 
 
-def test_by_default_the_turn_stays_with_a_warning_that_names_the_key(load, caplog):
-    assert prompts(load(train=ROWS).train) == [ANSWERED, ASKED, "3+3?"]
-    assert "1 of 3 prompts end with an assistant message" in caplog.text
-    assert "data.last_turn" in caplog.text
+def test_by_default_such_a_prompt_is_refused_by_a_message_that_names_the_key(load):
+    with pytest.raises(UsageError, match=r"1 of 3 prompts end with an assistant .* sample 1\. .* data\.last_turn"):
+        load(train=ROWS)
+
+
+def test_a_last_turn_keeps_its_reasoning_only_where_it_is_learnt():
+    turn = ANSWERED[-1] | {"reasoning_content": "Hm."}
+    settings = DataSettings(train=[[*ASKED, turn]], last_turn="ground_truth")
+    assert [load_data(settings, 0, form=form).train[0].ground_truth for form in ("prompts", "answers")] == ["4", [turn]]
 
 
 @pytest.mark.parametrize(
@@ -24,11 +31,10 @@ def test_by_default_the_turn_stays_with_a_warning_that_names_the_key(load, caplo
         ({"last_turn": "ground_truth"}, ASKED, "4"),
     ],
 )
-def test_a_choice_applies_to_those_rows_only_and_ends_the_warning(load, caplog, settings, prompt, truth):
+def test_a_choice_applies_to_those_rows_only(load, settings, prompt, truth):
     expected = [(prompt, truth), (ASKED, "own"), ("3+3?", "own")]
     for samples in load(train=ROWS, **settings).train, load(eval=ROWS, **settings).eval["eval"]:
         assert [(sample.prompt, sample.ground_truth) for sample in samples] == expected
-    assert not caplog.text
 
 
 def test_a_last_turn_that_calls_a_tool_becomes_the_ground_truth_whole(load):

@@ -84,14 +84,6 @@ def test_a_template_replaces_only_columns(load, caplog):
     assert not caplog.text
 
 
-def test_doubtful_braces_and_empty_prompts_are_warned_of(load, caplog):
-    load(train=[{"q": "a", "answer": "1"}], prompt=r"{q} as {format} in \boxed{answer}")
-    load(train=["a", ""])
-    assert "{format} is not a column" in caplog.text
-    assert "{answer} looks like LaTeX" in caplog.text
-    assert "1 of 2 prompts are empty" in caplog.text
-
-
 def test_a_templated_sample_pickles_its_text_once(load):
     [sample] = load(train=[{"text": "x" * 5000}], prompt="Sum up: {text}").train
     assert len(pickle.dumps(sample)) < 5400

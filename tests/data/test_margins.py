@@ -17,10 +17,14 @@ def test_a_first_row_that_may_be_a_title_is_refused_by_its_line(write):
         values(write("a.tsv", "Reviews\t\n\t\nfine\t1\ndull\t0\n"), columns=["prompt", "label"])
 
 
-def test_a_last_row_that_may_be_a_total_is_read_with_a_warning(write, caplog):
-    rows = values(write("a.csv", "en,de\nSum,Summe\nTotal,Summe\n"))
-    assert rows == [{"en": "Sum", "de": "Summe"}, {"en": "Total", "de": "Summe"}]
-    assert "a.csv:3: 'Total' is read as a sample" in caplog.text
+@pytest.mark.parametrize(
+    ("row", "problem"), [("Total,Summe", "'Total' looks like a total"), ("en,de", "this row repeats the header")]
+)
+def test_a_row_that_may_be_a_total_or_a_header_is_refused_unless_the_user_says_so(write, load, row, problem):
+    path = write("a.csv", f"en,de\nTotal,Summe\n{row}\n")
+    with pytest.raises(UsageError, match=rf"a\.csv:3: {problem}"):
+        load(train=path, prompt="en")
+    assert len(load(train=path, prompt="en", strict=False).train) == 2
 
 
 def test_a_first_line_that_names_the_prompt_is_the_header(write, load):
@@ -35,11 +39,10 @@ def test_a_row_below_the_header_does_not_stand_in_for_a_missing_column(write, lo
         load(train=write("a.csv", "word,rank\nquick,1\nprompt,2\nslow,3\n"))
 
 
-def test_skipped_text_and_a_repeated_header_are_warned_of(write, caplog):
+def test_skipped_text_is_warned_of(write, caplog):
     rows = values(write("a.csv", "Reviews, 2024\nprompt,x\na,1\nprompt,x\n"), expected=["prompt"])
     assert [row["prompt"] for row in rows] == ["a", "prompt"]
     assert "a.csv:2: this line is read as the header" in caplog.text
-    assert "a.csv:4: this row repeats the header" in caplog.text
 
 
 def test_a_header_of_20000_columns_is_read_and_not_listed_in_a_message(write, load):

@@ -153,7 +153,7 @@ def test_a_chat_keeps_the_configs_system_message_and_template(smol):
 
 @given(a=texts, b=texts, room=st.integers(0, 30), side=sides)
 def test_any_cut_fits_and_keeps_the_templates_and_one_end_of_each_field(smol, a, b, room, side):
-    sample = sample_of({"a": a, "b": b}, prompt="[{a}]=[{b}]", chat=True)
+    sample = sample_of({"a": a, "b": b}, prompt="[{a}]=[{b}]", chat=True, strict=False)
     empty = chat_ids(smol, chat("[]=[]"))
     ids = PromptEncoder(smol, len(empty) + room, side=side)(sample).ids
     assert len(ids) <= len(empty) + room

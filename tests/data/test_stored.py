@@ -6,6 +6,7 @@ import datasets
 import pytest
 
 from rl4text import UsageError
+from rl4text.data.classifier_input import RewardModelInput
 from rl4text.data.load import load_data
 from rl4text.data.pairs import pair_of
 from rl4text.data.prompts import PromptEncoder
@@ -87,11 +88,9 @@ def test_a_table_gives_margins_as_numbers(tmp_path):
     assert [sample.meta["margin"] for sample in load(str(tmp_path / "pairs.csv"), "pairs")] == [0.5, 0]
 
 
-def test_a_prompt_in_a_column_of_another_name_is_not_passed_over_in_silence(caplog):
-    load([{"chosen": "It is Y", "rejected": "It is N"}], "pairs")
-    assert not caplog.text
-    load([{"question": "Sky?", "chosen": "The blue", "rejected": "The green"}], "pairs")
-    assert "name that in data.prompt" in caplog.text
+def test_anthropics_tools_get_the_form_that_templates_read():
+    tool = {"name": "add", "description": "Adds.", "input_schema": TOOL["parameters"]}
+    assert template_options({"tools": [tool]}, "") == {"tools": [{"type": "function", "function": TOOL}]}
 
 
 def test_arrows_padding_is_no_part_of_a_tools_schema():
@@ -122,12 +121,9 @@ def test_a_role_may_have_any_letter_case(keys, roles):
     assert [*sample.prompt, *sample.ground_truth] == [ASK, YES, ASK, NO]
 
 
-def test_a_transcript_loses_no_turn_in_silence_to_an_unknown_role(caplog):
-    unknown = {"role": "bot", "content": "N"}
-    with pytest.raises(UsageError, match="the role 'bot' follows the last assistant message"):
-        load([{"messages": [ASK, YES, ASK, unknown]}], "answers")
-    load([{"messages": [ASK, YES, ASK, unknown, ASK, NO]}], "answers")
-    assert "a message has the role 'bot'" in caplog.text
+def test_a_transcript_loses_no_last_turn_to_an_unknown_role():
+    with pytest.raises(UsageError, match="the role 'agent' follows the last assistant message"):
+        load([{"messages": [ASK, YES, ASK, {"role": "agent", "content": "N"}]}], "answers")
 
 
 def test_messages_beside_a_ground_truth_stay_a_prompt():
@@ -161,3 +157,27 @@ def test_a_prompt_and_its_answer_get_what_the_other_leaves_over(sizes, kept):
     assert (len(chosen.prompt_ids), len(chosen.ids)) == kept
     assert (chosen.is_prompt_cut, chosen.finished) == (sizes[0] > kept[0], sizes[1] < kept[1])
     assert (rejected.prompt_ids, rejected.ids) == (chosen.prompt_ids, [tiny.BAD, tiny.EOS])
+
+
+@pytest.mark.parametrize("chat", [False, True])
+@pytest.mark.parametrize(("n_asked", "n_kept"), [(3, 3), (12, 12), (50, None)])
+def test_a_reward_models_pair_has_one_prompt_however_long_an_answer_is(chat, n_asked, n_kept):
+    tokenizer, row = tiny.tokenizer(), {"prompt": " a" * n_asked, "chosen": " good" * 99, "rejected": " bad"}
+    [sample] = load([row], "pairs", chat=chat)
+    rows = RewardModelInput(tokenizer, 40).together(sample, pair_of(sample))
+    chosen, rejected = (tokenizer.decode(row["input_ids"]).split() for row, _ in rows)
+    opening, middle, end = ("user :", "<end> assistant :", "<end> assistant :") if chat else ("", "", "<eos>")
+    n_kept = n_kept or 20 - len(f"{opening} {middle} {end}".split())
+    prompt = f"{opening}{' a' * n_kept} {middle}".split()
+    assert rejected == [*prompt, "bad", *end.split()]
+    assert chosen == [*prompt, *["good"] * (40 - len(prompt) - len(end.split())), *end.split()]
+    assert [is_cut for _, is_cut in rows] == [True, n_kept < n_asked]
+
+
+def test_a_reward_model_reads_reasoning_and_tools_that_its_template_knows_nothing_of():
+    tokenizer = templates.tokenizer("smollm2")
+    row = {"prompt": CHAT[:3], "chosen": [YES | {"reasoning_content": "Hm."}], "rejected": [NO], "tools": [TOOL]}
+    [sample] = load([row], "pairs")
+    [(chosen, _), _] = RewardModelInput(tokenizer, 999).together(sample, pair_of(sample))
+    shown = tokenizer.decode(chosen["input_ids"])
+    assert all(text in shown for text in ("Adds.", '"arguments": {"a": 1}', "<think>\nHm.\n</think>\n\nY<|im_end|>"))

@@ -7,13 +7,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from rl4text.types import Message
+from rl4text.data.chats import reasoning
+from rl4text.types import Message, content_text
 
 OPEN = "<tool_call>"
 CALL_FORM = '<tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 
 _CLOSE = re.compile(r"\s*(</tool_call>|\Z)")
-_END_OF_REASONING = re.compile(r"</think>|\[/THINK\]")
 
 
 class ToolCall(NamedTuple):
@@ -61,15 +61,9 @@ class Parsed(NamedTuple):
         return {"role": "assistant", "content": self.content} | {key: value for key, value in optional.items() if value}
 
 
-def split_reasoning(text: str) -> tuple[str, str]:
-    """Any reasoning with its closing tag, and the rest. The opening tag is often the prompt's."""
-    end = found.end() if (found := _END_OF_REASONING.search(text)) else 0
-    return text[:end], text[end:]
-
-
 def parse_tags(text: str) -> Parsed:
     """Calls in `CALL_FORM`, after any reasoning. The turn's end may stand for the last closing tag."""
-    content, calls = split_reasoning(text)[0], []
+    content, calls = reasoning.split_reasoning(text)[0], []
     position = len(content)
     while (start := text.find(OPEN, position)) >= 0:
         call, end = _call_at(text, start + len(OPEN))
@@ -96,6 +90,8 @@ def description(schemas: Iterable[Mapping[str, Any]]) -> str:
 def in_standard_form(message: Message) -> Message:
     """As transformers has a message, where OpenAI's API has nulls, and arguments in a JSON string."""
     standard = {key: value for key, value in message.items() if value is not None}
+    if len(standard) > 2 and (thought := reasoning.reasoning_of(standard)):  # Each template reads one of these keys.
+        standard |= dict.fromkeys(reasoning.KEYS, thought)
     if calls := standard.pop("tool_calls", None):
         return with_arguments({**standard, "tool_calls": calls}, _parsed)
     return standard
@@ -121,11 +117,17 @@ def _parsed(arguments: Any) -> Any:
 def with_calls_in_content(message: Message) -> Message:
     if not message.get("tool_calls"):
         return message
-    content = message.get("content") or ""
-    if OPEN not in content:
+    content = content_text(message.get("content"))
+    if OPEN not in reasoning.split_reasoning(content)[1]:
         calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in message["tool_calls"]]
         content += "".join(f"<tool_call>{call}</tool_call>" for call in calls)
-    return {"role": message["role"], "content": content}
+    return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
+
+
+def plain_text(message: Message) -> str:
+    """Writes a message's reasoning, content and calls as one text, for where there is no chat template."""
+    whole = reasoning.with_reasoning_in_content(with_calls_in_content(in_standard_form(message)))
+    return content_text(whole.get("content"))
 
 
 def with_results_from_user(chat: Sequence[Message]) -> list[Message]:
@@ -137,4 +139,4 @@ def with_results_from_user(chat: Sequence[Message]) -> list[Message]:
 
 
 def as_tool_responses(messages: Iterable[Message]) -> str:
-    return "\n".join(f"<tool_response>{message['content']}</tool_response>" for message in messages)
+    return "\n".join(f"<tool_response>{plain_text(message)}</tool_response>" for message in messages)

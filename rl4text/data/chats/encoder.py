@@ -1,20 +1,23 @@
 """Prompts, the text between turns, and turns to learn from, as the ids that a chat template gives them."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from rl4text.data.chats.calls import as_tool_responses, in_standard_form, with_calls_in_content
+from rl4text.data.chats.calls import as_tool_responses, in_standard_form, plain_text
 from rl4text.data.chats.responses import ResponseParser
-from rl4text.data.chats.template import CALLING, QUESTION, RESULT, ChatTemplate, text_of
+from rl4text.data.chats.template import CALLING, QUESTION, RESULT, ChatTemplate
 from rl4text.data.chats.text import shared_length
 from rl4text.data.chats.turns import SAYING, Turns
+from rl4text.data.messages import is_learnt
 from rl4text.errors import UsageError
 from rl4text.types import Message
 
 _LONGEST_CLOSING = 8
 """The most tokens of the template's that a turn may have written itself."""
+_MAX_VARIANTS = 64
 
 
 class Demonstration(NamedTuple):
@@ -26,12 +29,32 @@ class Demonstration(NamedTuple):
     """For each of `ids`, whether the model writes it. The others stand between its turns."""
 
 
+class _WrittenTurn(NamedTuple):
+    anchor: str
+    """The last control token before `context`, after which that is tokenised."""
+    context: str
+    """The prompt, or all that stands between the previous turn and this one."""
+    text: str
+    is_trained: bool
+
+
 class ChatEncoder:
     """`template_kwargs` may have `tools`, as JSON schemas. A template that ignores them gets them in plain messages."""
 
     def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any]) -> None:
         self.tokenizer = tokenizer
         self.template = ChatTemplate(tokenizer, template_kwargs)
+        self._variants: dict[str, ChatEncoder] = {}
+
+    def with_options(self, options: Mapping[str, Any]) -> "ChatEncoder":
+        """Returns an encoder with a row's own template options, which are JSON. The latest such are kept."""
+        if (key := json.dumps(options)) not in self._variants:
+            if len(self._variants) == _MAX_VARIANTS:
+                self._variants.clear()
+            variant = self._variants[key] = ChatEncoder(self.tokenizer, {**self.template.options, **options})
+            if "chat_template" not in options:
+                variant.template.text = self.template.text
+        return self._variants[key]
 
     @cached_property
     def turns(self) -> Turns:
@@ -77,31 +100,42 @@ class ChatEncoder:
     def after_text_turn(self, answers: Sequence[Message]) -> list[int]:
         """As `after_turn`, where the prompt is a text and so there is no template."""
         by_tools = answers[0]["role"] == "tool"
-        return self.as_text(f"\n{as_tool_responses(answers)}\n" if by_tools else "".join(map(text_of, answers)))
+        return self.as_text(f"\n{as_tool_responses(answers)}\n" if by_tools else "".join(map(plain_text, answers)))
 
     def demonstration(self, prompt: Sequence[Message], answer: Sequence[Message]) -> Demonstration:
         """`answer` starts with the assistant, and may go on for several turns. Each has the token that ends it."""
-        before, encode = self._escaped(prompt), self.template.text
-        answer = self._escaped([self._without_end(message) for message in answer])
-        context, anchor = self.template.prompt(before), ""
         ids: list[int] = []
         trained: list[bool] = []
-        for turn, answers in _by_turn(answer):
-            unused, text = self.turns.written(before, turn, answers)
+        first = None
+        for anchor, context, text, is_trained in self._written_turns(prompt, answer):
             # A token may span the start of the turn, so only encoding both together tells where that is.
-            context = anchor + context.removesuffix(unused)
-            head, whole = (row[bool(anchor) :] for row in encode([context, context + text]))
+            head, whole = (
+                row[bool(anchor) :] for row in self.template.text([anchor + context, anchor + context + text])
+            )
             n_given = shared_length(head, whole)
+            first = n_given if first is None else first
             ids += whole
-            trained += [False] * n_given + [True] * (len(whole) - n_given)
+            trained += [False] * n_given + [is_trained] * (len(whole) - n_given)
+        return Demonstration(ids[:first], ids[first:], trained[first:])
+
+    def text(self, prompt: Sequence[Message], answer: Sequence[Message] = ()) -> str:
+        """Renders the text that a prompt's ids are made from or, with an answer, a demonstration's."""
+        if not answer:
+            return self.template.prompt(self._escaped(prompt))
+        return "".join(turn.context + turn.text for turn in self._written_turns(prompt, answer))
+
+    def _written_turns(self, prompt: Sequence[Message], answer: Sequence[Message]) -> Iterator[_WrittenTurn]:
+        before = self._escaped(prompt)
+        context, anchor = self.template.prompt(before), ""
+        for turn, answers in _by_turn(self._escaped([self._without_end(message) for message in answer])):
+            unused, text = self.turns.written(before, turn, answers)
+            yield _WrittenTurn(anchor, context.removesuffix(unused), text, is_learnt(turn))
             if answers:
                 context = self.turns.between(before, turn, answers)
-                anchor = "".join(encode.control_tokens.findall(text)[-1:])
+                anchor = "".join(self.template.text.control_tokens.findall(text)[-1:])
                 if anchor and anchor == self.turns.end_before(answers):
                     context = context.partition(anchor)[2]
                 before = [*self.turns.joined(before, turn), *answers]
-        first = trained.index(True)
-        return Demonstration(ids[:first], ids[first:], trained[first:])
 
     def text_demonstration(self, prompt_ids: list[int], answer: Sequence[Message], *, apart: bool) -> Demonstration:
         """As `demonstration`, with no template. An encoder-decoder model writes its answer `apart` from the prompt."""
@@ -109,12 +143,12 @@ class ChatEncoder:
         ids: list[int] = []
         trained: list[bool] = []
         for message, answers in _by_turn(answer):
-            text = text_of(with_calls_in_content(in_standard_form(message)))
+            text = plain_text(message)
             turn = encode([text])[0] if apart else encode.following(text)
             turn += [eos] * (eos is not None and turn[-1:] != [eos])
             between = self.after_text_turn(answers) if answers else []
             ids += turn + between
-            trained += [True] * len(turn) + [False] * len(between)
+            trained += [is_learnt(message)] * len(turn) + [False] * len(between)
         return Demonstration(prompt_ids, ids, trained)
 
     def _without_end(self, message: Message) -> Message:
@@ -139,7 +173,7 @@ class ChatEncoder:
 
 
 def _by_turn(answer: Sequence[Message]) -> list[tuple[Message, Sequence[Message]]]:
-    """Each of the assistant's messages, with the others that follow it. Nothing is learnt from those after the last."""
+    """Pairs each of the assistant's messages with those that follow it, as far as the last that is trained on."""
     starts = [index for index, message in enumerate(answer) if message["role"] == "assistant"]
     if starts[:1] != [0] or any(later == start + 1 for start, later in pairwise(starts)):
         roles = ", ".join(str(message["role"]) for message in answer)
@@ -147,4 +181,8 @@ def _by_turn(answer: Sequence[Message]) -> list[tuple[Message, Sequence[Message]
             "A reference should start with the assistant, and not have two assistant messages in a row. "
             f"This one has the roles {roles}."
         )
+    if not is_learnt(answer[0]):
+        raise UsageError("The first turn of an answer has a weight of 0. Put it in the prompt, or remove the row.")
+    last = max(start for start in starts if is_learnt(answer[start]))
+    starts = [start for start in starts if start <= last]
     return [(answer[start], answer[start + 1 : stop]) for start, stop in pairwise([*starts, 0])]

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from rl4text.data.chats.calls import CALL_FORM, OPEN, Parsed, ToolCall, parse_tags, split_reasoning
+from rl4text.data.chats.calls import CALL_FORM, OPEN, Parsed, ToolCall, parse_tags
 from rl4text.data.chats.forms import FORMS, Form, literal
+from rl4text.data.chats.reasoning import split_reasoning
 from rl4text.data.chats.template import NO_TURN, QUESTION, ChatTemplate
 from rl4text.data.chats.turns import Turns
 from rl4text.errors import UsageError

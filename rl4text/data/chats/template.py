@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from rl4text.data.chats import calls
+from rl4text.data.chats import calls, reasoning
 from rl4text.data.chats.text import PROBE, TextEncoder
 from rl4text.errors import UsageError
 from rl4text.types import Message, content_text
@@ -29,6 +29,7 @@ class ChatTemplate:
         self.tokenizer = tokenizer
         self.options = dict(options)
         self.tools = options.get("tools") or []
+        self._roles: dict[str, bool] = {}
 
     @property
     def source(self) -> str:
@@ -52,11 +53,29 @@ class ChatTemplate:
         )
 
     def render(self, chat: Sequence[Message], **options: Any) -> str:
+        if any(message.get("role") == "developer" for message in chat) and not self._has_role("developer"):
+            chat = [{**message, "role": "system"} if message["role"] == "developer" else message for message in chat]
         if self.tools and not self.describes_tools:
             chat = self._with_description([calls.with_calls_in_content(message) for message in chat])
         if self.tools and not self.shows_results:
             chat = calls.with_results_from_user(chat)
+        if chat and chat[0].get("role") == "system" and not self._has_role("system"):
+            chat = _with_system_from_user(chat)
         return self._apply(self._in_own_form(chat), **options)
+
+    def whole(self, chat: Sequence[Message]) -> str:
+        """Renders a finished chat, with the reasoning of its last turn."""
+        *before, last = map(calls.in_standard_form, chat)
+        return self.render([*before, self.with_readable_reasoning(last)], **NO_TURN)
+
+    def with_readable_reasoning(self, turn: Message) -> Message:
+        """Moves a turn's reasoning into its content, if this template reads it from no key."""
+        is_read = not reasoning.reasoning_of(turn) or self._reads_reasoning
+        return turn if is_read else reasoning.with_reasoning_in_content(turn)
+
+    @property
+    def reasoning_tags(self) -> tuple[str, str]:
+        return reasoning.GEMMA_TAGS if reasoning.GEMMA_TAGS[0].strip() in self.source else reasoning.THINK_TAGS
 
     def trial(self, chat: Sequence[Message], **options: Any) -> str:
         """What the template itself makes of a chat: nothing, if it refuses it."""
@@ -85,9 +104,16 @@ class ChatTemplate:
     def shows_results(self) -> bool:
         return self.describes_tools and RESULT["content"] in self.trial([QUESTION, CALLING, RESULT])
 
+    def _has_role(self, role: str) -> bool:
+        """Whether the template shows a first message with this role."""
+        if role not in self._roles:
+            self._roles[role] = PROBE in self.trial([{"role": role, "content": PROBE}, QUESTION])
+        return self._roles[role]
+
     @cached_property
-    def _has_system(self) -> bool:
-        return PROBE in self.trial([{"role": "system", "content": PROBE}, QUESTION])
+    def _reads_reasoning(self) -> bool:
+        turn = {"role": "assistant", "content": "."} | dict.fromkeys(reasoning.KEYS, PROBE)
+        return self.reasoning_tags != reasoning.THINK_TAGS or PROBE in self.trial([QUESTION, turn], **NO_TURN)
 
     @cached_property
     def _wants_parts(self) -> bool:
@@ -97,9 +123,11 @@ class ChatTemplate:
 
     @cached_property
     def _takes_parts(self) -> bool:
-        """Other templates fail on a list of parts, leave it out, or print it as Python does."""
-        message = _in_parts({"role": "user", "content": PROBE})
-        return PROBE in (shown := self._shows([message])) and str(message["content"]) not in shown
+        """Other templates fail on a list of parts, leave all or all but the first out, or print it as Python does."""
+        parts = [{"type": "text", "text": text} for text in ("?", PROBE)]
+        roles = ["system"] * self._has_role("system") + ["user"]
+        shown = self._shows([{"role": role, "content": parts} for role in roles])
+        return shown.count(PROBE) == len(roles) and str(parts) not in shown
 
     @cached_property
     def _wants_json(self) -> bool:
@@ -137,7 +165,8 @@ class ChatTemplate:
     def _apply(self, chat: Sequence[Message], **options: Any) -> str:
         if not self.source:
             name = self.tokenizer.name_or_path or "the tokenizer"
-            raise UsageError(f"A prompt is a chat, but {name} has no chat template. Give one in model.chat_template.")
+            advice = "Give one in model.chat_template. If a system column made it one, set data.chat_columns to false."
+            raise UsageError(f"A prompt is a chat, but {name} has no chat template. {advice}")
         try:
             return self.tokenizer.apply_chat_template(chat, **self.options | options | {"tokenize": False})
         except Exception as error:  # A template is a program, and may raise anything.
@@ -148,12 +177,25 @@ class ChatTemplate:
     def _with_description(self, chat: list[Message]) -> list[Message]:
         """In the system message, or before the first message where the template has none."""
         first, description = chat[0], self.text.escape_texts(self.tool_description)
-        if first["role"] != "system" and self._has_system:
+        if first["role"] != "system" and self._has_role("system"):
             return [{"role": "system", "content": description}, *chat]
-        if not isinstance(own := first.get("content") or "", str):
-            return [{**first, "content": [{"type": "text", "text": f"{description}\n\n"}, *own]}, *chat[1:]]
-        parts = [own, description] if first["role"] == "system" else [description, own]
-        return [{**first, "content": "\n\n".join(parts)}, *chat[1:]]
+        if first["role"] == "system" and isinstance(own := first.get("content") or "", str):
+            return [{**first, "content": f"{own}\n\n{description}"}, *chat[1:]]
+        return [_opened_with(description, first), *chat[1:]]
+
+
+def _with_system_from_user(chat: Sequence[Message]) -> list[Message]:
+    """Puts the system message at the start of the user's first, for a template that has no such role."""
+    system, *rest = chat
+    if rest and rest[0]["role"] == "user":
+        return [_opened_with(text_of(system), rest[0]), *rest[1:]]
+    return [{**system, "role": "user"}, *rest]
+
+
+def _opened_with(text: str, message: Message) -> Message:
+    if isinstance(own := message.get("content") or "", str):
+        return {**message, "content": f"{text}\n\n{own}"}
+    return {**message, "content": [{"type": "text", "text": f"{text}\n\n"}, *own]}
 
 
 def _in_parts(message: Message) -> Message:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from rl4text.data.chats.calls import ToolCall, split_reasoning
+from rl4text.data.chats.calls import ToolCall
+from rl4text.data.chats.reasoning import THINK_TAG, reasoning_of, split_reasoning, without_reasoning
 from rl4text.data.chats.template import CALLING, NEW_TURN, NO_TURN, QUESTION, RESULT, ChatTemplate, text_of
 from rl4text.data.chats.text import PROBE
 from rl4text.errors import UsageError
@@ -15,7 +16,6 @@ from rl4text.types import Message
 SAYING: Message = {"role": "assistant", "content": PROBE}
 """A trial turn without calls."""
 _REPLY: Message = {"role": "user", "content": RESULT["content"]}
-_THINK = re.compile(r"</?think>")
 
 
 class Written(NamedTuple):
@@ -75,6 +75,8 @@ class Turns:
                 answers = [{"tool_call_id": RESULT["tool_call_id"], **answer} for answer in answers]
                 stand_in = _calling({}, [{"name": "probe", **answers[-1]}])
             text = self.template.render([QUESTION, stand_in, *answers], **NEW_TURN)
+        if PROBE not in text and len(stand_in.get("tool_calls", ())) > 1:
+            raise UsageError("The chat template writes only one call of a turn. Give each call a turn of its own.")
         if PROBE not in text:
             raise UsageError(
                 "The chat template leaves out the model's turns, so it cannot be used with tools or replies. "
@@ -88,15 +90,21 @@ class Turns:
         return text[len(self._shared(text, self._closing(CALLING)).removesuffix(self._closing(SAYING))) :]
 
     def end_before(self, answers: Sequence[Message]) -> str:
-        return self.call_end if answers and answers[0]["role"] == "tool" else self.end
+        role = answers[0]["role"] if answers else "user"
+        if role not in ("user", "tool") and self.end not in (
+            closing := self._closing(SAYING, {**_REPLY, "role": role})
+        ):
+            return self._leading_token(closing) or self.end  # GLM's turn ends on whichever role's token is next.
+        return self.call_end if role == "tool" else self.end
 
     def written(self, before: Sequence[Message], turn: Message, answers: Sequence[Message] = ()) -> Written:
         """The turn as the template shows it before its `answers`, unless that would lose some of it."""
         if turn.get("tool_calls") and not self._shows_calls:
             raise UsageError(
                 "A reference has tool_calls, which the chat template leaves out. Write the calls in its content"
-                + ("." if self.template.tools else ", or name the tools in env.tools.")
+                + ("." if self.template.tools else ", or name the tools in env.tools or a column tools.")
             )
+        turn = self.template.with_readable_reasoning(turn)
         last = self._as_last(before, turn)
         if not answers or not (end := self.end_before(answers)):
             return last
@@ -104,8 +112,7 @@ class Turns:
         if answered is None or end not in answered.text:
             return last
         text = answered.text.partition(end)[0] + end
-        texts = [*_THINK.split(text_of(turn)), *(turn.get(key) or "" for key in ("reasoning_content", "thinking"))]
-        loses = any(part.strip() in last.text and part.strip() not in text for part in texts)
+        loses = any(text.count(part) < last.text.count(part) for part in _between_tags(text_of(turn), turn))
         return last if loses else Written(answered.unused, text)
 
     def _as_last(self, before: Sequence[Message], turn: Message) -> Written:
@@ -118,13 +125,23 @@ class Turns:
                 "The chat template does not write the assistant's turn after the prompt, so there is nothing "
                 "to train on. Give another in model.chat_template."
             )
-        content = text_of(turn)
-        thought = _THINK.sub("", split_reasoning(content)[0]).strip()
-        if thought not in found.text and not turn.get("tool_calls"):  # DeepSeek-R1's drops it even from the last turn.
-            thinking = self.template.prompt(before).rstrip().endswith("<think>")
-            content = content.lstrip().removeprefix("<think>").lstrip("\n") if thinking else content
-            found = Written("", content + self._closing(SAYING))
+        reasoning, rest = without_reasoning(turn, self.template.reasoning_tags)
+        if reasoning and (bare := self._opened(before, self.template.render(self.joined(before, rest), **NO_TURN))):
+            thoughts = _between_tags(split_reasoning(text_of(turn))[0], turn)
+            # DeepSeek-R1's template drops the reasoning even from the last turn.
+            if any(found.text.count(part) <= bare.text.count(part) for part in thoughts):
+                found = self._with_reasoning(self.template.prompt(before), reasoning, bare.text)
         return Written(found.unused, self._closed(found.text, self.call_end if turn.get("tool_calls") else ""))
+
+    def _with_reasoning(self, prompt: str, reasoning: str, text: str) -> Written:
+        """Puts reasoning before a turn's `text`, in place of any empty reasoning that the template writes there."""
+        opening, closing = (tag.strip() for tag in self.template.reasoning_tags)
+        empty = rf"(?:{re.escape(opening)})?\s*{re.escape(closing)}\s*"
+        text = re.sub(rf"\A{empty}", "", text)
+        if prompt.rstrip().endswith(opening):
+            return Written("", reasoning.lstrip().removeprefix(opening).lstrip("\n") + text)
+        skipped = re.search(rf"{empty}\Z", prompt[-100:])
+        return Written(skipped[0] if skipped and opening in reasoning else "", reasoning + text)
 
     def _closed(self, text: str, call_end: str) -> str:
         """Up to the first token that ends a turn, or else with one."""
@@ -168,6 +185,11 @@ class Turns:
 
     def _leading_token(self, text: str) -> str:
         return found[0] if (found := self._tokens.match(text.lstrip())) else ""
+
+
+def _between_tags(content: str, turn: Message) -> list[str]:
+    """Lists the texts between the think tags of a content, and the reasoning that the turn keeps apart."""
+    return [text.strip() for text in [*THINK_TAG.split(content)[::2], reasoning_of(turn)] if text.strip()]
 
 
 def _calling(turn: Message, results: Sequence[Message]) -> Message:
