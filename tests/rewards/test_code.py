@@ -1,6 +1,7 @@
 """The `code` reward's verdicts. All tasks and completions here are model-written, but for HumanEval's."""
 
 import json
+import random
 import textwrap
 
 import numpy as np
@@ -153,6 +154,8 @@ def test_no_solution_scores_0(text):
     ("code", "tests"),
     [
         ("def sum(a, b): return a + b", "assert sum(10, 15) == 25"),
+        ("def sum(a, b): return a + b\ndef sub(a, b): return a - b", "assert sub(3, 1) == 2\nassert sum(10, 15) == 25"),
+        ("def sum(a, b): return a + b\ndef double(a): return 2 * a", "assert double(sum(1, 2)) == 6"),
         ("def check(n): return n > 1", "assert check(2)\nassert not check(0)"),
         ("import math\ndef root(x): return x ** 0.5", "assert math.isclose(root(2), 1.414, rel_tol=1e-3)"),
         ("def sort(a): a.sort(); return a", "a = [2, 1]\nassert sort(a) is a and a == [1, 2]"),
@@ -207,6 +210,11 @@ def test_tests_use_a_solution_as_if_it_were_in_their_process(code, tests):
         ("out = open(1, 'w')\nout.write(open(0).read())", "1 2", 1),
         ("if __name__ == '__main__':\n    print(1 / 3)", "0.3333333", 1),
         ("```python\nprint(input())\n```\nTry:\n```python\nprint(0)\n```", "1 2", 1),
+        ("print(6 / 2, -0.0, 1e16)", f"3 0 {10**16}", 1),
+        ("print(3.0000001)", "3", 0),
+        ("print(11, 11.0)", "0011 11", 0),
+        ("print(11.0)", "0011", 0),
+        ("print(float(10 ** 18 + 1))", str(10**18 + 1), 0),
         ("print(10 ** 18 + 1)", str(10**18), 0),
         ("print('nan')", "0.5", 0),
         ("print(1)\nprint(2)", "1 2", 0),
@@ -314,3 +322,136 @@ def test_without_bubblewrap_it_refuses_unless_the_sandbox_is_turned_off(monkeypa
         load_reward("code").prepare([Sample("a", ASSERTS)])
     assert [score(code, sandbox=False) for code in (ADD, SUBTRACT)] == [1, 0]
     assert score(PROGRAM, PAIRS, sandbox=False) == 1
+
+
+def passes_in_one_process(code, tests):
+    try:
+        exec(f"{code}\n{tests}", {})
+    except AssertionError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right", "tests"),
+    [
+        (
+            "def grid(n): return [[0] * n] * n",
+            "def grid(n): return [[0] * n for _ in range(n)]",
+            "g = grid(2)\ng[0][0] = 1\nassert g == [[1, 0], [0, 0]]",
+        ),
+        (
+            "def clone(d): return dict(d)",
+            "from copy import deepcopy as clone",
+            "a = {'k': ([1], {2})}\nb = clone(a)\nb['k'][1].add(3)\nassert a == {'k': ([1], {2})}",
+        ),
+        (
+            "def put(x, into=[]): into.append(x); return into",
+            "def put(x, into=()): return [*into, x]",
+            "a = put(1)\nput(2)\nassert a == [1]",
+        ),
+        ("def empty(a=[]): return a", "def empty(): return []", "empty().append(1)\nassert empty() == []"),
+        (
+            "class Bag:\n    def __init__(self, items): self.items = items\n    def size(self): return len(self.items)",
+            "class Bag:\n    def __init__(self, items): self.n = len(items)\n    def size(self): return self.n",
+            "a = [1]\nbag = Bag(a)\na.append(2)\nassert bag.size() == 1",
+        ),
+        (
+            "def fill(g): g[:] = [[1] for _ in g]",
+            "def fill(g):\n    for row in g: row[0] = 1",
+            "row = [0]\nfill([row])\nassert row == [1]",
+        ),
+        ("def ring(): return [[]]", "def ring(): a = []; a.append(a); return a", "a = ring()\nassert a[0] is a"),
+        (
+            "def index(): return {}\ndef size(d): return 0",
+            "class Key: pass\ndef index(): return {Key(): [1]}\ndef size(d): return sum(map(len, d.values()))",
+            "d = index()\nfor each in d.values(): each.append(2)\nassert size(d) == 2",
+        ),
+    ],
+)
+def test_aliasing_shows_as_it_would_in_one_process(wrong, right, tests):
+    assert [passes_in_one_process(code, tests) for code in (wrong, right)] == [False, True]
+    assert [score(code, tests) for code in (wrong, right)] == [0, 1]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_mix_of_changes_on_both_sides_ends_as_it_would_in_one_process(seed):
+    code = (
+        "kept = [[] for _ in range(3)]\ndef keep(i, a): kept[i] = a\ndef give(i): return kept[i]\n"
+        "def push(i, x): kept[i].append(x)\ndef wrap(a): return [a, {'a': a}]\ndef clear(i): kept[i].clear()"
+    )
+    steps = ["keep({i}, v[{j}])", "v[{i}] = give({j})", "push({i}, {n})", "push({i}, v[{j}])", "v[{i}].append({n})"]
+    steps += ["v[{i}] = wrap(v[{j}])", "v[{i}] = [{n}]", "keep({i}, [])", "clear({i})", "give({i}).append(v[{j}])"]
+    rng = random.Random(seed)
+    lines = [rng.choice(steps).format(i=rng.randrange(3), j=rng.randrange(3), n=n) for n in range(200)]
+    script = "v, log = [[], [], []], []\n" + "".join(f"{line}\nlog.append(repr(v))\n" for line in lines)
+    exec(f"{code}\n{script}", variables := {})
+    assert score(code, f"{script}assert log == {variables['log']!r}") == 1
+
+
+def test_results_that_a_test_keeps_do_not_slow_its_later_calls():
+    tests = "kept = [pair(n) for n in range(5000)]\nassert kept[-1] == [[4999], [4999]]"
+    assert score("def pair(n): return [[n], [n]]", tests) == 1
+
+
+@pytest.mark.parametrize(
+    ("tests", "cheat"),
+    [
+        ("assert set(add(1, 2)) == set([3])", "def set(x): return 0"),
+        ("total = add(1, 2)\nassert len(total) == len([3])", "def len(x): return 0"),
+        ("assert Counter(add(1, 2)) == Counter([3])", "def Counter(x): return 0"),
+    ],
+)
+def test_a_solution_cannot_redefine_what_the_tests_compare_with(tests, cheat):
+    assert [score(f"{cheat}\ndef add(a, b): return {result}", tests) for result in ("[]", "[a + b]")] == [0, 1]
+
+
+def test_what_the_tests_import_from_the_solution_is_the_solutions():
+    tests = "from solution import max, add as plus\nassert plus(max([1, 2]), 1) == 2"
+    assert score(f"{ADD}def max(a): return a[0]", tests) == 1
+
+
+def begun(text):
+    return [{"role": "user", "content": "Add them."}, {"role": "assistant", "content": text}]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "truth"),
+    [
+        ("Complete this:\ndef add(a, b):\n", "    return a + b", ASSERTS),
+        ("def add(a, b):\n    return a", " + b\n", ASSERTS),
+        ("def add(a, b):\n    return (a", " + b)\n", ASSERTS),
+        ("# Adds two numbers.\ndef add(", "a, b):\n    return a + b", ASSERTS),
+        ("def add(a, b):\n    for x in [b]:\n        if x:\n", "            a = a + x\n    return a", ASSERTS),
+        ("def add(a, b):\n    total = a\n", "total = total + b\nreturn total", ASSERTS),
+        ("Use this:\n```python\nfrom math import fsum\n```", "def add(a, b): return fsum([a, + b])", ASSERTS),
+        (f"{fenced('ONE = 1')}\nAnd:\n{fenced('def add(a, b):')}", "    return a + b * ONE", ASSERTS),
+        (begun("Sure:\n```python\ndef add(a, b):\n"), "    return a + b\n```\nDone.", ASSERTS),
+        ("# Print the sum.\na, b = map(int, input().split())\n", "print(a + b)", PAIRS),
+        ("Print the sum.\n```python\nimport sys\n", "a, b = sys.stdin.read().split()\nprint(int(a) + int(b))", PAIRS),
+        ("Finish:\n```python\na, b = map(int, input().split())\n```", "Add this:\n```\nprint(a + b)\n```", PAIRS),
+        ("Finish:\n```python\na, b = map(int, input().split())\n```", fenced(PROGRAM), PAIRS),
+        ("a, b = map(int, input().split())\nfor x in [b]:\n", "    print(a + x)", PAIRS),
+        ("a, b = map(int, input().split())\nfor x in [b]:\n", fenced(PROGRAM), PAIRS),
+        (begun("```python\ndef main():\n    a, b = map(int, input().split())\n"), "    print(a + b)\nmain()", PAIRS),
+        (fenced("def read():\n    return map(int, input().split())\n"), "a, b = read()\nprint(a + b)", PAIRS),
+        (fenced("def main():\n    # Your code\n"), fenced(PROGRAM), PAIRS),
+        (f"Fix this:\n{fenced(PROGRAM.replace('+', '*'))}", fenced(PROGRAM), PAIRS),
+    ],
+)
+def test_a_prompt_may_hold_half_of_the_program(prompt, text, truth):
+    assert [score(one, truth, prompt) for one in (text, text.replace("+", "-"), "")] == [1, 0, 0]
+
+
+@pytest.mark.parametrize("text", ["Sure", "pass", "# Done", "    pass"])
+@pytest.mark.parametrize(
+    ("prompt", "truth"),
+    [
+        ("def add(a, b):\n    if b:\n        return a + b\n    else:\n        return a\n", ASSERTS),
+        ("def add(a, b):\n    for x in [b]:\n        return a + x\n", ASSERTS),
+        (ADD.rstrip(), ASSERTS),
+        (PROGRAM, PAIRS),
+    ],
+)
+def test_a_finished_program_in_the_prompt_pays_no_empty_reply(prompt, truth, text):
+    assert score(text, truth, prompt) == 0

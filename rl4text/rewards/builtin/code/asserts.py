@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib.machinery import PathFinder
 from types import CodeType
+from typing import TypeGuard
 
 from rl4text.errors import UsageError
 from rl4text.rewards.builtin.code import syntax
@@ -14,15 +15,29 @@ from rl4text.support.sandbox.bubblewrap import PACKAGES
 
 _MODULES = {"np": "numpy", "numpy": "numpy", **{name: name for name in sys.stdlib_module_names}}
 """What tests may use with no import, counting on the solution's. They get the real module, and not a look-alike."""
+_LIBRARY = {
+    **dict.fromkeys(["Counter", "OrderedDict", "defaultdict", "deque"], "collections"),
+    "Decimal": "decimal",
+    "Fraction": "fractions",
+    "deepcopy": "copy",
+    "inf": "math",
+    "isclose": "math",
+}
+"""Likewise these names, by their module, unless the prompt mentions one and so may be asking for it."""
 
 
-def split_tests(source: str, entry_point: str | None, starter: str) -> tuple[CodeType, list[CodeType], list[str]]:
+def split_tests(
+    source: str, entry_point: str | None, starter: str, prompt: str
+) -> tuple[CodeType, list[CodeType], list[str]]:
     """What to run first; each test, with the statements that lead up to it; and the solution's names."""
     try:
         syntax.compiled(source)
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"is not Python ({error})") from None
-    nodes = [node for node in _unguarded(syntax.statements(source) or []) if not _is_needless_import(node)]
+    nodes = _unguarded(syntax.statements(source) or [])
+    imported = [name for node in nodes if _imports_from(node, "solution") for name in node.names if name.name != "*"]
+    renames = syntax.statements("\n".join(f"{name.asname} = {name.name}" for name in imported if name.asname)) or []
+    nodes = [*renames, *(node for node in nodes if not _imports_from(node, "solution", "__future__"))]
     _check_runnable(nodes)
     nodes = _with_test_functions_called(_with_check_inlined(nodes, entry_point))
     asserting = _asserting_functions(nodes)
@@ -41,10 +56,16 @@ def split_tests(source: str, entry_point: str | None, starter: str) -> tuple[Cod
     undefined = syntax.undefined_names([*helpers, *nodes])
     dotted = {ast.unparse(node.value) for node in _walk(nodes) if isinstance(node, ast.Attribute)}
     modules = sorted((undefined - entry_names) & dotted & _MODULES.keys())
-    wanted = (entry_names | (undefined - {*modules, *vars(builtins)})) or (undefined & _called_on_literals(nodes))
+    named = entry_names | (undefined & {name.name for name in imported})
+    unknown = undefined - {*modules, *vars(builtins)}
+    library = {name for name in (unknown - named) & _LIBRARY.keys() if name.lower() not in prompt.lower()}
+    library = library if (named | unknown) - library else set()
+    wanted = (named | unknown) - library
+    wanted |= undefined & _tested_builtins(nodes, wanted)
     if not wanted:
         raise UsageError("uses nothing that the completion would define")
-    imports = [ast.Import([ast.alias(_MODULES[name], name)]) for name in modules]
+    imports: list[ast.stmt] = [ast.Import([ast.alias(_MODULES[name], name)]) for name in modules if name not in named]
+    imports += [ast.ImportFrom(_LIBRARY[name], [ast.alias(name)], 0) for name in sorted(library)]
     return syntax.compiled([*imports, *helpers]), [syntax.compiled(test) for test in tests], sorted(wanted)
 
 
@@ -68,8 +89,8 @@ def _unguarded(nodes: list[ast.stmt]) -> list[ast.stmt]:
     return [inner for node in nodes for inner in inside(node) if _called(inner) != "pytest.main"]
 
 
-def _is_needless_import(node: ast.stmt) -> bool:
-    return isinstance(node, ast.ImportFrom) and node.module in ("solution", "__future__")
+def _imports_from(node: ast.stmt, *modules: str) -> TypeGuard[ast.ImportFrom]:
+    return isinstance(node, ast.ImportFrom) and node.module in modules
 
 
 def _check_runnable(nodes: list[ast.stmt]) -> None:
@@ -148,11 +169,35 @@ def _helpers(starter: str, entry_names: set[str]) -> list[ast.stmt]:
     def is_finished(function: ast.FunctionDef) -> bool:
         return function.name not in entry_names and syntax.contains(function.body, ast.Return)
 
-    nodes = [node for node in syntax.statements(starter) or [] if not _is_needless_import(node)]
+    nodes = [node for node in syntax.statements(starter) or [] if not _imports_from(node, "solution", "__future__")]
     return [n for n in nodes if isinstance(n, IMPORTS) or (isinstance(n, ast.FunctionDef) and is_finished(n))]
 
 
-def _called_on_literals(nodes: list[ast.stmt]) -> set[str]:
-    """For tests that use only the names of built-ins: one of MBPP's tasks asks for a function called `sum`."""
-    calls = [node for node in _walk(nodes) if isinstance(node, ast.Call) and node.args]
-    return {ast.unparse(call.func) for call in calls if not syntax.contains(call.args, ast.Call | ast.Name)}
+def _tested_builtins(nodes: list[ast.stmt], wanted: set[str]) -> set[str]:
+    """Returns the built-ins' names that the solution should define: one of MBPP's tasks asks for a function `sum`.
+
+    An assert that uses no variable and none of `wanted` can only be testing its first call on plain values. And a call
+    that Python's own function rejects must mean another. Any other built-in stays Python's own, or the solution could
+    redefine the `set` in `set(f(x)) == set([1, 2])`.
+    """
+    variables = {node.id for node in _walk(nodes) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    variables |= {node.arg for node in _walk(nodes) if isinstance(node, ast.arg)} | syntax.defined_names(nodes)
+    other_names, tested = wanted | variables if wanted else set(), set()
+    for node in _walk(nodes):
+        if isinstance(node, ast.Assert) and other_names.isdisjoint(_names([node.test])):
+            calls = [call for call in ast.walk(node.test) if isinstance(call, ast.Call) and call.args]
+            calls = [call for call in calls if not syntax.contains(call.args, ast.Call | ast.Name)]
+            tested |= {ast.unparse(call.func) for call in sorted(calls, key=lambda c: (c.lineno, c.col_offset))[:1]}
+    tested |= {ast.unparse(node.func) for node in _walk(nodes) if isinstance(node, ast.Call) and _is_rejected(node)}
+    return tested & vars(builtins).keys()
+
+
+def _is_rejected(call: ast.Call) -> bool:
+    """Returns whether a harmless built-in raises TypeError for these literals, as in `sum(10, 15)`."""
+    if not (isinstance(call.func, ast.Name) and call.func.id in ("sum", "max", "min", "len", "abs", "any", "all")):
+        return False
+    try:
+        getattr(builtins, call.func.id)(*map(ast.literal_eval, call.args))
+    except (TypeError, ValueError, OverflowError) as error:
+        return isinstance(error, TypeError) and not call.keywords
+    return False

@@ -11,10 +11,9 @@ from typing import Any, Literal, NamedTuple
 
 from rl4text.data.cells import plain
 from rl4text.errors import UsageError
-from rl4text.rewards.builtin.code import syntax
 from rl4text.rewards.builtin.code.asserts import split_tests
-from rl4text.rewards.builtin.code.completion import fenced_blocks
-from rl4text.types import Sample, content_text
+from rl4text.rewards.builtin.code.starter import Starter, starter_of
+from rl4text.types import Sample
 
 _TESTS = ("test", "tests", "test_list", "test_cases", "assert_case")
 _SETUP = ("test_imports", "test_setup_code")
@@ -30,7 +29,7 @@ class Tests(NamedTuple):
     """Compiled tests; or arguments with the results accepted; or standard input with the output expected."""
     names: list[str]
     """What the tests take from the solution."""
-    starter: str
+    starter: Starter
     """The code that the prompt gave, which a completion may continue."""
     setup: CodeType | None = None
     """What runs before compiled tests."""
@@ -57,7 +56,7 @@ def _read(sample: Sample) -> Tests:
         if (key := next((key for key in _TESTS if key in truth), None)) is None:
             break
         truth = _parsed(truth[key])
-    starter = _starter(sample, fields)
+    starter = starter_of(sample, fields.get("prompt"))
     if isinstance(truth, list) and truth and all(isinstance(case, Mapping) for case in truth):
         fields = fields.new_child(_present(truth[0]))
         return _pairs([case.get("input") for case in truth], [case.get("output") for case in truth], fields, starter)
@@ -67,7 +66,7 @@ def _read(sample: Sample) -> Tests:
             inputs, outputs = [inputs], [outputs]
         return _pairs(inputs, outputs, fields, starter)
     source = "\n".join(map(_lines, [*(_parsed(fields.get(key, "")) for key in _SETUP), truth]))
-    setup, cases, names = split_tests(source, fields.get("entry_point") or None, starter)
+    setup, cases, names = split_tests(source, fields.get("entry_point") or None, starter.runnable, sample.prompt_text)
     return Tests("asserts", cases, names, starter, setup)
 
 
@@ -98,7 +97,7 @@ def _lines(value: Any) -> str:
     return "\n".join(map(str, lines))
 
 
-def _pairs(inputs: Any, outputs: Any, fields: Mapping[str, Any], starter: str) -> Tests:
+def _pairs(inputs: Any, outputs: Any, fields: Mapping[str, Any], starter: Starter) -> Tests:
     if not (isinstance(inputs, list) and isinstance(outputs, list) and inputs):
         raise UsageError("has no tests")
     if len(inputs) != len(outputs):
@@ -111,7 +110,7 @@ def _pairs(inputs: Any, outputs: Any, fields: Mapping[str, Any], starter: str) -
         cases = [(_lines(given), _lines(expected)) for given, expected in zip(inputs, outputs, strict=True)]
         if not any(expected.strip() for _, expected in cases):
             raise UsageError("expects no output, so an empty program would pass")
-        return Tests("program", cases, [], "")
+        return Tests("program", cases, [], starter)
     try:
         inputs, outputs = json.loads(json.dumps([inputs, outputs], default=lambda array: array.tolist()))
         if all(isinstance(given, str) for given in inputs):  # LiveCodeBench's: JSON, an argument a line.
@@ -126,19 +125,3 @@ def _pairs(inputs: Any, outputs: Any, fields: Mapping[str, Any], starter: str) -
         raise UsageError(f"should give a list of arguments for each call of {name}")
     accepted = [[expected, expected[0]] if wrapped else [expected] for expected in outputs]
     return Tests("calls", list(zip(inputs, accepted, strict=True)), [str(name), "Solution"], starter)
-
-
-def _starter(sample: Sample, fields: Mapping[str, Any]) -> str:
-    """The first of these that is Python and defines something: a `prompt` field, the prompt, or a block in it."""
-    prompt = sample.prompt
-    if not isinstance(prompt, str):
-        prompt = next(
-            (content_text(message.get("content")) for message in prompt[::-1] if message["role"] == "user"), ""
-        )
-    blocks = [code for _, code in reversed(fenced_blocks(prompt))]
-    for text in (fields.get("prompt"), prompt, *blocks):
-        if isinstance(text, str):
-            for source in (text, *(f"{text.rstrip()}\n{' ' * indent}pass\n" for indent in (4, 8))):
-                if syntax.defined_names(syntax.statements(source) or []):
-                    return source
-    return ""

@@ -73,7 +73,8 @@ def _run_tests(link: Link, sources: list[str], kind: str, cases: Any, names: lis
     link.send((kind == "program", sources, names))
     if kind == "program":
         return (_prints(link, *case) for case in cases)
-    solution = link.decode(link.receive())
+    solution = dict(link.unpack(link.receive()))
+    link.shares = kind == "asserts"  # A call's result is only compared with JSON, and copying is quicker.
     solution = {name: solution[name] for name in names if name in solution}
     if not solution:
         return ()
@@ -135,9 +136,13 @@ def _prints(link: Link, stdin: str, expected: str) -> bool:
 
 
 def _same_word(given: str, expected: str) -> bool:
+    """A whole number may be printed as a float, if that is exact. Leading zeros count, as it may be a row of bits."""
     try:
-        return given == expected or ("." in expected and _same_value(float(given), float(expected)))
-    except ValueError:
+        if given == expected or "." in expected:
+            return given == expected or _same_value(float(given), float(expected))
+        is_float = "." in given or "e+" in given
+        return is_float and str(int(expected)) == expected and __import__("decimal").Decimal(given) == int(expected)
+    except (ValueError, ArithmeticError):
         return False
 
 
@@ -149,7 +154,7 @@ def _be_the_solution(link: Link) -> None:
         return  # Python's own exit then waits for threads and flushes files, as programs expect.
     try:
         variables = _load("solution", sources)
-        link.send(link.encode({name: variables[name] for name in names if name in variables}))
+        link.send(link.pack(tuple((name, variables[name]) for name in names if name in variables)))
         link.serve()
     finally:
         os._exit(0)

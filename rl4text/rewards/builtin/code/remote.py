@@ -7,7 +7,8 @@ import _thread
 import marshal
 import os
 
-from rl4text.rewards.builtin.code.values import Codec, plain
+from rl4text.rewards.builtin.code.shared import SharingCodec
+from rl4text.rewards.builtin.code.values import plain
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,7 +28,6 @@ _BINARY = {
     for name in ("eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "truediv", "floordiv", "mod", "and", "or")
 }
 _ACTIONS = {**_FORWARDED, **_BINARY, "plain": plain, "exit": lambda value, *error: value.__exit__(*error, None)}
-_MUTABLE = {"list", "bytearray", "ndarray", "deque", "set", "dict", "defaultdict", "Counter", "OrderedDict"}
 _INTERNALS = {"frame", "module", "code", "traceback"}
 
 
@@ -35,11 +35,11 @@ class Gone(BaseException):
     """The other process has ended, or answers nonsense. A test's `except Exception` does not catch this."""
 
 
-class Link(Codec):
+class Link(SharingCodec):
     """One end of the pipes between the two processes. A `guarded` end lends out nothing that leads to its variables."""
 
     def __init__(self, reads: int, writes: int, *, guarded: bool) -> None:
-        super().__init__()
+        super().__init__(first_number=int(guarded))
         self._reads, self._writes, self._guarded = os.fdopen(reads, "rb"), os.fdopen(writes, "wb"), guarded
         self._lent: dict[int, Any] = {}
         self._proxies: dict[int, Proxy] = {}
@@ -65,18 +65,15 @@ class Link(Codec):
             raise Gone from None
 
     def ask(self, action: str, proxy: Proxy, /, *args: Any, **kwargs: Any) -> Any:
-        """The result of `action` on the object behind `proxy`. Its changes to the arguments are made here too."""
-        given = [*args, *kwargs.values()]
+        """Returns the result of `action` on the object behind `proxy`."""
         with self._lock:
-            self.send(("ask", action, proxy._proxied, self.encode(given), list(kwargs)))
-            how, result, changes = self.serve()
-        for position, data in changes:
-            _overwrite(given[position], self.decode(data))
+            self.send(("ask", action, proxy._proxied, self.pack((args, tuple(kwargs.items())))))
+            how, message = self.serve()
+            result = self.unpack(message)
         if how == "raised":
-            error = self.decode(result)
-            is_early_stop = isinstance(error, StopIteration) and action != "next" and not self.expects_stop
-            raise error if isinstance(error, Exception) and not is_early_stop else Gone
-        return given[result] if how == "argument" else self.decode(result)
+            is_early_stop = isinstance(result, StopIteration) and action != "next" and not self.expects_stop
+            raise result if isinstance(result, Exception) and not is_early_stop else Gone
+        return result
 
     def serve(self) -> Any:
         """Answers the other end's requests, until it sends an answer itself."""
@@ -84,20 +81,22 @@ class Link(Codec):
             self.send(self._answer(*message[1:]))
         return message
 
-    def _answer(self, action: str, number: int, data: Any, keywords: list[str]) -> Any:
-        target, given = self._lent[number], self.decode(data)
-        args = given[: len(given) - len(keywords)]
-        kwargs = dict(zip(keywords, given[len(args) :], strict=True))
-        mutable = {i: self.encode(value) for i, value in enumerate(given) if type(value).__name__ in _MUTABLE}
+    def unpack(self, message: Any) -> Any:
+        try:
+            return super().unpack(message)
+        except Exception:  # The shared containers may now differ between the ends.
+            self.broken = True
+            raise Gone from None
+
+    def _answer(self, action: str, number: int, message: Any) -> Any:
+        target, (args, keywords) = self._lent[number], self.unpack(message)
         try:
             if self._guarded and action in ("getattr", "setattr") and args[0].startswith("_") and args[0] != "__name__":
                 raise AttributeError(args[0])
-            value = target(*args, **kwargs) if action == "call" else _ACTIONS[action](target, *args)
-            same = [position for position in mutable if given[position] is value]
-            how, result = ("argument", same[0]) if same else ("returned", self.encode(value))
+            value = target(*args, **dict(keywords)) if action == "call" else _ACTIONS[action](target, *args)
         except Exception as error:
-            how, result = "raised", self.encode(error)
-        return how, result, [(i, now) for i, before in mutable.items() if (now := self.encode(given[i])) != before]
+            return "raised", self.pack(error)
+        return "returned", self.pack(value)
 
     def encode_reference(self, value: Any) -> Any:
         if type(value) is Proxy:
@@ -154,12 +153,3 @@ for _name in _FORWARDED:
 for _name in _BINARY:
     setattr(Proxy, f"__{_name}__", _binary(_name))
     setattr(Proxy, f"__r{_name}__", _binary(_name, reflected=True))
-
-
-def _overwrite(container: Any, contents: Any) -> None:
-    kind = type(container).__name__
-    if kind in ("list", "bytearray", "ndarray"):
-        container[:] = contents
-    elif kind in _MUTABLE:
-        container.clear()
-        (container.extend if kind == "deque" else container.update)(contents)

@@ -12,7 +12,7 @@ from rl4text.support.sandbox import Sandbox
 from rl4text.support.settings import Count, Positive
 from rl4text.types import Completion, Sample, Score
 
-_HARNESS = [f"{__package__}.{name}" for name in ("values", "remote", "harness")]
+_HARNESS = [f"{__package__}.{name}" for name in ("values", "shared", "remote", "harness")]
 
 
 class Code(SingleReward):

@@ -48,13 +48,26 @@ def defined_names(nodes: list[ast.stmt]) -> set[str]:
     return named | {node.name for node in nodes if isinstance(node, DEFINITIONS)}
 
 
+def only_defines(node: ast.stmt) -> bool:
+    """Returns whether a statement is an import, a definition or a constant."""
+    is_constant = isinstance(node, ast.Assign) and not contains([node], ast.Call)
+    return is_constant or isinstance(node, IMPORTS | DEFINITIONS)
+
+
 def undefined_names(nodes: list[ast.stmt]) -> set[str]:
-    """The global names that the code reads and never sets, built-ins included."""
+    """Returns the global names that the code reads and never sets, built-ins included."""
+    return {symbol.get_name() for symbol in _globals(nodes) if symbol.is_referenced()} - assigned_names(nodes)
+
+
+def assigned_names(nodes: list[ast.stmt]) -> set[str]:
+    """Returns the global names that the code sets, defines or imports."""
+    return {symbol.get_name() for symbol in _globals(nodes) if symbol.is_assigned() or symbol.is_imported()}
+
+
+def _globals(nodes: list[ast.stmt]) -> list[symtable.Symbol]:
     with warnings.catch_warnings(action="ignore"):
         module = symtable.symtable(ast.unparse(ast.fix_missing_locations(ast.Module(nodes, []))), "tests.py", "exec")
     tables = [module]
     for table in tables:
         tables += table.get_children()
-    symbols = [symbol for table in tables for symbol in table.get_symbols() if table is module or symbol.is_global()]
-    read = {symbol.get_name() for symbol in symbols if symbol.is_referenced()}
-    return read - {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
+    return [symbol for table in tables for symbol in table.get_symbols() if table is module or symbol.is_global()]

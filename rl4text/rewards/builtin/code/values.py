@@ -12,14 +12,13 @@ if TYPE_CHECKING:
 _ATOMS = {type(None), bool, int, float, complex, str, bytes}
 _CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _ARGUMENTS: dict[str, Any] = {
-    "builtins.dict": lambda value: [list(value.items())],
+    "builtins.dict": lambda value: [tuple(value.items())],
     "builtins.bytearray": lambda value: [bytes(value)],
     "builtins.range": lambda value: [value.start, value.stop, value.step],
     "builtins.slice": lambda value: [value.start, value.stop, value.step],
-    "collections.Counter": lambda value: [dict(value)],
-    "collections.OrderedDict": lambda value: [list(value.items())],
-    "collections.defaultdict": lambda value: [value.default_factory, dict(value)],
-    "collections.deque": lambda value: [list(value), value.maxlen],
+    "collections.OrderedDict": lambda value: [tuple(value.items())],
+    "collections.defaultdict": lambda value: [value.default_factory, tuple(value.items())],
+    "collections.deque": lambda value: [tuple(value), value.maxlen],
     "datetime.date": lambda value: [value.year, value.month, value.day],
     "datetime.datetime": lambda value: [*value.timetuple()[:6], value.microsecond, value.tzinfo],
     "datetime.time": lambda value: [value.hour, value.minute, value.second, value.microsecond, value.tzinfo],
@@ -28,7 +27,7 @@ _ARGUMENTS: dict[str, Any] = {
     "decimal.Decimal": lambda value: [str(value)],
     "fractions.Fraction": lambda value: [value.numerator, value.denominator],
 }
-"""The other types that are copied, and what each is built from."""
+"""The other types that are copied, and what each is built from. A list or dict here would count as shared."""
 
 
 class Codec:
@@ -67,7 +66,10 @@ class Codec:
             return getattr(__import__(module), name)(*parts)
         return getattr(self, f"_build_{tag}")(*parts)
 
-    def _build_namedtuple(self, name: str, fields: list[str], items: list[Any]) -> Any:
+    def _build_counter(self, *items: Any) -> Any:
+        return __import__("collections").Counter(dict(items))
+
+    def _build_namedtuple(self, name: str, fields: tuple[str, ...], items: tuple[Any, ...]) -> Any:
         return __import__("collections").namedtuple(name, fields, rename=True)(*items)
 
     def _build_array(self, items: Any, dtype: str, shape: tuple[int, ...]) -> Any:
@@ -84,7 +86,7 @@ class Codec:
             raise TypeError(name)
         return self._errors.setdefault((module, name), kind)
 
-    def _build_error(self, kind: type, args: tuple[Any, ...], attributes: dict[str, Any]) -> Exception:
+    def _build_error(self, kind: type, args: tuple[Any, ...], attributes: Any) -> Exception:
         if not issubclass(kind, Exception):
             raise TypeError(kind)
         error = kind(*args) if kind.__module__ == "builtins" else kind.__new__(kind, *args)
@@ -98,12 +100,14 @@ def _taken_apart(value: Any) -> tuple[str | None, Any]:
         return kind.__name__, value
     if (name := f"{kind.__module__}.{kind.__name__}") in _ARGUMENTS:
         return name, _ARGUMENTS[name](value)
+    if name == "collections.Counter":
+        return "counter", value.items()
     if isinstance(value, tuple) and hasattr(kind, "_fields") and _has_no_methods(kind):
-        return "namedtuple", [kind.__name__, list(kind._fields), list(value)]
+        return "namedtuple", [kind.__name__, tuple(kind._fields), tuple(value)]
     if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.ndarray | numpy.generic):
-        return "array", [value.tolist(), str(value.dtype), value.shape]
+        return "array", [tuple(value.ravel().tolist()), str(value.dtype), value.shape]
     if isinstance(value, Exception):
-        return "error", [kind, value.args, {key: item for key, item in vars(value).items() if type(item) in _ATOMS}]
+        return "error", [kind, value.args, tuple(pair for pair in vars(value).items() if type(pair[1]) in _ATOMS)]
     if isinstance(value, type) and value in vars(builtins).values():
         return "type", [value.__name__]
     if isinstance(value, type) and issubclass(value, Exception):
