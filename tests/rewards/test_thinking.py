@@ -4,6 +4,7 @@ import pytest
 
 from rl4text import Completion, Sample
 from rl4text.rewards import load_reward
+from rl4text.rewards.builtin._thinking import reasoning_starts
 from tests.rewards.scorer_helpers import values
 
 GYM = {"metadata": {"source_dataset": "chain_sum"}}
@@ -58,3 +59,19 @@ def test_a_prompt_that_only_shows_the_tag_opens_nothing(prompt):
 def test_reasoning_in_a_channel_is_skipped(opening, closing):
     texts = [f"{opening}Oslo", f"{opening}Bergen?{closing}Oslo"]
     assert values(load_reward("exact_match"), *(Completion(Sample("Q", "Oslo"), text) for text in texts)) == [0, 1]
+
+
+def test_each_turn_that_the_template_opened_must_close_its_reasoning():
+    chat, opened = Sample([{"role": "user", "content": "Q"}], 7), "assistant\n<think>\n"
+    scores = []
+    for turns in [r"\boxed{7}"], ["Hm.</think>A call.", r"\boxed{7}"], ["Hm.</think>A call.", r"So.</think>\boxed{7}"]:
+        starts = reasoning_starts([opened] * len(turns), turns)
+        scores += values(load_reward("math"), Completion(chat, "\n".join(turns), reasoning_starts=starts))
+    assert scores == [0, 0, 1]
+
+
+@pytest.mark.parametrize(("starts", "expected"), [((0,), 1), ((), 0)])
+def test_think_format_wants_the_opening_tag_unless_the_template_wrote_it(starts, expected):
+    chat = Sample([{"role": "user", "content": "Q"}])
+    completion = Completion(chat, "Hm.</think><answer>7</answer>", reasoning_starts=starts)
+    assert values(load_reward("think_format"), completion) == [expected]

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import StrictInt
 
+from rl4text.data.classifier_input import ClassifierInput, RewardModelInput
 from rl4text.errors import UsageError
 from rl4text.rewards.base import Reward
 from rl4text.rewards.builtin._checked import checked
-from rl4text.rewards.builtin._classifier_input import ClassifierInput
 from rl4text.rewards.builtin._coverage import warn_of_unreadable_prompts
 from rl4text.rewards.builtin._hub import Device, ModelName, count_labels, read_config
 from rl4text.rewards.lazy import LazyReward
@@ -67,7 +67,8 @@ class _LoadedClassifier(Reward):
 
         self.pretrained = Pretrained(AutoModelForSequenceClassification, model, device, batch_size, max_length)
         is_ours = getattr(self.pretrained.model.config, "rl4text_reward_model", False)
-        self.input = ClassifierInput(self.pretrained.tokenizer, self.pretrained.max_length, is_ours=is_ours)
+        reader = RewardModelInput if is_ours else ClassifierInput
+        self.input = reader(self.pretrained.tokenizer, self.pretrained.max_length)
         self.output, self.include_prompt, self.batch_size = output, include_prompt, batch_size
         self.has_pad_token = getattr(self.pretrained.config, "pad_token_id", None) is not None
 
