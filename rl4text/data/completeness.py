@@ -14,7 +14,7 @@ from rl4text.data.chats import reasoning
 from rl4text.data.chats.encoder import ChatEncoder
 from rl4text.data.chats.template import text_of
 from rl4text.data.images import chat_with_images, named
-from rl4text.data.messages import is_image, is_learnt
+from rl4text.data.messages import USUAL_ROLES, is_image, is_learnt
 from rl4text.data.pairs import pair_of
 from rl4text.data.prompts import PromptEncoder
 from rl4text.data.rows import is_chat
@@ -137,6 +137,12 @@ def _check_sample(
     if not sample.images and any(is_image(part) for message in prompt for part in _parts(message)):
         advice = "Put its images in the column images, or name their column in data.images."
         raise doubtful(f"A message of {named(sample)} has an image part, but the sample has no images. {advice}")
+    for role in {message["role"] for message in [*prompt, *answer]} - USUAL_ROLES:
+        if not re.search(f"['\"]{re.escape(role)}['\"]", chats.template.source):
+            advice = "Rename it in data.map."
+            raise doubtful(
+                f"A message of {named(sample)} has the role {role!r}, which the chat template does not know. {advice}"
+            )
     if as_one_text and not chats.template.source:
         return
     try:

@@ -50,17 +50,23 @@ def find_layout(head: list[str], usual_delimiter: str, columns: Sequence[str], e
 
 
 def _find_header(head: list[str], delimiters: str, expected: Sequence[str]) -> Layout:
-    """The first line that names the first `expected` column, if only titles stand above it. Or else the first line."""
+    """The first line that names the first `expected` column, if only titles stand above it. Or else the first line.
+
+    If no line names that column, as in a table of transcripts, the next one that is named takes its place.
+    """
 
     def rank(line: Layout) -> tuple[bool, bool, int]:
-        names_it = bool(expected) and fold(expected[0]) in map(fold, line.names)
+        names_it = bool(key) and key in map(fold, line.names)
         return names_it, line.delimiter == delimiters[0] and len(line.names) > 1, len(line.names)
 
     def shape(line: Layout) -> tuple[str, bool, int]:
         return line.delimiter, line.padded, sum(map(bool, line.names))
 
     filled = [(number, text) for number, text in enumerate(head, 1) if not NO_CELLS.fullmatch(text)]
-    lines = [max((_as_header(text, number, d) for d in delimiters), key=rank) for number, text in filled]
+    readings = [[_as_header(text, number, delimiter) for delimiter in delimiters] for number, text in filled]
+    cells = {fold(name) for options in readings for line in options for name in line.names}
+    key = next((name for name in map(fold, expected) if name in cells), "")
+    lines = [max(options, key=rank) for options in readings]
     header = max(lines, key=lambda line: rank(line)[0], default=Layout(delimiters[0], skip=len(head)))
     is_sure = len({*map(fold, header.names)} & {*map(fold, expected)}) > 1
     if shape(header)[-1] > 1 and not is_sure:  # A line that looks just like the header is no title.

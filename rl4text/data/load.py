@@ -96,7 +96,7 @@ def _load(settings: DataSettings, key: str, form: Form) -> dict[str, list[Sample
     generated = iter(generate_rows([source for source in sources if _is_generated(source)], key))
     by_name = {}
     for name, source in zip(_short_names(sources), sources, strict=True):
-        rows = next(generated) if _is_generated(source) else _rows_of(source, settings, key)
+        rows = next(generated) if _is_generated(source) else _rows_of(source, settings, key, form)
         by_name[name] = _samples(rows, settings, form, source.source, f"{name}:" if sources[1:] else "")
     return by_name
 
@@ -121,14 +121,14 @@ def _is_generated(source: Source) -> bool:
     return source.source.startswith(REASONING_GYM)
 
 
-def _rows_of(source: Source, settings: DataSettings, key: str) -> Iterator[Row]:
+def _rows_of(source: Source, settings: DataSettings, key: str, form: Form) -> Iterator[Row]:
     if _on_hub(source):
         defaults = {"subset": source.subset or settings.subset, "split": source.split or settings.split}
         return dataset_rows(open_dataset(source.model_copy(update=defaults), USUAL_SPLITS[key]), source.source)
     if settings.strict and source.split not in (None, "train"):
         raise doubtful(f"{source.source} is a file, which has no split, so all its rows would be read. Remove split.")
     # The settings name the columns that `map` returns, and say nothing of those that it takes.
-    expected = () if settings.map else expected_columns(settings)
+    expected = () if settings.map else expected_columns(settings, form)
     return read_rows(source.source, columns=settings.columns or (), expected=expected)
 
 

@@ -18,6 +18,7 @@ USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
 WEIGHT_KEYS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "train", "training")
 """The keys by which data sets say whether a turn is trained on."""
 
+_IS_LEARNT = dict.fromkeys(("0", "0.0", "false"), False) | dict.fromkeys(("1", "1.0", "true", "none"), True)
 _CALLING_ROLES = ("function_call", "tool_call")
 """The content of a message with such a role is a call, or a list of calls."""
 _ROLES = {
@@ -78,13 +79,14 @@ def is_learnt(message: Message) -> bool:
     """Whether a message is a turn of the assistant's that is trained on, and not only context."""
     if message["role"] != "assistant" or len(message) == 2:
         return message["role"] == "assistant"
-    for key in WEIGHT_KEYS:
-        if message.get(key) not in (None, 0, 1):
+    weights = {key: str(plain(message[key])).strip().lower() for key in WEIGHT_KEYS if key in message}
+    for key, weight in weights.items():
+        if weight not in _IS_LEARNT:
             raise UsageError(
                 f"A turn has {key}: {reprlib.repr(message[key])}, but a turn is either trained on or only context. "
                 "Make it 1 or 0 in data.map."
             )
-    return all(message.get(key) != 0 for key in WEIGHT_KEYS)
+    return all(map(_IS_LEARNT.get, weights.values()))
 
 
 def is_image(part: Any) -> bool:

@@ -11,7 +11,7 @@ from rl4text.data.fields import Filled
 from rl4text.data.images import in_cell
 from rl4text.data.messages import is_image, read_cell, read_ground_truth
 from rl4text.data.rows import Row, respell
-from rl4text.data.settings import DataSettings
+from rl4text.data.settings import DataSettings, Form
 from rl4text.data.template import Template, placeholders
 from rl4text.data.template_columns import TEMPLATE_COLUMNS, template_options
 from rl4text.errors import UsageError, suggestion
@@ -41,10 +41,12 @@ def chat_columns(settings: DataSettings) -> list[str]:
     return [name for name in (*SYSTEM_COLUMNS, *TEMPLATE_COLUMNS) if settings.chat_columns and name not in used]
 
 
-def expected_columns(settings: DataSettings) -> list[str]:
+def expected_columns(settings: DataSettings, form: Form = "prompts") -> list[str]:
     """Lists the columns that mean something to us, the prompt's first."""
     prompt = placeholders(settings.prompt) or [settings.prompt]
-    return [*prompt, *ground_truth_columns(settings), *image_columns(settings), *USUAL_COLUMNS, *chat_columns(settings)]
+    stored = {"prompts": [], "answers": [settings.messages, "conversations"], "pairs": [settings.chosen]}[form]
+    others = [*ground_truth_columns(settings), *image_columns(settings), *USUAL_COLUMNS, *chat_columns(settings)]
+    return [*prompt, *stored, *others]
 
 
 class StoredSample(Sample):

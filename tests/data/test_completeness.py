@@ -95,7 +95,6 @@ KEPT_OR_REFUSED = {
     "a call without tools": {"messages": [ASK, calling("GivenCall", weight=0), result("GivenOne"), SAY]},
     "two systems": {"messages": [SYSTEM, {"role": "system", "content": "GivenOther"}, ASK, SAY]},
     "a later system": {"messages": [ASK, assistant("LearntFirst"), SYSTEM, user("GivenMore"), SAY]},
-    "another role": {"messages": [ASK, {"role": "narrator", "content": "GivenAside"}, user("GivenMore"), SAY]},
     "two closing tags": {"messages": [ASK, assistant("LearntOne</think>LearntTwo</think>LearntSay")]},
     "a greeting": {"messages": [SYSTEM, assistant("GivenHello"), ASK, SAY]},
 }
@@ -171,7 +170,6 @@ def test_prompts_and_pairs_show_the_system_message_wherever_the_row_keeps_it(nam
         ("gptoss", "calls as context", r"sample 1001, the chat template leaves out call 2 of message 2 \(assistant"),
         ("llama3_1", "text and a call", r"leaves out the text of message 2 \(assistant, with tool calls\)"),
         ("llama3_1", "two calls", "Cannot render sample 1001.*only supports single tool-calls"),
-        ("qwen3", "another role", r"leaves out the text of message 2 \(narrator\)"),
     ],
 )
 def test_one_row_among_many_is_found_and_named(name, case, message):
@@ -254,6 +252,13 @@ def test_a_prompts_tool_that_the_environment_lacks_is_refused():
     check_messages([Sample([ASK], meta={"tools": TOOLS[:1]})], encoder)
     with pytest.raises(UsageError, match=r"has south, which is not among env\.tools"):
         check_messages([Sample([ASK], meta={"tools": TOOLS})], encoder)
+
+
+def test_a_role_is_refused_unless_the_template_knows_it():
+    rows = [{"messages": [ASK, SAY, {"role": "environment", "content": "GivenAside"}, SAY]}]
+    check_messages(*loaded(rows, "answers", templates.tokenizer("olmo3_instruct")), "answers")
+    with pytest.raises(UsageError, match="has the role 'environment', which the chat template does not know"):
+        check_messages(*loaded(rows, "answers", templates.tokenizer("smollm2")), "answers")
 
 
 def test_an_image_part_without_an_image_is_refused():

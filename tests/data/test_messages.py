@@ -142,7 +142,7 @@ def test_a_message_that_cannot_be_read_whole_is_refused(message, problem):
         load([{"prompt": [ASK, message, ASK]}])
 
 
-@pytest.mark.parametrize("key", [{"weight": 0}, {"loss": False}, {"loss_weight": 0.0}, {"train": False}], ids=str)
+@pytest.mark.parametrize("key", [{"weight": 0}, {"loss": False}, {"loss_weight": 0.0}, {"train": "false"}], ids=str)
 def test_a_turn_without_weight_is_context(key):
     chat = [ASK, NO | key, ASK, YES | dict.fromkeys(key, 1), ASK, NO | key]
     [sample] = load([{"messages": chat}], "answers")
@@ -236,3 +236,8 @@ def test_a_table_gives_sharegpt_and_a_system_column(write):
     given, chat = FORMS["ShareGPT"]
     [sample] = load(write("a.csv", table([{"Prompt": json.dumps(given), "System": "Be brief."}])))
     assert sample.prompt == [SYSTEM, *chat]
+
+
+@pytest.mark.parametrize(("form", "row"), [("answers", {"messages": json.dumps([ASK, YES]), "n": 1}), ("pairs", PAIR)])
+def test_a_title_is_skipped_above_a_table_that_has_no_prompt_column(write, form, row):
+    assert load(write("a.csv", f"Exported today\n\n{table([row])}"), form) == load(write("b.csv", table([row])), form)
