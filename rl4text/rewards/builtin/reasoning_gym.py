@@ -51,7 +51,7 @@ class ReasoningGym(SingleReward):
         # The plain text has no stray special tokens, but may have lost the tags around the reasoning too.
         answer = _bare_answer(completion.plain_text or text if text == completion.text else text)
         entry = {"question": sample.prompt_text, "answer": sample.ground_truth, "metadata": sample.meta["metadata"]}
-        is_refused = not answer or (name in _RUN_THE_ANSWER and _may_be_code(answer))
+        is_refused = not text.strip() or (name in _RUN_THE_ANSWER and _may_be_code(answer))
         value = 0.0 if is_refused else float(_tasks[key].score_answer(answer, entry))
         return Score(value, extras={"accuracy": float(value >= 1)})
 
