@@ -171,7 +171,7 @@ class DataSettings(Section):
     split: str | None = None
     eval_size: Annotated[int | float | None, PlainValidator(_eval_size)] = None
     eval_seed: Whole | None = None
-    """Chooses what `eval_size` holds out, in place of the run's seed."""
+    """Chooses another split for `eval_size`. The run's seed does not."""
 
     columns: Annotated[list[str], Field(min_length=1), BeforeValidator(listed)] | None = None
     map: Annotated[str | Callable[..., Any] | None, PlainValidator(_function)] = None
