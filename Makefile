@@ -54,13 +54,15 @@ bench: .venv/dev
 	$(BIN)/python benchmarks/pairs.py
 	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/sampling.py
+	$(BIN)/python benchmarks/host.py
 	$(BIN)/python benchmarks/update.py
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/many_episodes.py
 	$(BIN)/python benchmarks/scale.py
 
-gpu-check: .venv/quantize
-	$(BIN)/python benchmarks/gpu_check.py $(DEVICE)
+# PARTS may name some of: paths algorithms memory speed. On a CPU, it takes its stand-ins from the tests.
+gpu-check: $(if $(filter cpu,$(DEVICE)),.venv/dev,.venv/quantize)
+	$(BIN)/python benchmarks/gpu_check.py $(DEVICE) $(PARTS)
 
 .venv/core: setup.cfg
 	$(PYTHON) -m venv .venv

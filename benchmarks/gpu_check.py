@@ -1,29 +1,33 @@
-"""What a CPU cannot show: results in bfloat16 on a GPU, the estimate of memory there, and the speed.
+"""What a CPU cannot show: the fast paths' results on a GPU, the estimate of memory there, and the speed.
 
-usage: gpu_check.py [DEVICE]
+usage: gpu_check.py [DEVICE] [paths | algorithms | memory | speed] ...
 
-On `cpu` the same checks run at a tiny size. Each part runs even if one before it fails.
+On `cpu` the same checks run at a tiny size, with the tests' stand-ins for graphs and kernels. Each part runs even if
+one before it fails. A fast path that is lost is a failure.
 """
 
-import functools
-import gc
+import contextlib
+import importlib.util
+import os
+import subprocess
 import sys
 import tempfile
-import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import gpu_paths
+import gpu_workloads
 import peak_memory
 import torch
-from random_models import POSITION, config_for, evenness, iterate, started, text, write_model
+from random_models import POSITION, config_for, started, write_model
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rl4text.algorithms.registry import BUILT_IN
 from rl4text.errors import UsageError
-from rl4text.experiment.peak_memory import MemoryEstimate, capacity_of
+from rl4text.experiment.peak_memory import capacity_of
+from rl4text.models import fallbacks
 from rl4text.models.devices import choose_device
 from rl4text.training.batches import Batch
 from rl4text.training.loop import Loop
@@ -72,66 +76,46 @@ def check_algorithm(folder: Path, device: str, name: str, id: str, keys: dict[st
 
 
 def check_algorithms(folder: Path, device: str) -> bool:
-    print(f"An iteration in bfloat16 on {device}, against float32 on the CPU:")
+    print(f"An iteration in bfloat16 on {device}, against float32 on the CPU:", flush=True)
     cases = {id: (id, {}) for id in BUILT_IN} | VARIANTS
+    fallbacks.reported.clear()
     results = [passes(check_algorithm, folder, device, name, *case) for name, case in cases.items()]
+    return all(results) and not fallbacks.reported
+
+
+def check_paths(folder: Path, device: str) -> bool:
+    print("Mean errors against float32, with those of transformers' own bfloat16 in brackets:", flush=True)
+    with stand_ins() if device == "cpu" else contextlib.nullcontext():
+        results = [passes(gpu_paths.check_family, folder, device, name) for name in gpu_paths.FAMILIES]
     return all(results)
 
 
-def plain_grpo(name: str, device: str, rows: int, prompt: int, completion: int) -> Callable[[], None]:
-    """An iteration as one would write it with `generate`, in the same precision: a pass for each group."""
-    net = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
-    tokenizer = AutoTokenizer.from_pretrained(f"{name}/tokenizer")
-    optimizer = torch.optim.AdamW(net.parameters(), 1e-5, fused=True)
-    prompts_BP = torch.tensor([tokenizer.encode(text(prompt, row // GROUP_SIZE)) for row in range(rows)], device=device)
-    settings = {"do_sample": True, "top_k": 0, "min_new_tokens": completion, "max_new_tokens": completion}
+def stand_ins() -> contextlib.AbstractContextManager[object]:
+    sys.path.append(str(Path(__file__).parents[1]))
+    from tests import fake_cuda
 
-    def iteration() -> None:
-        with torch.autocast(net.device.type, torch.bfloat16):
-            ids_BL = net.generate(prompts_BP, attention_mask=torch.ones_like(prompts_BP), **settings)
-        for group_GL in ids_BL.split(GROUP_SIZE):
-            tokens_GT = group_GL[:, prompt:]
-            rewards_G = torch.tensor([evenness(each) for each in tokenizer.batch_decode(tokens_GT)], device=device)
-            advantages_G = (rewards_G - rewards_G.mean()) / (rewards_G.std() + 1e-4)
-            with torch.autocast(net.device.type, torch.bfloat16):
-                logits_GTV = net(group_GL[:, :-1], logits_to_keep=completion, use_cache=False).logits
-            logp_GT = logits_GTV.float().log_softmax(2).gather(2, tokens_GT[..., None])[..., 0]
-            (-(logp_GT.mean(1) * advantages_G).sum() / rows).backward()
-        torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return iteration
+    return fake_cuda.gpu(recorded=False)
 
 
-def seconds(iteration: Callable[[], None], device: str) -> float:
-    """The better of two, after one to warm up."""
-    times = []
-    for _ in range(3):
-        start = time.perf_counter()
-        iteration()
-        torch.ones(1, device=device).item()  # Waits for the device.
-        times.append(time.perf_counter() - start)
-    return min(times[1:])
-
-
-def time_grpo(folder: Path, device: str) -> bool:
-    sizes, shape = (["tiny"], (8, 8, 16)) if device == "cpu" else (["0.5B", "1.5B"], (32, 128, 128))
-    print("An iteration of GRPO, with {} completions, prompts of {} tokens, and {} new ones:".format(*shape))
-    for size in sizes:
-        model = {"name": write_model(folder, size, device), "device": device, "precision": "bfloat16"}
-        config = config_for(model, {"id": "grpo", "group_size": GROUP_SIZE}, *shape)
-        if 1.15 * MemoryEstimate(config, torch.device(device)).peak > capacity_of(torch.device(device)):
-            print(f"  {size}: left out, as its whole weights cannot be trained in this device's memory")
+def check_speed(folder: Path, device: str) -> bool:
+    """Each side of each workload runs in a process of its own."""
+    print("Seconds an iteration:", flush=True)
+    torch.cuda.empty_cache()
+    variables, statuses = os.environ | {"RL4TEXT_MODELS": str(folder)}, []
+    if device.startswith("cuda:"):
+        variables["CUDA_VISIBLE_DEVICES"] = device.removeprefix("cuda:")
+    elif device == "cpu":
+        variables["CUDA_VISIBLE_DEVICES"] = ""
+    workloads = {n: w for n, w in gpu_workloads.WORKLOADS.items() if n.startswith("tiny" if device == "cpu" else "gpu")}
+    for name, work in workloads.items():
+        if capacity_of(torch.device(device)) < work.least_gib * 2**30:
+            print(f"  {name}: left out, as it needs {work.least_gib} GiB", flush=True)
             continue
-        gc.collect()
-        with started(config) as run:
-            ours = seconds(functools.partial(iterate, *run), device)
-        del run
-        gc.collect()
-        plain = seconds(plain_grpo(model["name"], device, *shape), device)
-        print(f"  {size}: {ours:.2f} s, and {plain:.2f} s with generate: {plain / ours:.1f} times as fast", flush=True)
-    return True
+        with_trl = work.algorithm == "grpo" and importlib.util.find_spec("trl") is not None
+        for side in ["rl4text", "trl"] if with_trl else ["rl4text"]:
+            status = subprocess.call([sys.executable, gpu_workloads.__file__, name, side], env=variables)
+            statuses += [status] if side == "rl4text" else []
+    return not any(statuses)
 
 
 def passes(check: Callable[..., bool], *arguments: object) -> bool:
@@ -142,16 +126,18 @@ def passes(check: Callable[..., bool], *arguments: object) -> bool:
         return False
 
 
-def main(device: str = "cuda") -> str | None:
+def main(device: str = "cuda", *parts: str) -> str | None:
     """What failed, if anything."""
+    checks = {"paths": check_paths, "algorithms": check_algorithms, "memory": peak_memory.check, "speed": check_speed}
+    if not set(parts) <= set(checks):
+        return __doc__
     try:
         choose_device(device)
     except UsageError as error:
         return f"{error}\nTo try these checks without a GPU: make gpu-check DEVICE=cpu"
     print(f"torch {torch.__version__} on", "a CPU" if device == "cpu" else torch.cuda.get_device_name(device))
-    checks = {"algorithms": check_algorithms, "memory": peak_memory.check, "speed": time_grpo}
     with tempfile.TemporaryDirectory() as folder:
-        failed = [name for name, check in checks.items() if not passes(check, Path(folder), device)]
+        failed = [name for name in parts or checks if not passes(checks[name], Path(folder), device)]
     return f"Failed: {', '.join(failed)}" if failed else None
 
 

@@ -18,7 +18,7 @@ import torch
 from random_models import config_for, iterate, started, write_model
 
 from rl4text.experiment.config import Config
-from rl4text.experiment.peak_memory import MemoryEstimate
+from rl4text.experiment.peak_memory import MemoryEstimate, capacity_of
 
 GRPO, PPO = {"id": "grpo", "group_size": 4}, {"id": "ppo", "n_epochs": 1, "kl_coef": 0, "minibatch_size": 1024}
 CASES = {
@@ -86,7 +86,7 @@ def check(folder: Path, device: str, cases: Iterable[str] = CASES, size: str | N
                 peak = process.submit(peak_on_cpu, config, warm_up).result()
         else:
             peak = peak_on_gpu(config)
-        estimate = MemoryEstimate(config, torch.device(device)).peak
+        estimate = MemoryEstimate(config, torch.device(device), capacity_of(torch.device(device))).peak
         errors.append(estimate / peak - 1)
         print(f"  {name:18} {estimate / 2**20:6.0f} MiB for {peak / 2**20:6.0f}: {errors[-1]:+.0%}", flush=True)
     return max(map(abs, errors)) <= TOLERANCE

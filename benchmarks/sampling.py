@@ -1,6 +1,6 @@
 """The built-in sampler on long episodes. Only `uneven` is timed; the others count, with a model too small to matter.
 
-usage: sampling.py [uneven | many-turns | long-context | device-waits | shapes] ...
+usage: sampling.py [uneven | many-turns | long-context | device-waits] ...
 """
 
 import contextlib
@@ -24,7 +24,6 @@ from transformers import AutoTokenizer, MistralConfig, MistralForCausalLM
 from workloads import GSM8K, SMOL
 
 import rl4text
-from rl4text.models import paged
 from rl4text.models.decoder import Decoder
 from rl4text.models.load import load_model
 from rl4text.models.model import Model
@@ -166,25 +165,8 @@ def device_waits() -> None:
     print(f"device-waits: {apart(waits, 64)} for 64 tokens of 16 rows. The target is one in 8 tokens.")
 
 
-def decoding_shapes() -> set[tuple[int, int]]:
-    """Rows and keys."""
-    sample, shapes = sampler_of(tiny_net(), second_device().NAME, max_batch=32), set()
-    for _ in range(3):
-        prompts, lengths = random_prompts(random.choices(range(8, 129), k=6)) * 8, random.choices(range(8, 161), k=48)
-        with noting(paged, "attend", lambda _, query, states, n_heads, mask_R1QK, *__: mask_R1QK.shape) as masks:
-            sample(prompts, lengths)
-        shapes |= {(rows, keys) for rows, _, queries, keys in masks if queries == 1}
-    return shapes
-
-
-def shapes() -> None:
-    found = sorted(apart(decoding_shapes))
-    print(f"shapes: a step of decoding had {len(found)} in 3 iterations. The target is a fixed few dozen.")
-    print("  rows and keys:", *found)
-
-
 random.seed(0)
-ROWS = {row.__name__.replace("_", "-"): row for row in (uneven, many_turns, long_context, device_waits, shapes)}
+ROWS = {row.__name__.replace("_", "-"): row for row in (uneven, many_turns, long_context, device_waits)}
 
 if __name__ == "__main__":
     if not set(sys.argv[1:]) <= set(ROWS):

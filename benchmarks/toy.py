@@ -28,3 +28,9 @@ def write(folder: Path, width: int = 32, *, more_words: Sequence[str] = (), posi
     (folder / "prompts.txt").write_text("".join(f"{a} {b}\n" for a in WORDS[2:] for b in WORDS[2:]))
     (folder / "toy.yaml").write_text(CONFIG)
     return folder / "toy.yaml"
+
+
+def evenness(completion: str) -> float:
+    """A reward for words such as w17. It varies in every group, and does not depend on the length."""
+    words = completion.split()
+    return sum(word[-1] in "02468" for word in words) / max(1, len(words))

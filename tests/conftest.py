@@ -10,6 +10,8 @@ from rl4text.support.sandbox import bubblewrap
 from tests import tiny
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models are quicker so.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Expected values are the CPU's. `make gpu-check` tests a GPU.
+os.environ["TRITON_INTERPRET"] = "1"
 keep_tensorflow_out()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

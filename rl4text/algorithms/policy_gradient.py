@@ -31,7 +31,7 @@ class PolicyGradient(Algorithm):
     target_kl: Positive | None = None
     ent_coef: NonNegative = 0.0
     advantage: OwnFunction = None
-    max_staleness: Annotated[Whole, Field(le=100)] = 0
+    max_staleness: Whole = 0
     correction_cap: Annotated[Positive, Field(ge=1)] = 2.0
 
     kl_in_loss: ClassVar[bool] = False
@@ -111,8 +111,9 @@ class PolicyGradient(Algorithm):
         if self.loss is not None:
             loss_BT = per_token(own_function(self.loss)(rollouts, logp_BT), rollouts, "algorithm.loss")
         sampler_logp_BT = rollouts.untruncated_logp_BT
-        if sampler_logp_BT is None and self.max_staleness and (sampler_logp_BT := rollouts.sampler_logp_BT) is not None:
-            self._log("sampler/kl", losses.kl_estimate(sampler_logp_BT, rollouts.logp_BT)[rollouts.trained_BT])
+        if sampler_logp_BT is None and rollouts.sampler_logp_BT is not None:
+            self._log("sampler/kl", losses.kl_estimate(rollouts.sampler_logp_BT, logp_BT.detach())[rollouts.trained_BT])
+            sampler_logp_BT = rollouts.sampler_logp_BT if self.max_staleness else None
         if sampler_logp_BT is not None:
             loss_BT = loss_BT * losses.importance_weight(rollouts.logp_BT, sampler_logp_BT, self.correction_cap)
         return loss_BT + self.other_terms(rollouts, outputs)

@@ -42,8 +42,6 @@ class Episode:
         self.tokens = np.zeros(0, np.int32)
         """All after the prompt, whoever wrote them."""
         self.turns: list[PlayedTurn] = []
-        self.n_sampled = 0
-        """Its turns, with one that the environment has not yet answered."""
         self.info: dict[str, Any] = {}
         """The environment's last, with `completion`, and in the end `score`."""
 

@@ -10,6 +10,7 @@ from rl4text.errors import UsageError, printable
 from rl4text.experiment.display import hide_loading_bars, say
 from rl4text.experiment.prompting import Prompting
 from rl4text.models.model import policy_alone
+from rl4text.models.settings import MAX_BATCH
 from rl4text.models.tokenizer import room_after
 from rl4text.sampling.generate import encoder_for, generate
 from rl4text.sampling.vllm.limits import refusal
@@ -36,7 +37,7 @@ class _Writer:
 
     def answer_all(self, prompts: Iterable[str]) -> Iterator[tuple[str, str]]:
         numbered = enumerate(prompts, 1)
-        while batch := list(itertools.islice(numbered, self.settings.sampling.max_batch)):
+        while batch := list(itertools.islice(numbered, self.settings.sampling.max_batch or MAX_BATCH)):
             samples = [self._sample(text, number) for number, text in batch]
             yield from zip((text for _, text in batch), self._complete(samples), strict=True)
 

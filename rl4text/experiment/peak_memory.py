@@ -1,5 +1,6 @@
 """The most memory that a run's models will take on one device, and the keys that would make them fit."""
 
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,34 +9,32 @@ import psutil
 import torch
 
 from rl4text.experiment.config import Config
-from rl4text.models import quantized
+from rl4text.models import budgets, quantized
+from rl4text.models.budgets import ACTIVATION_BYTES, DRAW_BYTES, USABLE
 from rl4text.models.cpu import prepacked
 from rl4text.models.devices import choose_device, product_dtype
 from rl4text.models.footprint import Footprint
+from rl4text.models.lm import TOKENS_AT_ONCE
 from rl4text.models.load import is_built_in
 from rl4text.models.logprobs import LOGITS_AT_ONCE
-from rl4text.models.micro_batches import TOKENS_AT_ONCE
+from rl4text.models.settings import MAX_BATCH
 from rl4text.models.tokenizer import load_config
 from rl4text.parallel import ranks
-
-_USABLE = 0.85
-"""Of a device's memory. The rest is for the driver, the allocator's waste and the estimate's error."""
-
-_ACTIVATION_BYTES = {torch.float32: 4.5, torch.bfloat16: 3.0}
-"""What the backward pass keeps for each number that enters or leaves a product. Norms keep float32."""
 
 
 class MemoryEstimate:
     """In bytes, with every prompt and completion as long as it may be."""
 
-    def __init__(self, config: Config, device: torch.device) -> None:
+    def __init__(self, config: Config, device: torch.device, capacity: float) -> None:
+        """On a GPU, the sizes of batches follow from its `capacity`."""
         self.config, self.on_cpu, self.dtype = config, device.type == "cpu", product_dtype(config.model, device)
+        self.capacity = capacity
         self.model = Footprint.of(config.model, self.dtype)
         teacher = getattr(config.algorithm, "teacher", None)
         self.teacher = Footprint.of(teacher, self.dtype, trained=False) if teacher else None
         self.copies = config.algorithm.frozen_copies
         self.n_trained = 2 if config.model.critic == "separate" else 1
-        self.n_ranks, self.token_budget = ranks.place().size, TOKENS_AT_ONCE.get(device.type, TOKENS_AT_ONCE["cpu"])
+        self.n_ranks = ranks.place().size
         self.is_sharded = config.model.shard and self.n_ranks > 1
         samples_here = config.algorithm.is_sampled and config.sampling.engine != "vllm"
         self.n_sampled = 1 + ("mask" in self.copies) if samples_here else 0
@@ -59,41 +58,61 @@ class MemoryEstimate:
         config, model, size = self.config, self.model, self.dtype.itemsize
         if not self.n_sampled:
             return 0
-        rows = min(config.sampling.max_batch, math.ceil(config.env.n_envs / self.n_ranks))
-        longest = config.env.max_prompt_length + config.env.max_episode_length
-        budget = max(longest, config.sampling.max_cache_tokens or config.sampling.max_batch * longest)
-        cache = min(budget, 1.5 * self._tokens(rows)) * model.cached * size  # It doubles as it grows.
         copies = model.float32_matrices * 2 if self.dtype == torch.bfloat16 and not self.is_sharded else 0
         if self.on_cpu and model.unquantized_matrices <= prepacked.MOST_PARAMETERS:
             copies = model.unquantized_matrices * size
-        return (cache + copies) * self.n_sampled + 24 * rows * model.vocabulary_size
+        limits, free = (
+            budgets.SamplingLimits(MAX_BATCH),
+            self.capacity - (self.weights + copies * self.n_sampled) / USABLE,
+        )
+        if not self.on_cpu:
+            limits = budgets.sampling_limits(model, self.dtype, free, self.n_sampled)
+        max_batch = config.sampling.max_batch or limits.rows
+        rows = min(max_batch, math.ceil(config.env.n_envs / self.n_ranks))
+        longest = config.env.max_prompt_length + config.env.max_episode_length
+        fitting = min(max_batch * longest, math.inf if limits.slots is None else limits.slots)
+        budget = max(longest, config.sampling.max_cache_tokens or fitting)
+        cache = min(budget, 1.5 * self._tokens(rows)) * model.cached * size  # It doubles as it grows.
+        prompts = self._tokens(rows) - rows * config.env.max_episode_length
+        prefill = 0 if self.on_cpu else budgets.prefill_bytes(model, self.dtype, min(prompts, budgets.PREFILL_TOKENS))
+        return (cache + copies) * self.n_sampled + DRAW_BYTES * rows * model.vocabulary_size + prefill
 
     @property
     def update(self) -> float:
         config, model, rows, size = self.config, self.model, self.micro_batch_rows, self.dtype.itemsize
-        kept, widest = model.activations * _ACTIVATION_BYTES[self.dtype], 0
-        if self.on_cpu:
-            # glibc asks for a little more to align a tensor, so the gap that a freed one leaves fits only smaller ones.
-            # The heap thus has room for every widest tensor of a pass, and the rest fills the gaps or spills over.
-            kept, widest = kept + model.narrow_temporaries * size, self.n_trained * model.widest * size
+        tokens, sampled = self._tokens(rows), rows * config.env.max_episode_length
+        if not self.on_cpu:
+            share = min(sampled, self.token_budget) / tokens
+            return self._gradients_and_copies + tokens * self._token_bytes(share)
+        # glibc asks for a little more to align a tensor, so the gap that a freed one leaves fits only smaller ones.
+        # The heap thus has room for every widest tensor of a pass, and the rest fills the gaps or spills over.
+        kept = model.activations * ACTIVATION_BYTES[self.dtype] + model.narrow_temporaries * size
         one_layer = kept / model.n_layers
         if config.model.gradient_checkpointing:
             kept = 4 * model.n_layers * model.hidden_size + one_layer
-        activations = self._tokens(rows) * (self.n_trained * kept + one_layer)
-        logits = min(LOGITS_AT_ONCE, rows * config.env.max_episode_length * model.vocabulary_size)
+        logits = min(LOGITS_AT_ONCE, sampled * model.vocabulary_size)
         needs_all_logits = getattr(config.algorithm, "ent_coef", 0) or "mask" in self.copies
-        total = self._gradients_and_copies + activations + logits * (20 if needs_all_logits else 8)
-        return max(total, self._tokens(rows) * widest)
+        activations = tokens * (self.n_trained * kept + one_layer) + logits * (20 if needs_all_logits else 8)
+        return max(self._gradients_and_copies + activations, tokens * self.n_trained * model.widest * size)
+
+    @functools.cached_property
+    def token_budget(self) -> int:
+        """A micro-batch's."""
+        if self.on_cpu:
+            return TOKENS_AT_ONCE
+        free = self.capacity - self.weights / USABLE
+        return budgets.micro_batch_tokens(free, self._gradients_and_copies, self._token_bytes(1))
+
+    def _token_bytes(self, with_logits: float) -> float:
+        checkpointing = self.config.model.gradient_checkpointing
+        return budgets.training_bytes(
+            self.model, self.dtype, checkpointing=checkpointing, n_trained=self.n_trained, with_logits=with_logits
+        )
 
     @property
     def _gradients_and_copies(self) -> float:
-        """The copies of weights that a pass makes: gathered from the shards, or cast to bfloat16."""
-        model = self.model
-        if self.is_sharded:
-            teacher = self.teacher.gathered_bytes if self.teacher else 0
-            return self.n_trained * (4 * model.trained / self.n_ranks + model.gathered_bytes) + teacher
-        casts = 2 * model.float32_matrices if self.dtype == torch.bfloat16 else 0
-        return self.n_trained * (4 * model.trained + casts)
+        own = budgets.gradient_bytes(self.model, self.dtype, self.n_ranks if self.is_sharded else None)
+        return self.n_trained * own + (self.teacher.gathered_bytes if self.teacher and self.is_sharded else 0)
 
     @property
     def micro_batch_rows(self) -> int:
@@ -119,14 +138,14 @@ def describe(config: Config) -> Iterator[str]:
         yield "Peak memory: not estimated, as the model has code of its own."
         return
     device = choose_device(config.model.device)
-    found, capacity = MemoryEstimate(config, device), capacity_of(device)
+    found = MemoryEstimate(config, device, capacity := capacity_of(device))
     parts = f"{_gib(found.weights)} for weights and the optimiser, and {_gib(found.update)} more in an update"
     parts += f" or {_gib(found.sampling)} in sampling" if found.sampling else ""
     yield f"Peak memory: about {_gib(found.peak)} of the {_gib(capacity)} on {device}: {parts}."
-    if found.peak <= _USABLE * capacity:
+    if found.peak <= USABLE * capacity:
         return
     keys, peak = keys_that_fit(config, device, capacity)
-    fits = peak <= _USABLE * capacity
+    fits = peak <= USABLE * capacity
     outcome = "It would take" if fits else "Use a smaller model or shorter rows, as it takes"
     yield f"That is likely too much. {outcome} about {_gib(peak)}" + (f" with: {' '.join(keys)}" if keys else ".")
     if not fits and isinstance(config.model.name, str):
@@ -150,7 +169,7 @@ def keys_that_fit(config: Config, device: torch.device, capacity: float) -> tupl
     choices = []
     for shard in (True, False) if can_shard else (False,):
         choices.append(_fewest_keys(config, device, capacity, _remedies(config, shard=shard)))
-        if choices[-1][1] <= _USABLE * capacity:
+        if choices[-1][1] <= USABLE * capacity:
             break
     return min(choices, key=lambda choice: choice[1])
 
@@ -159,13 +178,13 @@ def _fewest_keys(
     config: Config, device: torch.device, capacity: float, remedies: Iterable[tuple[str, Any]]
 ) -> tuple[list[str], float]:
     def peak_with(keys: dict[str, Any]) -> float:
-        return MemoryEstimate(_with(config, keys), device).peak
+        return MemoryEstimate(_with(config, keys), device, capacity).peak
 
     keys: dict[str, Any] = {}
     for key, value in remedies:
-        if peak_with(keys := keys | {key: value}) <= _USABLE * capacity:
+        if peak_with(keys := keys | {key: value}) <= USABLE * capacity:
             break
-    limit = max(_USABLE * capacity, 1.01 * peak_with(keys))
+    limit = max(USABLE * capacity, 1.01 * peak_with(keys))
     for key in reversed(list(keys)):
         others = {other: value for other, value in keys.items() if other != key}
         is_required = key in ("model.lora", "model.shard") and "model.quantize" in others

@@ -1,26 +1,37 @@
 """Attention on keys and values that were gathered from the KV cache. `paged.py` explains the shapes."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 _FEW_QUERIES = 8
 
 
-class Options(NamedTuple):
+class AttentionOptions(NamedTuple):
     scale: float | None
+    window: int | None = None
+    """A token attends to so many, itself included."""
     softcap: float | None = None
     """The scores' bound, as in Gemma 2."""
     sinks_A: Tensor | None = None
     """Each head's score for attending to nothing, as in gpt-oss."""
 
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "AttentionOptions":
+        """From what a layer hands to transformers' attention interface."""
+        return cls(given.get("scaling"), given.get("sliding_window"), given.get("softcap"), given.get("s_aux"))
 
-def attend(
-    query_NAD: Tensor, states_MW: Tensor, n_heads: int, mask_R1QK: Tensor, options: Options, exact: bool
-) -> Tensor:
-    """NAD, where N is R times Q and M is R times K. `n_heads` are those of the keys, and `Layout` explains `exact`."""
+    @property
+    def suits_kernels(self) -> bool:
+        """Whether torch's attention kernels can do it."""
+        return self.softcap is None and self.sinks_A is None
+
+
+def attend(query_NAD: Tensor, states_MW: Tensor, n_heads: int, mask_R1QK: Tensor, options: AttentionOptions) -> Tensor:
+    """NAD, where N is R times Q and M is R times K. `n_heads` are those of the keys, and the mask holds the window."""
     (rows, _, n_queries, n_keys), (count, all_heads, size) = mask_R1QK.shape, query_NAD.shape
     sharing, width = all_heads // n_heads, states_MW.shape[1]
 
@@ -29,13 +40,11 @@ def attend(
         return states_MW.as_strided([rows, n_heads, n_keys, head_size], [n_keys * width, head_size, width, 1], first)
 
     key, value = heads_RAKD(0, size), heads_RAKD(n_heads * size, width // n_heads - size)
-    has_kernel = options.softcap is None and options.sinks_A is None
+    has_kernel = options.suits_kernels
     if has_kernel and n_queries == 1:  # Heads that share their keys become further queries.
         query = query_NAD.view(rows, n_heads, sharing, size)
-        if exact and sharing % 4:
-            query = pad(query, (0, 0, 0, -sharing % 4))
         output = scaled_dot_product_attention(query, key, value, mask_R1QK, scale=options.scale)
-        return output[:, :, :sharing].reshape(count, all_heads, -1)
+        return output.reshape(count, all_heads, -1)
     if has_kernel and n_queries <= _FEW_QUERIES:  # The same, for which the mask has to be repeated.
         query = query_NAD.view(rows, n_queries, n_heads, sharing, size).transpose(1, 2).flatten(2, 3)
         mask = mask_R1QK.repeat_interleave(sharing, 2)
@@ -52,7 +61,7 @@ def attend(
     return output.transpose(1, 2).flatten(0, 1)
 
 
-def spelled_out(query_RAQD: Tensor, key: Tensor, value: Tensor, mask_R1QK: Tensor, options: Options) -> Tensor:
+def spelled_out(query_RAQD: Tensor, key: Tensor, value: Tensor, mask_R1QK: Tensor, options: AttentionOptions) -> Tensor:
     """RAQD, for what torch's kernels lack."""
     rows, all_heads, n_queries, size = query_RAQD.shape
     n_heads, n_keys = key.shape[1:3]

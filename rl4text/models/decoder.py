@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from rl4text.models import paged
@@ -12,7 +12,7 @@ from rl4text.models.cpu import prepacked
 from rl4text.models.cpu.fused import FusedStep
 from rl4text.models.fast import cast_products, other_forward
 from rl4text.models.layout import Piece
-from rl4text.models.paged import KVCache, Pass
+from rl4text.models.paged import CachePass, KVCache
 from rl4text.models.plain import PlainModel, no_states
 
 
@@ -40,32 +40,21 @@ class Decoder:
         finally:
             config._attn_implementation = own
 
-    def prefill(self, ids_N: Tensor, pieces: Sequence[Piece], *, exact: bool = False) -> None:
-        """Only writes to the cache. `Layout` explains `exact`."""
-        one = Pass(pieces, self.cache, self.device, exact=exact)
+    def prefill(self, ids_N: Tensor, pieces: Sequence[Piece]) -> None:
+        """Only writes to the cache."""
+        attention = CachePass(pieces, self.cache, self.device)
         if self._fused:
-            self._fused.prefill(ids_N, one)
+            self._fused.prefill(ids_N, attention)
         else:
-            self.model.run(no_states, **_inputs(ids_N, one))
-        self.windows = one.windows
+            self.model.run(no_states, **paged.model_inputs(ids_N, attention.positions_N, attention))
+        self.windows = attention.windows
 
-    def decode(self, ids_B: Tensor, pieces: Sequence[Piece], *, exact: bool = False) -> tuple[Tensor, Tensor]:
+    def decode(self, ids_B: Tensor, pieces: Sequence[Piece]) -> tuple[Tensor, Tensor]:
         """BH and BV: the state and the logits after one more token of each row."""
-        one = Pass(pieces, self.cache, self.device, exact=exact)
+        attention = CachePass(pieces, self.cache, self.device)
         if self._fused:
-            return self._fused.decode(ids_B, one)
-        hidden_1BH, output = self.model.run(lambda states: states, **_inputs(ids_B, one))
-        return hidden_1BH[0], output.logits[0]
-
-
-def rounds_rows_alike(model: PlainModel) -> bool:
-    """Whether `exact` passes give a row the same bits in any batch. Plain products, as experts make, do not."""
-    owners = (module for module in model.net.modules() if any(w.dim() > 1 for w in module.parameters(recurse=False)))
-    return (
-        prepacked.suits(model.net, model.dtype)
-        and all(prepacked.is_plain(module) or isinstance(module, nn.Embedding) for module in owners)
-        and getattr(model.net.config.get_text_config(), "attn_logit_softcapping", None) is None
-    )
+            return self._fused.decode(ids_B, attention)
+        return self.model.states_and_logits(**paged.model_inputs(ids_B, attention.positions_N, attention))
 
 
 @contextlib.contextmanager
@@ -75,7 +64,3 @@ def decoding_mode(model: PlainModel) -> Iterator[None]:
     on_cuda = model.device.type == "cuda"
     with torch.no_grad(), model.autocast(), sdpa_kernel(kernels) if on_cuda else contextlib.nullcontext():
         yield
-
-
-def _inputs(ids_N: Tensor, one: Pass) -> dict[str, object]:
-    return {"input_ids": ids_N[None], "position_ids": one.positions_N[None], "paged": one, "use_cache": False}

@@ -96,33 +96,5 @@ class PlainDecoding:
         self.logits_BV = self.model.logits(self.hidden_BH)
 
 
-class ShortCachedDecoding(PlainDecoding):
-    """For a model whose cache fits only rows that are shorter than `limit`. The plain pass then takes over."""
-
-    def __init__(self, model: PlainModel, prompts: Sequence[Ids], limit: int) -> None:
-        self.room = limit - max(map(len, prompts))
-        self.cached = CachedDecoding(model, prompts) if self.room > 0 else None
-        super().__init__(model, prompts)
-
-    def advance(self, tokens_B: Tensor) -> None:
-        self.room -= 1
-        if self.cached and self.room > 0:
-            self.cached.advance(tokens_B)
-        else:
-            self.cached = None
-        super().advance(tokens_B)
-
-    def keep(self, rows: Tensor) -> None:
-        if self.cached:
-            self.cached.keep(rows)
-        super().keep(rows)
-
-    def _predict(self) -> None:
-        if self.cached:
-            self.hidden_BH, self.logits_BV = self.cached.hidden_BH, self.cached.logits_BV
-        else:
-            super()._predict()
-
-
 def last_state(hidden_BTH: Tensor) -> Tensor:
     return hidden_BTH[:, -1:].contiguous()

@@ -1,4 +1,4 @@
-"""The sizes that decide a model's memory, from a model that has only shapes."""
+"""The sizes that decide a model's memory. They follow from its shapes alone."""
 
 import warnings
 from collections.abc import Iterable
@@ -38,6 +38,8 @@ class Footprint:
     """Those that the KV cache holds for one token."""
     gathered_bytes: float
     """What a sharded pass holds unsharded: two layers and all that is outside the layers, with their gradients."""
+    state_bytes: int
+    """Of one token's hidden state between two layers, which is in the embeddings' precision."""
     n_layers: int
     hidden_size: int
     vocabulary_size: int
@@ -45,11 +47,17 @@ class Footprint:
     @classmethod
     def of(cls, settings: ModelSettings, products: torch.dtype, *, trained: bool = True) -> Self:
         settings = settings.model_copy(update={"lora": adapter_keys(settings), "adapter": None})
-        net, text = _shapes(settings, products, trained), load_config(settings).get_text_config()
+        net = _shapes(settings, products, trained)
+        return cls.of_net(net, products, trained=trained, quantized=settings.quantize is not None)
+
+    @classmethod
+    def of_net(cls, net: Any, products: torch.dtype, *, trained: bool = True, quantized: bool = False) -> Self:
+        """`quantized` counts a model that has only shapes as it will be in 4 bits."""
+        text = net.config.get_text_config()
         head, adapter = net.get_output_embeddings(), _adapter_modules(net)
         linear = [module for module in net.modules() if isinstance(module, nn.Linear | Conv1D)]
         inner = [layer.weight for layer in linear if layer not in adapter and layer.weight is not head.weight]
-        in_4_bits = set(inner if settings.quantize else ())
+        in_4_bits = set(inner if quantized else ())
         matrices = [layer.weight for layer in linear if layer.weight not in in_4_bits]
         learned = {weight for weight in net.parameters() if trained and weight.requires_grad}
         frozen = [weight for weight in net.parameters() if weight not in learned]
@@ -68,7 +76,7 @@ class Footprint:
         inner_in_body = in_body.intersection(inner)
         dense = [layer for layer in linear if layer.weight in inner_in_body]
         adapted = {layer.get_base_layer() for layer in body.modules() if hasattr(layer, "get_base_layer")}
-        kept, unkept, temporary = _widths(dense, adapted, quantized=settings.quantize is not None)
+        kept, unkept, temporary = _widths(dense, adapted, quantized=quantized)
         greatest = max(kept + unkept, default=0)
         return cls(
             frozen_bytes=sum(w.numel() * _NF4_BYTES if w in in_4_bits else w.nbytes for w in frozen),
@@ -81,6 +89,7 @@ class Footprint:
             narrow_temporaries=sum(width for width in temporary if width < greatest),
             cached=_cached(text),
             gathered_bytes=with_gradients(outside) + sum(largest_layers),
+            state_bytes=head.weight.shape[1] * net.get_input_embeddings().weight.itemsize,
             n_layers=len(layers) or 1,
             hidden_size=head.weight.shape[1],
             vocabulary_size=head.weight.shape[0],
@@ -113,7 +122,7 @@ def _widths(layers: list[Any], adapted: set[nn.Module], *, quantized: bool) -> t
     unkept: list[int] = []
     temporary: list[int] = []
     for layer in layers:
-        n_out, n_in = layer.weight.T.shape if isinstance(layer, Conv1D) else layer.weight.shape
+        n_out, n_in = (layer.nf, layer.nx) if isinstance(layer, Conv1D) else (layer.out_features, layer.in_features)
         kept.append(n_out)
         (kept if layer.weight.requires_grad or layer in adapted else unkept).append(n_in)
         temporary += [n_out] * (3 + quantized if layer in adapted else 0)

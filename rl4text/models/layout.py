@@ -17,9 +17,6 @@ SCRATCH = 0
 _KEYS_AT_ONCE = 2048
 """On a CPU, so many are gathered at a time, which stay in the processor's own caches."""
 
-_EXACT_BLOCK = 64
-"""Where rounding must repeat, a token attends to whole blocks of so many positions, whichever pass computes it."""
-
 _MOST_SIBLINGS = 8
 _EVERYONE = -1
 
@@ -55,21 +52,15 @@ class _Stretch(NamedTuple):
     """Where the queries are of different rows, the one that may see each key."""
 
 
-class Layout:
-    """`order` takes the pass's tokens to their places in the blocks, and `back` returns them.
+class BlockLayout:
+    """`order` takes the pass's tokens to their places in the blocks, and `back` returns them."""
 
-    With `exact`, the keys that a token is padded to on a CPU follow from its position alone, and so does its rounding.
-    """
-
-    def __init__(
-        self, pieces: Sequence[Piece], window: int | None, device: torch.device, dtype: torch.dtype, *, exact: bool
-    ) -> None:
+    def __init__(self, pieces: Sequence[Piece], window: int | None, device: torch.device, dtype: torch.dtype) -> None:
         self.window, self.device, self.dtype = window, device, dtype
         self.on_cpu = device.type == "cpu"
-        self.exact = exact and self.on_cpu
         alike = defaultdict(list)
         for stretch in self._stretches(pieces):
-            alike[self._kind(stretch)].append(stretch)
+            alike[self._bucket(stretch)].append(stretch)
         self.blocks: list[Block] = []
         order: list[int] = []
         for stretches in alike.values():
@@ -89,36 +80,26 @@ class Layout:
             slots, length, n_shared = piece
             # Siblings score each other's keys for nothing, which pays only while the prompt is most of a row.
             is_mostly_prompt = length == 1 and len(slots) <= 2 * n_shared
-            if is_mostly_prompt and self.on_cpu and not (self.exact or self.window):
+            if is_mostly_prompt and self.on_cpu and not self.window:
                 groups[slots[n_shared - 1]].append((end - 1, piece))
             else:
-                yield from self._of_one_row(piece, end - len(slots))
+                yield self._of_one_row(piece, end - len(slots))
         for group in groups.values():
             for first in range(0, len(group), _MOST_SIBLINGS):
                 yield _of_siblings(*zip(*group[first : first + _MOST_SIBLINGS], strict=True))
 
-    def _of_one_row(self, piece: Piece, offset: int) -> Iterator[_Stretch]:
+    def _of_one_row(self, piece: Piece, offset: int) -> _Stretch:
         """`offset` takes a position in the row to its place in the pass."""
-        slots, block = piece.slots, _EXACT_BLOCK if self.exact else 1
-        begin = len(slots) - piece.length
-        cuts = range(begin - begin % block + block, len(slots), block) if self.exact else ()
-        for start, stop in itertools.pairwise([begin, *cuts, len(slots)]):
-            first = max(0, start - start % block + 1 - self.window) if self.window else 0
-            first -= first % block
-            yield _Stretch(range(offset + start, offset + stop), slots[first:stop], np.arange(start, stop) - first)
+        start, stop = len(piece.slots) - piece.length, len(piece.slots)
+        first = max(0, start + 1 - self.window) if self.window else 0
+        return _Stretch(range(offset + start, offset + stop), piece.slots[first:], np.arange(start, stop) - first)
 
-    def _kind(self, stretch: _Stretch) -> object:
-        """Stretches of one kind are padded to one shape. Off the CPU, a step of decoding has only one."""
-        if self.exact:
-            return self._shape([stretch])
+    def _bucket(self, stretch: _Stretch) -> object:
+        """Returns a key by which stretches are bucketed for padding. Off the CPU, a step of decoding has one bucket."""
         return power_of_two(len(stretch.tokens)), power_of_two(max(64, len(stretch.slots))) if self.on_cpu else 0
 
     def _shape(self, stretches: Sequence[_Stretch]) -> tuple[int, int]:
         n_queries, n_keys = max(len(one.tokens) for one in stretches), max(len(one.slots) for one in stretches)
-        if not self.on_cpu:
-            return power_of_two(n_queries), power_of_two(max(128, n_keys))
-        if self.exact:  # With other counts, the kernel rounds a row by its place in the batch.
-            return 1 if n_queries == 1 else n_queries + -n_queries % 4, n_keys + -n_keys % _EXACT_BLOCK
         return n_queries, n_keys + -n_keys % 8
 
     def _block(self, stretches: Sequence[_Stretch], first: int, n_queries: int, n_keys: int) -> Block:

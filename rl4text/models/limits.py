@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,19 +16,10 @@ _LIMITS = (*_WINDOWS, "floor_scale", "index_topk", "keep_window_size")
 _SHORT = 3
 
 
-def limits_of(net: Any) -> dict[str, int]:
-    """In tokens, the shortest first."""
-    found = [(holder[key], key) for holder in _holders(net) for key in _LIMITS if _is_length(holder.get(key))]
-    limits: dict[str, int] = {}
-    for length, key in sorted(found):
-        limits.setdefault(key, length)
-    return limits
-
-
 @contextlib.contextmanager
-def shortened(net: Any, keys: Collection[str] = _LIMITS) -> Iterator[None]:
+def shortened(net: Any) -> Iterator[None]:
     """Inside the block, these limits are a few tokens."""
-    were = [(holder, key, holder[key]) for holder in _holders(net) for key in keys if _is_length(holder.get(key))]
+    were = [(holder, key, holder[key]) for holder in _holders(net) for key in _LIMITS if _is_length(holder.get(key))]
     for holder, key, length in were:
         holder[key] = min(length, _SHORT)
     try:

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicSlidingWindowLayer
@@ -14,18 +15,21 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 from rl4text.data.images import Pictured
 from rl4text.errors import UsageError
 from rl4text.models.cpu import fused, layers, prepacked
+from rl4text.models.cuda.compiler import Compiler, decoder_layers
 from rl4text.models.decoder import Decoder, decoding_mode
-from rl4text.models.decoding import CachedDecoding, PlainDecoding, ShortCachedDecoding
+from rl4text.models.decoding import CachedDecoding, PlainDecoding
 from rl4text.models.fast import PreallocatedCacheLayer, other_forward, sparse_embedding_gradients
-from rl4text.models.inputs import Ids, distinct
-from rl4text.models.limits import drop_stray_windows, limits_of, shortened
-from rl4text.models.packed import Packing, packed_attention
+from rl4text.models.inputs import Ids, distinct, upload
+from rl4text.models.limits import drop_stray_windows, shortened
+from rl4text.models.packed import PackedAttention, PackedRow, PaddedBlocks, packed_attention
 from rl4text.models.plain import PlainModel, no_states
 from rl4text.models.trial import Trial
 
 T = TypeVar("T")
 
 logger = logging.getLogger("rl4text")
+
+TOKENS_AT_ONCE = 1024
 
 
 class LanguageModel(PlainModel):
@@ -38,8 +42,13 @@ class LanguageModel(PlainModel):
         mixed = len({weight.dtype for weight in net.parameters()}) > 1
         super().__init__(net, bfloat16=bfloat16 and mixed, checkpointing=checkpointing)
         self.cached = self.trains_with_cache = self.packs = self.pages = self.fuses = self.fuses_layers = False
-        self.cache_limit: int | None = None
-        """The length from which the KV cache is wrong, if there is one."""
+        self.suits_kernels = False
+        """Whether torch's attention kernels can do what its layers ask for, which a cap or sinks rule out."""
+        self.uses_varlen = False
+        """Whether packed rows go through flash attention. `cuda/training.py` turns this and the compiler on."""
+        self.compiler = Compiler("training")
+        self.tokens_at_once = TOKENS_AT_ONCE
+        """In a micro-batch, with any padding. On a GPU, `Passes` sets it by the free memory."""
         self.adds_in_place = False
         with torch.no_grad(), self.autocast():
             self._try_shortcuts()
@@ -48,6 +57,9 @@ class LanguageModel(PlainModel):
     def forward(self, compute: Callable[[], T]) -> T:
         """Calls a function that uses the weights and returns tensors. A sharded model gathers them for it."""
         return compute()
+
+    def abandon_pass(self) -> None:
+        """After an error inside `forward`, or inside its backward pass."""
 
     def copy(self, *, trained: bool) -> "LanguageModel":
         """It shares the frozen weights, so under LoRA it costs only the adapter."""
@@ -59,10 +71,10 @@ class LanguageModel(PlainModel):
         if not (rounded and self.autocasts) or self.has_adapter:
             return self
         weights = {name: weight.detach().to("cpu", self.dtype) for name, weight in self.net.named_parameters()}
-        return self._around(with_weights(self.net, weights))
+        return self.around(with_weights(self.net, weights))
 
-    def _around(self, net: Any) -> "LanguageModel":
-        """With no trials of its own, which would take minutes on a CPU."""
+    def around(self, net: Any) -> "LanguageModel":
+        """The same model with another `net`. It makes no trials of its own, which would take minutes on a CPU."""
         twin = LanguageModel.__new__(LanguageModel)
         vars(twin).update(vars(self), _modules={"net": net})
         return twin
@@ -85,20 +97,27 @@ class LanguageModel(PlainModel):
             self.adds_in_place = before
 
     def shares(self, prompts: Sequence[Ids]) -> bool:
-        """Whether `hidden` computes a prompt once, however many rows have it."""
+        """Whether `states` computes a prompt once, however many rows have it."""
         return self.encoder_decoder or self.is_packed(prompts) or (self.trains_with_cache and not self.checkpointing)
 
     def is_packed(self, prompts: Sequence[Ids]) -> bool:
-        """Whether `hidden` spends nothing on padding."""
+        """Whether `states` spends nothing on padding."""
         return self.packs and not any(isinstance(prompt, Pictured) for prompt in prompts)
 
-    def hidden(self, prompts: Sequence[Ids], tokens_BT: Tensor, lengths: Sequence[int] | None = None) -> Tensor:
-        """BTH: the state from which each token is predicted. Past a row's length, it may be any."""
-        if self.is_packed(prompts):
-            return self._hidden_of_one_row(prompts, tokens_BT, lengths, fuses=self.fuses_layers)[0]
+    def hidden(self, prompts: Sequence[Ids], tokens_BT: Tensor) -> Tensor:
         if not self.encoder_decoder and self.shares(prompts) and len(distinct(prompts, self.device)[0]) < len(prompts):
             return self._hidden_after_prompts(prompts, tokens_BT)
         return super().hidden(prompts, tokens_BT)
+
+    def states(self, prompts: Sequence[Ids], tokens_BT: Tensor, wanted_BT: np.ndarray) -> Tensor:
+        """NH: the states from which the wanted tokens are predicted. Tokens after a row's last such may be any."""
+        if not self.is_packed(prompts):
+            return self.hidden(prompts, tokens_BT).flatten(0, 1)[upload(np.flatnonzero(wanted_BT), self.device)]
+        lengths = np.where(wanted_BT, np.arange(1, wanted_BT.shape[1] + 1), 1).max(1)
+        completions = [tokens[:length] for tokens, length in zip(tokens_BT.cpu().numpy(), lengths, strict=True)]
+        row = PackedRow(prompts, completions, tokens_BT.shape[1])
+        attention = row.varlen(self.device) if self.uses_varlen else PaddedBlocks(row, self.device)
+        return self._packed_states(row, attention, row.states_BT[wanted_BT], fuses=self.fuses_layers)
 
     def decoder(self) -> Decoder:
         """For a model that `pages`."""
@@ -106,8 +125,6 @@ class LanguageModel(PlainModel):
             return Decoder(self, fuses=self.fuses and fused.suits(self.net, self.dtype))
 
     def decoding(self, prompts: Sequence[Ids]) -> CachedDecoding | PlainDecoding:
-        if self.cache_limit is not None:
-            return ShortCachedDecoding(self, prompts, self.cache_limit)
         return CachedDecoding(self, prompts) if self.cached else PlainDecoding(self, prompts)
 
     def _hidden_after_prompts(self, prompts: Sequence[Ids], tokens_BT: Tensor) -> Tensor:
@@ -116,22 +133,21 @@ class LanguageModel(PlainModel):
         first_B1H = decoding.hidden_BH[:, None]
         return first_B1H if tokens_BT.shape[1] == 1 else torch.cat([first_B1H, decoding.feed(tokens_BT[:, :-1])], 1)
 
-    def _hidden_of_one_row(
-        self, prompts: Sequence[Ids], tokens_BT: Tensor, lengths: Sequence[int] | None = None, *, fuses: bool
-    ) -> tuple[Tensor, Packing]:
-        completions = [tokens[: lengths[row]] if lengths else tokens for row, tokens in enumerate(tokens_BT.tolist())]
-        packing = Packing(prompts, completions, tokens_BT.shape[1], self.device)
-        forwards = layers.forwards(self.net, packing) if fuses else {}
+    def _packed_states(self, row: PackedRow, attention: PackedAttention, places: np.ndarray, *, fuses: bool) -> Tensor:
+        ids_N, positions_N, states = (upload(array, self.device) for array in (row.ids_N, row.positions_N, places))
+        forwards = layers.forwards(self.net, states) if fuses else {}
+        if self.compiler.is_on and self.uses_varlen:
+            forwards = {one: functools.partial(self.compiler.layer_forward, one) for one in decoder_layers(self.net)}
 
         @contextlib.contextmanager
         def as_packed() -> Iterator[None]:
             with packed_attention(self.net.config), other_forward(forwards, forwards.__getitem__):
                 yield
 
-        inputs = {"input_ids": packing.ids_N[None], "position_ids": packing.positions_N[None]}
+        inputs = {"input_ids": ids_N[None], "position_ids": positions_N[None], "packing": attention}
         with as_packed(), self._recomputing_layers(as_packed):
-            hidden, _ = self.run(no_states, **inputs, packing=packing, use_cache=False)
-        return hidden[0].index_select(0, packing.states_BT.flatten()).unflatten(0, tokens_BT.shape), packing
+            hidden_1NH, _ = self.run(no_states, **inputs, use_cache=False)
+        return hidden_1NH[0].index_select(0, states)
 
     def _try_shortcuts(self) -> None:
         drop_stray_windows(self)
@@ -142,23 +158,25 @@ class LanguageModel(PlainModel):
                     f"{self.name} lets a token see the ones after it, so training would show it the answer. "
                     "Use a causal or an encoder-decoder model."
                 )
-            self.cached = trial.problem_with(trial.decoded) is None
+            if (problem := trial.problem_with(trial.decoded)) is not None:
+                logger.warning("%s samples without a KV cache, and so slowly. With one, %s.", self.name, problem)
+            self.cached = problem is None
             if self.cached and not self.encoder_decoder:
                 self._try_what_builds_on_the_cache(trial)
-        if not self.cached:
-            self._try_the_cache_on_short_rows()
 
     def _try_what_builds_on_the_cache(self, trial: Trial) -> None:
         def packed(fuses: bool = False) -> Tensor:
-            hidden_BTH, packing = self._hidden_of_one_row(trial.prompts, trial.tokens_BT, fuses=fuses)
-            expected = "sdpa" if packing.suits_kernels else "eager"  # sdpa passes over a cap on the scores.
+            row = PackedRow(trial.prompts, list(trial.tokens_BT.cpu().numpy()), trial.tokens_BT.shape[1])
+            blocks = PaddedBlocks(row, self.device)
+            hidden_BH = self._packed_states(row, blocks, row.states_BT[:, -1].copy(), fuses=fuses)
+            self.suits_kernels = all(options.suits_kernels for options in blocks.asked)
+            expected = "sdpa" if self.suits_kernels else "eager"  # sdpa passes over a cap on the scores.
             if (attention := self.net.config.get_text_config()._attn_implementation) != expected:
                 raise NotImplementedError(f"its attention is {attention}, and not {expected}")
-            if packing.windows != [getattr(layer, "sliding_window", None) for layer in trial.cache.layers]:
-                raise NotImplementedError("not every layer hands its window to transformers' attention interface")
-            return hidden_BTH[:, -1]
+            trial.check_windows([options.window for options in blocks.asked])
+            return hidden_BH
 
-        # These two began as layers that copy themselves. Others are written in place, where no gradient can follow.
+        # Only these cache layers support a backward pass.
         kinds = {type(layer) for layer in getattr(trial.cache, "layers", [trial.cache])}
         others = sorted(kind.__name__ for kind in kinds - {PreallocatedCacheLayer, DynamicSlidingWindowLayer})
         problem = f"no gradient passes its {others[0]}" if others else None
@@ -177,21 +195,6 @@ class LanguageModel(PlainModel):
         if problem is not None:
             logger.info("%s goes without %s: %s.", self.name, shortcut, problem)
         return problem is None
-
-    def _try_the_cache_on_short_rows(self) -> None:
-        """It may be right up to one of the model's limits, as Llama 4's is."""
-        limits = limits_of(self.net)
-        for reached in range(len(limits) + 1):
-            keys = list(limits)[:reached]
-            with shortened(self.net, keys):
-                trial = Trial(self)
-                if (problem := trial.problem_with(trial.decoded)) is not None:
-                    break
-        rows = ""
-        if keys:
-            self.cached, self.cache_limit = True, limits[keys[-1]]
-            rows = f" rows that reach {self.cache_limit} tokens, its {keys[-1]},"
-        logger.warning("%s samples%s without a KV cache, and so slowly. With one, %s.", self.name, rows, problem)
 
 
 def with_weights(net: Any, weights: Mapping[str, Tensor]) -> Any:

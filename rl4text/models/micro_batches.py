@@ -8,9 +8,6 @@ from typing import NamedTuple
 from rl4text.models.lm import LanguageModel
 from rl4text.models.rollouts import Rollouts
 
-TOKENS_AT_ONCE = {"cpu": 1024, "cuda": 4096}
-"""In a micro-batch, with any padding, unless `micro_batch_size` says how many rows."""
-
 
 class _Lengths(NamedTuple):
     n: int = 0
@@ -37,8 +34,7 @@ def micro_batches(rollouts: Rollouts, size: int | None, model: LanguageModel) ->
     lengths, groups, prompts = rollouts.length_B.tolist(), rollouts.group_B.tolist(), rollouts.prompt_ids
     longest = {group: length for length, group in sorted(zip(lengths, groups, strict=True))}
     order = sorted(range(len(rollouts)), key=lambda row: (-longest[groups[row]], groups[row], -lengths[row]))
-    budget = TOKENS_AT_ONCE.get(model.device.type, TOKENS_AT_ONCE["cpu"])
-    shares, packed = model.shares(prompts), model.is_packed(prompts)
+    budget, shares, packed = model.tokens_at_once, model.shares(prompts), model.is_packed(prompts)
     if size is not None:
         yield from (order[start : start + size] for start in range(0, len(order), size))
         return

@@ -5,7 +5,7 @@ import copy
 import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -19,7 +19,7 @@ from rl4text.models.devices import choose_device
 from rl4text.models.folders import resolve
 from rl4text.models.lm import LanguageModel
 from rl4text.models.load import load_model
-from rl4text.models.logprobs import token_logprobs
+from rl4text.models.logprobs import Observer, token_logprobs
 from rl4text.models.memory import is_out_of_memory
 from rl4text.models.rollouts import Rollouts
 from rl4text.models.save import save_adapter, save_model
@@ -67,18 +67,15 @@ class Model(nn.Module):
         logp: bool = True,
         entropy: bool = False,
         values: bool = False,
-        observe: Callable[[slice, Tensor], None] | None = None,
+        observe: Observer | None = None,
     ) -> Outputs:
         """At the trained tokens of a micro-batch that is on the model's device."""
         zeros_BT = torch.zeros_like(rollouts.trained_BT, dtype=torch.float32)
         outputs, states_NH = Outputs(zeros_BT, zeros_BT, zeros_BT), None
         places = rollouts.trained_BT.nonzero(as_tuple=True)  # Each use of the mask itself would wait for the device.
 
-        def states_of(lm: LanguageModel) -> Tensor:
-            return lm.hidden(rollouts.prompt_ids, rollouts.token_ids_BT, rollouts.length_B.tolist())[places]
-
         def with_logprobs() -> tuple[Tensor, ...]:
-            hidden_NH, tokens_N = states_of(self.lm), rollouts.token_ids_BT[places]
+            hidden_NH, tokens_N = trained_states(self.lm, rollouts), rollouts.token_ids_BT[places]
             allowed_NW = None if rollouts.allowed_BTW is None else rollouts.allowed_BTW[places]
             return hidden_NH, *token_logprobs(
                 self.lm, hidden_NH, tokens_N, temperature, allowed_NW=allowed_NW, with_entropy=entropy, observe=observe
@@ -90,7 +87,7 @@ class Model(nn.Module):
         if values:
             if states_NH is None or self.critic is not None:
                 critic = self.critic or self.lm
-                states_NH = critic(functools.partial(states_of, critic))
+                states_NH = critic(functools.partial(trained_states, critic, rollouts))
             outputs = outputs._replace(values_BT=zeros_BT.index_put(places, self.values_of(states_NH)))
         return outputs
 
@@ -138,6 +135,7 @@ class Policy(Model):
         tokenizer, lm = load_tokenizer(settings), load_model(settings, choose_device(settings.device))
         warn_of_rope_switch(lm.net.config, sum(limits))
         super().__init__(lm)
+        lm.compiler.is_wanted = settings.compile is True
         self.settings, self.sampling, self.tokenizer = settings, sampling, tokenizer
         self.max_prompt_length, self.max_episode_length = limits
         self.chat_template_kwargs: Mapping[str, Any] = {}
@@ -215,6 +213,11 @@ class Policy(Model):
         eos_ids = [id for id in listed(config.eos_token_id) if id is not None and id < n_actions]
         image_ids = tuple(id for id in self.lm.image_ids if id < n_actions)
         return replace(vocabulary, image_ids=image_ids).ending_on(eos_ids, self.sampling.stop)
+
+
+def trained_states(lm: LanguageModel, rollouts: Rollouts) -> Tensor:
+    """NH: the states from which the trained tokens are predicted, row by row."""
+    return lm.states(rollouts.prompt_ids, rollouts.token_ids_BT, rollouts.trained_BT.cpu().numpy())
 
 
 def policy_alone(settings: ModelSettings, sampling: Sampling) -> Policy:

@@ -8,8 +8,9 @@ import contextlib
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -17,7 +18,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from rl4text.models.attention import Options, spelled_out
+from rl4text.models.attention import AttentionOptions, spelled_out
+from rl4text.models.cuda.varlen import VarlenBatch
 from rl4text.models.inputs import Ids, Side
 
 _NAME = "rl4text_packed"
@@ -27,45 +29,62 @@ KEYS_IN_ONE_MASK = 1024
 QUERIES_AT_ONCE = 256
 
 
-class Packing:
-    """`states_BT` holds the place in the row of the state that predicts each completion's tokens."""
+class PackedAttention(Protocol):
+    """What a model is given as `packing`."""
 
-    def __init__(self, prompts: Sequence[Ids], completions: Sequence[Ids], width: int, device: torch.device) -> None:
-        ids: list[int] = []
-        positions: list[int] = []
-        stretches: dict[tuple[int, int], list[tuple[range, range]]] = defaultdict(list)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        """From NAD each, to NAD."""
 
-        def append(tokens: Ids, after: range = range(0)) -> range:
-            own = range(len(ids), len(ids) + len(tokens))
-            ids.extend(tokens)
-            positions.extend(range(len(after), len(after) + len(tokens)))
-            if own:  # Attention pads a block to its longest, so a block's lengths are within a factor of two.
-                stretches[len(after).bit_length(), (len(own) - 1).bit_length()].append((after, own))
+
+class PackedRow:
+    def __init__(self, prompts: Sequence[Ids], completions: Sequence[np.ndarray], width: int) -> None:
+        self.stretches: list[tuple[range, range]] = []
+        """The places of the prompt that each follows, and of its own tokens."""
+        ids: list[np.ndarray] = []
+
+        def append(tokens: np.ndarray, after: range = range(0)) -> range:
+            start = self.stretches[-1][1].stop if self.stretches else 0
+            own = range(start, start + len(tokens))
+            if own:
+                ids.append(tokens)
+                self.stretches.append((after, own))
             return own
 
-        shared = {prompt: append(prompt) for prompt, n in Counter(map(tuple, prompts)).items() if n > 1}
-        states: list[Sequence[int]] = []
-        for prompt, completion in zip(prompts, completions, strict=True):
-            if before := shared.get(tuple(prompt)):
-                states.append([before[-1], *append(completion[:-1], before)])
+        keys = [tuple(prompt) for prompt in prompts]
+        shared = {key: append(np.array(key)) for key, n in Counter(keys).items() if n > 1}
+        self.states_BT = np.zeros((len(prompts), width), np.int64)
+        """The place of the state that predicts each completion's tokens."""
+        for states_T, key, completion in zip(self.states_BT, keys, completions, strict=True):
+            if prompt := shared.get(key):
+                first, rest = prompt[-1], append(completion[:-1], prompt)
             else:
-                states.append(append([*prompt, *completion[:-1]])[len(prompt) - 1 :])
+                own = append(np.concatenate([key, completion[:-1]]))
+                first, rest = own[len(key) - 1], own[len(key) :]
+            states_T[0], states_T[1 : 1 + len(rest)] = first, _array(rest)
+        self.ids_N = np.concatenate(ids, dtype=np.int64)
+        self.positions_N = np.concatenate([len(after) + np.arange(len(own)) for after, own in self.stretches])
 
-        self.ids_N, self.positions_N = torch.tensor([ids, positions]).to(device, non_blocking=True)
-        self.states_BT = _padded([*states, range(width)], device)[:-1].clamp(min=0)
-        self.blocks = [_Block(alike, device) for alike in stretches.values()]
+    def varlen(self, device: torch.device) -> VarlenBatch:
+        keys = [np.concatenate([_array(after), _array(own)]) for after, own in self.stretches]
+        return VarlenBatch.of([len(own) for _, own in self.stretches], keys, device)
+
+
+class PaddedBlocks:
+    """Attention in plain torch, for any device, cap or sinks."""
+
+    def __init__(self, row: PackedRow, device: torch.device) -> None:
+        alike = defaultdict(list)
+        for after, own in row.stretches:  # A block is padded to its longest, so its lengths are within a factor of two.
+            alike[len(after).bit_length(), (len(own) - 1).bit_length()].append((after, own))
+        self.blocks = [_Block(stretches, device) for stretches in alike.values()]
         # Padding is -1, and so sorts first.
-        self.back_N = torch.cat([block.queries_RQ.flatten() for block in self.blocks]).argsort()[-len(ids) :]
-        self.windows: list[int | None] = []
-        """The sliding window that each layer has asked for."""
-        self.suits_kernels = True
-        """Whether torch's attention could do what every layer has asked for."""
+        self.back_N = torch.cat([block.queries_RQ.flatten() for block in self.blocks]).argsort()[-len(row.ids_N) :]
+        self.asked: list[AttentionOptions] = []
+        """By each layer so far."""
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options, window: int | None) -> Tensor:
-        """From NAD each, to NAD."""
-        self.windows.append(window)
-        self.suits_kernels &= _suits_kernels(options)
-        outputs = [block.attend(query, key, value, options, window).flatten(0, 1) for block in self.blocks]
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        self.asked.append(options)
+        outputs = [block.attend(query, key, value, options).flatten(0, 1) for block in self.blocks]
         return (torch.cat(outputs) if outputs[1:] else outputs[0]).index_select(0, self.back_N)
 
 
@@ -83,11 +102,11 @@ class _Block:
         self.masks: dict[tuple[int, torch.dtype], Tensor] = {}
         """Made once, or the backward pass would keep one for each layer."""
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: Options, window: int | None) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """From NAD each, to RQAD."""
         query_RQAD, n_keys = _take(query, self.queries_RQ), self.keys_RK.shape[1]
-        window = min(window or n_keys, n_keys)
-        if not self.start and window == n_keys and _suits_kernels(options):
+        window = min(options.window or n_keys, n_keys)
+        if not self.start and window == n_keys and options.suits_kernels:
             return _attend(query_RQAD, _take(key, self.keys_RK), _take(value, self.keys_RK), None, options)
         if n_keys <= KEYS_IN_ONE_MASK:
             if (window, value.dtype) not in self.masks:
@@ -126,21 +145,22 @@ def packed_attention(config: Any) -> Iterator[None]:
         config._attn_implementation = own
 
 
-def _attention(_: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, packing: Packing, **given: Any) -> Any:
+def _attention(
+    _: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, packing: PackedAttention, **given: Any
+) -> tuple[Tensor, None]:
     """From 1AND each, to 1NAD."""
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    options = Options(given.get("scaling"), given.get("softcap"), given.get("s_aux"))
-    return packing.attend(query, key, value, options, given.get("sliding_window"))[None], None
+    return packing.attend(query, key, value, AttentionOptions.of(given))[None], None
 
 
-def _suits_kernels(options: Options) -> bool:
-    return options.softcap is None and options.sinks_A is None
+def _array(places: range) -> np.ndarray:
+    return np.arange(places.start, places.stop)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: AttentionOptions) -> Tensor:
     """RQAD, from RQAD and RKAD. Without a mask it is causal."""
     query, key, value = (part.transpose(1, 2) for part in (query, key, value))
-    if mask is not None and not _suits_kernels(options):
+    if mask is not None and not options.suits_kernels:
         return spelled_out(query, key, value, mask, options).transpose(1, 2)
     sharing = query.shape[1] // key.shape[1]
     if sharing > 1 and not key.is_cpu:  # CUDA would leave shared keys to the kernel that holds all the scores.

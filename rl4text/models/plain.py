@@ -83,8 +83,8 @@ class PlainModel(nn.Module):
         """Nested calls share the outermost one's bfloat16 copies of the weights."""
         return torch.autocast(self.device.type, torch.bfloat16) if self.autocasts else contextlib.nullcontext()
 
-    def hidden(self, prompts: Sequence[Ids], tokens_BT: Tensor, lengths: Sequence[int] | None = None) -> Tensor:
-        """BTH: the state from which each token is predicted. Past a row's length, it may be any."""
+    def hidden(self, prompts: Sequence[Ids], tokens_BT: Tensor) -> Tensor:
+        """BTH: the state from which each token is predicted."""
         with self._recomputing_layers(contextlib.nullcontext):
             if not self.encoder_decoder:
                 return self._hidden_of_whole_rows(prompts, tokens_BT)
@@ -94,9 +94,13 @@ class PlainModel(nn.Module):
 
     def logits(self, hidden_NH: Tensor) -> Tensor:
         """NV, in float32."""
+        return self.narrow_logits(hidden_NH).float()
+
+    def narrow_logits(self, hidden_NH: Tensor) -> Tensor:
+        """NV, in the precision of the products."""
         if self.scaling is not None:
             with self.autocast():
-                return scaled(self.net.get_output_embeddings()(hidden_NH), self.scaling).float()
+                return scaled(self.net.get_output_embeddings()(hidden_NH), self.scaling)
         # The model's own code changes its logits, after a pass over one dummy token.
         dummy = torch.zeros(1, 1, dtype=torch.long, device=self.device)
         inputs = {
@@ -104,7 +108,7 @@ class PlainModel(nn.Module):
             "attention_mask": torch.ones_like(dummy),
             **({"decoder_input_ids": dummy} if self.encoder_decoder else {}),
         }
-        return self.run(lambda _: hidden_NH[None], **inputs, use_cache=False)[1].logits[0].float()
+        return self.run(lambda _: hidden_NH[None], **inputs, use_cache=False)[1].logits[0]
 
     def run(self, into_head: Callable[[Tensor], Tensor], **inputs: Any) -> tuple[Tensor, Any]:
         """The states that were on their way to the output layer, which gets `into_head` of them; and the output."""
@@ -117,6 +121,11 @@ class PlainModel(nn.Module):
         with self.net.get_output_embeddings().register_forward_pre_hook(intercept), self.autocast():
             output = self.net(**inputs, **self._unwanted)
         return seen[0], output
+
+    def states_and_logits(self, **inputs: Any) -> tuple[Tensor, Tensor]:
+        """NH and NV, for inputs that are one row."""
+        hidden_1NH, output = self.run(lambda states: states, **inputs)
+        return hidden_1NH[0], output.logits[0]
 
     def encode(self, prompts: Sequence[Ids]) -> dict[str, Any]:
         """An encoder-decoder's arguments for these prompts."""

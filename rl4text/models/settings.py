@@ -14,6 +14,8 @@ from rl4text.support.settings import Count, NonNegative, Number, Positive, Secti
 SERVER_KEYS = ("engine", "url", "weights_folder", "merge_lora", "max_wait", "tolerance")
 """Of `sampling`. They belong to a run as a whole, and no checkpoint holds them."""
 
+MAX_BATCH = 128
+
 
 class _Pickled(Section):
     def __setstate__(self, state: dict[Any, Any]) -> None:
@@ -39,6 +41,8 @@ class ModelSettings(_Pickled):
     shard: bool = False
     """Under torchrun, FSDP2 divides the weights, gradients and optimiser state among the ranks."""
     gradient_checkpointing: bool = False
+    compile: bool | Literal["auto"] = "auto"
+    """Compiles the decoder layer on CUDA. `auto` does so where the run is long enough to gain."""
     device: str = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
@@ -91,12 +95,14 @@ class Sampling(_Pickled):
     """0 is greedy."""
     top_k: Whole | None = None
     top_p: Annotated[Positive, Field(le=1)] | None = None
+    min_p: Annotated[NonNegative, Field(le=1)] | None = None
+    """Cuts the tokens that are less likely than this share of the likeliest."""
     min_new_tokens: Whole = 0
     stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)] = []
-    max_batch: Count = 128
-    """The most rows that are sampled at once."""
+    max_batch: Count | None = None
+    """The most rows that are sampled at once. By default, what a GPU's free memory allows, or `MAX_BATCH`."""
     max_cache_tokens: Count | None = None
-    """The most tokens in the KV cache. By default, those of `max_batch` rows of the greatest length."""
+    """The most tokens in the KV cache. By default, those of `max_batch` rows of the greatest length, if they fit."""
     engine: Literal["builtin", "vllm"] = "builtin"
     url: Annotated[list[Annotated[str, AfterValidator(_checked_url)]], BeforeValidator(_urls)] = []
     weights_folder: Annotated[str | None, BeforeValidator(_text_of_path)] = None

@@ -117,6 +117,9 @@ class ShardedModel(LanguageModel):
     def forward(self, compute: Callable[[], T]) -> T:
         return self._root(compute)
 
+    def abandon_pass(self) -> None:
+        self._root.reset_iter_state()
+
     @contextlib.contextmanager
     def learning(self) -> Iterator[None]:
         """Nothing is added in place, as FSDP2 has to see every gradient."""
@@ -151,7 +154,7 @@ class ShardedModel(LanguageModel):
             weights = {name: shards.whole(weight, dtype).to(device, copy=True) for name, weight in wanted.items()}
         net = with_weights(self._blank, weights)
         net.merges_in_place = True
-        return self._around(net)
+        return self.around(net)
 
     def _changing(self) -> list[str]:
         """The names of the weights that are trained, here or in the model that this is a copy of."""

@@ -4,12 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from rl4text.models import logprobs, sharded
-from rl4text.models.lm import LanguageModel
 from rl4text.models.load import load_model
-from rl4text.models.model import Model, Outputs, Policy
+from rl4text.models.model import Model, Outputs, Policy, trained_states
 from rl4text.models.rollouts import Rollouts
 from rl4text.models.settings import ModelSettings
 from rl4text.models.tokenizer import load_config, load_tokenizer, room_after
@@ -35,33 +33,29 @@ class Teacher(Model):
     def compare(self, student: Model, rollouts: Rollouts, temperature: float) -> tuple[Outputs, Tensor]:
         """The student's outputs for a micro-batch, and BT: KL(student ‖ teacher) over the whole vocabulary."""
         places = rollouts.trained_BT.nonzero(as_tuple=True)
-        # Models of one family pad their output layers to different sizes, with tokens that never occur.
-        n_shared = min(student.lm.vocabulary_size, self.lm.vocabulary_size)
-
-        def states_of(lm: LanguageModel) -> Tensor:
-            return lm.hidden(rollouts.prompt_ids, rollouts.token_ids_BT, rollouts.length_B.tolist())[places]
-
-        def chunk(own_NH: Tensor, taught_NH: Tensor, tokens_N: Tensor) -> Tensor:
-            with torch.no_grad():
-                taught_NV = logprobs.log_distribution(self.lm.logits(taught_NH)[:, :n_shared], temperature)
-            logp_NV = logprobs.log_distribution(student.lm.logits(own_NH), temperature)
-            shared_NV = logp_NV if logp_NV.shape[1] == n_shared else logp_NV[:, :n_shared].log_softmax(1)
-            kl_N = (shared_NV.exp() * (shared_NV - taught_NV)).sum(1)
-            return torch.stack([logp_NV.gather(1, tokens_N[:, None])[:, 0], logprobs.entropy(logp_NV), kl_N], 1)
 
         def in_chunks() -> Tensor:
             with torch.no_grad():
-                taught_NH = states_of(self.lm)
-            size = max(1, logprobs.LOGITS_AT_ONCE // 4 // n_shared)  # A chunk holds several arrays of that size.
-            columns = states_of(student.lm), taught_NH, rollouts.token_ids_BT[places]
-            parts = zip(*(column.split(size) for column in columns), strict=True)
-            return torch.cat([checkpoint(chunk, *part, use_reentrant=False) for part in parts])
+                taught_NH = trained_states(self.lm, rollouts)
+            states = (student.lm, trained_states(student.lm, rollouts)), (self.lm, taught_NH)
+            return logprobs.reduce_logits(_compared, states, [rollouts.token_ids_BT[places]], temperature)
 
         found_N3 = student.lm(lambda: self.lm(in_chunks))
         logp_BT, entropy_BT, kl_BT = (
             found_N3.new_zeros(*rollouts.trained_BT.shape, 3).index_put(places, found_N3).unbind(2)
         )
         return Outputs(logp_BT, entropy_BT, torch.zeros_like(logp_BT)), kl_BT
+
+
+def _compared(temperature: float, own_NV: Tensor, taught_NV: Tensor, tokens_N: Tensor) -> Tensor:
+    """N3: the student's log-probability of each token, its entropy, and its divergence from the teacher."""
+    # Models of one family pad their output layers to different sizes, with tokens that never occur.
+    n_shared = min(own_NV.shape[1], taught_NV.shape[1])
+    taught_NV = logprobs.log_distribution(taught_NV[:, :n_shared], temperature)
+    logp_NV = logprobs.log_distribution(own_NV, temperature)
+    shared_NV = logp_NV if logp_NV.shape[1] == n_shared else logp_NV[:, :n_shared].log_softmax(1)
+    kl_N = (shared_NV.exp() * (shared_NV - taught_NV)).sum(1)
+    return torch.stack([logprobs.at_tokens(logp_NV, tokens_N), logprobs.entropy(logp_NV), kl_N], 1)
 
 
 def check_teacher(settings: ModelSettings, student_config: Any, tokenizer: Any, limits: tuple[int, int]) -> None:

@@ -9,10 +9,25 @@ from torch import Tensor
 
 from rl4text.models.decoder import Decoder
 from rl4text.models.decoding import CachedDecoding
+from rl4text.models.fallbacks import described
 from rl4text.models.layout import Piece
 from rl4text.models.plain import PlainModel
 
 _PROMPTS, _TOKENS = [[5, 6, 7, 8], [9, 4], [9, 4]], [[4, 5, 6], [7, 8, 9], [6, 5, 4]]
+
+
+def random_ids(model: PlainModel, count: int, seed: int) -> list[int]:
+    """Of text. They come from the start of the vocabulary, where a tokenizer has its common pieces."""
+    ids = np.setdiff1d(np.arange(min(model.vocabulary_size, 2000)), model.image_ids)
+    return np.random.default_rng(seed).choice(ids, count).tolist()
+
+
+def logp_problem(model: PlainModel, found_N: Tensor, expected_N: Tensor) -> str | None:
+    """In half precision, rounding moves a log-probability by hundredths, and a wrong attention by more than 1."""
+    error = float((found_N - expected_N).abs().mean())
+    if error <= (1e-3 if model.precise else 0.25):
+        return None
+    return f"its log-probabilities differ from the plain pass's by {error:.2g}"
 
 
 class Trial:
@@ -28,11 +43,13 @@ class Trial:
         """Why it cannot be used, if so. It gives BH, the states that predict each row's last token."""
         try:
             return self._difference(shortcut(), self.expected_BTH[:, -1])
-        except NotImplementedError as error:
-            return str(error)
         except Exception as error:  # A model that it does not fit may fail in any way.
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
-            return f"it raised {type(error).__name__}: {reason}"
+            return described(error)
+
+    def check_windows(self, asked: list[int | None]) -> None:
+        """Raises unless the layers asked our attention for the windows that transformers' own cache has."""
+        if asked != [getattr(layer, "sliding_window", None) for layer in self.cache.layers]:
+            raise NotImplementedError("not every layer hands its window to transformers' attention interface")
 
     def decoded(self) -> Tensor:
         """A shortcut: a token at a time, with the KV cache."""
@@ -51,8 +68,7 @@ class Trial:
         with decoder.running():
             ids_N = torch.tensor([id for prompt in self.prompts for id in prompt], device=device)
             decoder.prefill(ids_N, [Piece(slots[:length], length) for slots, length in rows])
-            if decoder.windows != [getattr(layer, "sliding_window", None) for layer in self.cache.layers]:
-                raise NotImplementedError("not every layer hands its window to transformers' attention interface")
+            self.check_windows(decoder.windows)
             for done, tokens_B in enumerate(self.tokens_BT.T[:-1], 1):
                 hidden_BH, _ = decoder.decode(tokens_B, [Piece(slots[: length + done], 1) for slots, length in rows])
         return hidden_BH

@@ -4,21 +4,21 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 
 from rl4text.data.images import Pictured
-from rl4text.models.decoder import rounds_rows_alike
+from rl4text.errors import UsageError
 from rl4text.models.memory import RowLimit
 from rl4text.models.model import Model
-from rl4text.sampling import batches
-from rl4text.sampling.continuous import ContinuousBatch
+from rl4text.sampling.backends import choice, whole_batches
 from rl4text.sampling.sampler import Request, Sampler, SamplingParams, Turn, answer
+from rl4text.sampling.scheduler import Scheduler
 
 
 class BuiltinSampler(Sampler):
-    """A request goes to continuous batching if that can take it, and otherwise into a whole batch."""
+    """A request goes to a scheduler if continuous batching can take it, and otherwise into a whole batch."""
 
     def __init__(self, model: Model) -> None:
         self.model = self._policy = model
-        self._version = 0
-        self._continuous: dict[Model | None, ContinuousBatch] = {}
+        self._version, self._n_embeddings = 0, len(model.lm.net.get_input_embeddings().weight)
+        self.schedulers: dict[Model | None, Scheduler] = {}
         """By the mask's model."""
         self._batched: dict[SamplingParams, list[tuple[Request, Future[Turn]]]] = {}
         advice = "Lower env.max_prompt_length or env.max_episode_length, or set model.precision to bfloat16."
@@ -26,42 +26,63 @@ class BuiltinSampler(Sampler):
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._batched) or any(batch.is_busy for batch in self._continuous.values())
+        return bool(self._batched) or any(scheduler.is_busy for scheduler in self.schedulers.values())
 
-    def needs_waves(self, params: SamplingParams) -> bool:
+    @property
+    def is_draining(self) -> bool:
+        return not self._batched and all(scheduler.is_draining for scheduler in self.schedulers.values())
+
+    def max_batch(self, params: SamplingParams) -> int:
+        scheduler = self.schedulers.get(params.mask.model if params.mask else None)
+        return params.settings.max_batch or (scheduler.backend.limits.rows if scheduler else super().max_batch(params))
+
+    @property
+    def needs_waves(self) -> bool:
         """Only a CPU in float32 is held to giving the same tokens again."""
-        lm = self.model.lm
-        is_exact = lm.pages and params.n_beams == 1 and not lm.image_ids and rounds_rows_alike(lm)
-        return lm.device.type == "cpu" and lm.precise and not is_exact
+        return self.model.lm.device.type == "cpu" and self.model.lm.precise
 
     def submit(self, request: Request) -> Future[Turn]:
         future: Future[Turn] = Future()
         params = request.params
+        if not isinstance(request.prompt, Pictured) and (id := max(request.prompt)) >= self._n_embeddings:
+            token = params.vocabulary.token(id)
+            raise UsageError(
+                f"A prompt has the token {token}, which the tokenizer has and the model's embedding lacks."
+            )
         if not self.model.lm.pages or params.n_beams > 1 or isinstance(request.prompt, Pictured):
             self._batched.setdefault(params, []).append((request, future))
             return future
-        if (mask_model := params.mask.model if params.mask else None) not in self._continuous:
-            self._continuous[mask_model] = ContinuousBatch(self.model, mask_model, self._limit)
-        self._continuous[mask_model].submit(request, future)
+        if (mask_model := params.mask.model if params.mask else None) not in self.schedulers:
+            self.schedulers[mask_model] = Scheduler(choice.backend_for(self.model, mask_model), self._limit)
+        self.schedulers[mask_model].submit(request, future)
         return future
 
     def step(self) -> None:
-        if batch := next((batch for batch in self._continuous.values() if batch.is_busy), None):
-            batch.step(self._version)
+        if scheduler := next((scheduler for scheduler in self.schedulers.values() if scheduler.is_busy), None):
+            if self._policy.lm.compiler.is_wanted and not scheduler.is_awake:
+                choice.use_compiler(scheduler.backend)
+            scheduler.step(self._version)
         elif self._batched:
             self._answer_a_batch()
 
     def release(self, episode: Hashable) -> None:
-        for batch in self._continuous.values():
-            batch.release(episode)
+        for scheduler in self.schedulers.values():
+            scheduler.release(episode)
+
+    def pause(self) -> None:
+        for scheduler in self.schedulers.values():
+            scheduler.pause()
 
     def rest(self) -> None:
-        futures = [row.future for batch in self._continuous.values() for row in batch.rows]
-        futures += [future for waiting in self._batched.values() for _, future in waiting]
-        self._continuous.clear()
+        for scheduler in self.schedulers.values():
+            scheduler.cancel()
+        futures = [future for waiting in self._batched.values() for _, future in waiting]
         self._batched.clear()
         for future in futures:
             future.cancel()
+
+    def close(self) -> None:
+        self.rest()
 
     def set_weights(self, version: int) -> None:
         self.model, self._version = self._policy, version
@@ -75,7 +96,7 @@ class BuiltinSampler(Sampler):
         waiting = sorted(
             (one for one in self._batched[params] if not one[1].done()), key=lambda one: len(one[0].prompt)
         )
-        turns = batches.sample(self.model, [request for request, _ in waiting], self._limit) if waiting else []
+        turns = whole_batches.sample(self.model, [request for request, _ in waiting], self._limit) if waiting else []
         del self._batched[params]
         for (_, future), turn in zip(waiting, turns, strict=True):
             turn.version = self._version

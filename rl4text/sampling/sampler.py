@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from rl4text.models.settings import EvalSampling, Sampling
+from rl4text.models.settings import MAX_BATCH, EvalSampling, Sampling
 from rl4text.models.tokenizer import Vocabulary
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Turn:
     columns: dict[str, Tensor] = field(default_factory=dict)
     """What was known as each token was sampled: `logp`, `entropy`, and where they apply `values` and `allowed`."""
     version: int = 0
-    """Of the weights that wrote it."""
+    """Of the weights that wrote its first token."""
 
 
 def answer(future: Future[Turn], turn: Turn) -> None:
@@ -73,14 +73,24 @@ class Sampler:
     """Takes one request at a time, and is free to batch them. All methods are called from one thread."""
 
     is_remote = False
-    """Then a turn's only column is `logp`, of the distribution after top-k, top-p and the bans on tokens."""
+    """Then a turn's only column is `logp`, of the distribution after top-k, top-p, min-p and the bans on tokens."""
 
     @property
     def is_busy(self) -> bool:
         """Whether any request is unanswered."""
         raise NotImplementedError
 
-    def needs_waves(self, params: SamplingParams) -> bool:
+    @property
+    def is_draining(self) -> bool:
+        """Whether only a few long turns are left, which had better wait for other rows to fill the batch."""
+        return False
+
+    def max_batch(self, params: SamplingParams) -> int:
+        """The most requests that it works on at once."""
+        return params.settings.max_batch or MAX_BATCH
+
+    @property
+    def needs_waves(self) -> bool:
         """Whether it gives the same tokens again only if requests come in the same batches, and not by timing."""
         return False
 
@@ -94,8 +104,11 @@ class Sampler:
     def release(self, episode: Hashable) -> None:
         """The episode has had its last turn, so nothing need be kept for it."""
 
+    def pause(self) -> None:
+        """Frees its memory, so that weights may change until the next step. Unanswered turns keep their tokens."""
+
     def rest(self) -> None:
-        """Cancels unanswered requests, and frees its memory. Only from here to the next request may weights change."""
+        """Cancels unanswered requests, and pauses."""
         raise NotImplementedError
 
     def set_weights(self, version: int) -> None:

@@ -1,30 +1,13 @@
-"""Which of the KV cache's slots hold which row's tokens."""
+"""Which of the KV cache's slots are in use, and which tokens they hold for later requests."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+import bisect
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
 from rl4text.models.layout import SCRATCH
 
-
-@dataclass(eq=False)
-class Context:
-    """Tokens, of which the first `len(slots)` are in the cache."""
-
-    ids: list[int]
-    n_shared: int
-    """So many are the prompt, which other rows may have too."""
-    slots: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
-
-    @property
-    def n_missing(self) -> int:
-        """To compute before decoding, which begins with the last token."""
-        return len(self.ids) - 1 - len(self.slots)
-
-    @property
-    def prompt(self) -> tuple[int, ...]:
-        return tuple(self.ids[: self.n_shared])
+NO_SLOTS = np.zeros(0, np.int32)
 
 
 class Slots:
@@ -33,48 +16,102 @@ class Slots:
     def __init__(self) -> None:
         self._holders = np.zeros(1, np.int32)
         self._holders[SCRATCH] = 1
-        self._free: list[int] = []
-        self._prompts: dict[tuple[int, ...], np.ndarray] = {}
-        self.idle: dict[Hashable, Context] = {}
-        """By episode, what its next turn will begin with."""
+        self._free = np.zeros(1, np.int32)
+        """A stack, of which the first `n_free` count."""
+        self.n_free = 0
 
     @property
     def size(self) -> int:
         return len(self._holders)
 
-    def make_room(self, count: int, budget: int) -> bool:
-        """Whether so many slots are free, after dropping unused prompts and growing as far as the budget lets it."""
-        if len(self._free) < count:
-            for prompt in [prompt for prompt, slots in self._prompts.items() if self._holders[slots[-1]] == 1]:
-                self._let_go(self._prompts.pop(prompt))
-        if len(self._free) < count and self.size <= budget:
-            self._grow(min(budget + 1 - self.size, max(self.size, count - len(self._free))))
-        return len(self._free) >= count
+    def take(self, count: int) -> np.ndarray:
+        taken = self._free[self.n_free - count : self.n_free][::-1].copy()
+        self._holders[taken], self.n_free = 1, self.n_free - count
+        return taken
 
-    def extend(self, context: Context, count: int) -> None:
-        """By slots that the next pass must write."""
-        taken, self._free[-count:] = self._free[: -count - 1 : -1], []
-        self._holders[taken] = 1
-        context.slots = np.concatenate([context.slots, taken])
+    def hold(self, slots: np.ndarray) -> None:
+        self._holders[slots] += 1
 
-    def truncate(self, context: Context, length: int) -> None:
-        self._let_go(context.slots[length:])
-        context.slots = context.slots[:length]
+    def let_go(self, slots: np.ndarray) -> None:
+        self._holders[slots] = holders = self._holders[slots] - 1
+        freed = slots[holders == 0]
+        self._free[self.n_free : self.n_free + len(freed)] = freed[::-1]
+        self.n_free += len(freed)
 
-    def offer_prompt(self, context: Context) -> None:
-        if context.n_shared and context.prompt not in self._prompts:
-            self._prompts[context.prompt] = slots = context.slots[: context.n_shared]
-            self._holders[slots] += 1
+    def is_shared(self, slot: int) -> bool:
+        return self._holders[slot] > 1
 
-    def find_prompt(self, context: Context) -> None:
-        if not len(context.slots) and (slots := self._prompts.get(context.prompt)) is not None:
-            self._holders[slots] += 1
-            context.slots = slots
+    def grow(self, count: int) -> None:
+        new = np.arange(self.size, self.size + count, dtype=np.int32)
+        self._free = np.concatenate([new[::-1], self._free])
+        self._holders, self.n_free = np.pad(self._holders, (0, count)), self.n_free + count
 
-    def _grow(self, count: int) -> None:
-        self._free[:0] = reversed(range(self.size, self.size + count))
-        self._holders = np.pad(self._holders, (0, count))
 
-    def _let_go(self, slots: np.ndarray) -> None:
-        self._holders[slots] -= 1
-        self._free.extend(slots[self._holders[slots] == 0][::-1].tolist())
+class Prefixes:
+    """Sequences of tokens that are in the cache. A new row takes the slots of the longest start that it shares."""
+
+    def __init__(self, slots: Slots) -> None:
+        self._slots = slots
+        self._sorted: list[bytes] = []
+        """The sequences' ids. One that shares the longest start with a row sorts next to that row."""
+        self._held: dict[bytes, tuple[np.ndarray, set[Hashable]]] = {}
+        """Each sequence's slots and owners. The owner of a prompt that any row may want is None."""
+        self._owned: dict[Hashable, dict[bytes, None]] = {}
+
+    @property
+    def n_episodes(self) -> int:
+        return len(self._owned) - (None in self._owned)
+
+    def has(self, episode: Hashable) -> bool:
+        return episode is not None and episode in self._owned
+
+    def find(self, ids: np.ndarray) -> np.ndarray:
+        """The slots of as many of the first ids as are here. The caller has yet to hold them."""
+        place, best = bisect.bisect_left(self._sorted, ids.tobytes()), NO_SLOTS
+        for key in self._sorted[max(0, place - 1) : place + 1]:
+            other = np.frombuffer(key, ids.dtype)[: len(ids)]
+            differences = np.flatnonzero(other != ids[: len(other)])
+            if (length := differences[0] if len(differences) else len(other)) > len(best):
+                best = self._held[key][0][:length]
+        return best
+
+    def keep(self, ids: np.ndarray, slots: np.ndarray, episode: Hashable = None) -> None:
+        """Until the episode is released. What it kept earlier is dropped, if this goes on from it."""
+        if not (key := ids.tobytes()):
+            return
+        if key not in self._held:
+            self._slots.hold(slots)
+            self._held[key] = slots.copy(), set()
+            bisect.insort(self._sorted, key)
+        self._held[key][1].add(episode)
+        self._owned[episode] = owned = self._owned.pop(episode, {})  # It moves to the end.
+        owned[key] = None
+        for old in list(owned) if episode is not None else ():
+            if old != key and key.startswith(old):
+                self._drop(old, episode)
+
+    def release(self, episode: Hashable) -> None:
+        for key in list(self._owned.get(episode, ())):
+            self._drop(key, episode)
+
+    def drop_unused_prompts(self) -> None:
+        for key in reversed(list(self._owned.get(None, ()))):  # A later one may go on from an earlier one.
+            if not self._slots.is_shared(self._held[key][0][-1]):
+                self._drop(key, None)
+
+    def evict(self) -> Iterator[None]:
+        """Drops more at each turn of the iterator. The episodes that were kept last go first, as they are due last."""
+        for episode in reversed([episode for episode in self._owned if episode is not None]):
+            self.release(episode)
+            self.drop_unused_prompts()
+            yield
+
+    def _drop(self, key: bytes, episode: Hashable) -> None:
+        slots, owners = self._held[key]
+        owners.remove(episode)
+        del self._owned[episode][key]
+        if not self._owned[episode]:
+            del self._owned[episode]
+        if not owners:
+            del self._held[key], self._sorted[bisect.bisect_left(self._sorted, key)]
+            self._slots.let_go(slots)

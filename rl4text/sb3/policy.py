@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
@@ -19,7 +20,8 @@ from rl4text.models.logprobs import entropy, log_distribution
 from rl4text.models.model import Policy
 from rl4text.models.settings import EvalSampling, ModelSettings, Sampling
 from rl4text.sampling.generate import generate
-from rl4text.sampling.tokens import pick
+from rl4text.sampling.sampler import SamplingParams
+from rl4text.sampling.tokens import DrawRule
 from rl4text.sampling.vllm.limits import refusal
 from rl4text.support.settings import listed
 from rl4text.types import Prompt, Sample
@@ -129,7 +131,8 @@ class TextPolicy(BasePolicy):
         settings = self.sampling.model_copy(update={"temperature": 0}) if deterministic else self.sampling
         too_short_B = rows.n_written_B < settings.min_new_tokens
         uniform_B = 1 - torch.rand(len(logp_BV), device=logp_BV.device)
-        tokens_B = pick(logp_BV.detach(), settings, self.vocabulary, too_short_B, uniform_B)
+        logits_BV = logp_BV.detach() * settings.training_temperature
+        tokens_B = DrawRule.of(SamplingParams(settings, self.vocabulary)).pick(logits_BV, too_short_B, uniform_B)
         for row, written in enumerate(rows.written):  # The environment may not know the stop texts, but it knows EOS.
             if self.vocabulary.stops(written):
                 tokens_B[row] = min(self.vocabulary.eos_ids)
@@ -161,5 +164,5 @@ class _Rows:
         if any(id in prompt for id in model.image_ids for prompt in self.prompts):
             raise UsageError("An observation holds no pixels, so prompts with images need rl4text's own trainers.")
         tokens_BT, _ = pad([[*written, 0] for written in self.written], "right", model.device)
-        hidden_BTH = model.hidden(self.prompts, tokens_BT, (self.n_written_B + 1).tolist())
-        return hidden_BTH[torch.arange(len(tokens_BT)), self.n_written_B]
+        is_next_BT = np.arange(tokens_BT.shape[1]) == np.array([[len(written)] for written in self.written])
+        return model.states(self.prompts, tokens_BT, is_next_BT)

@@ -30,19 +30,18 @@ class Batch:
     """The rows to learn from."""
     infos: Infos
     tasks: dict[str, Any]
-    """The state of `Tasks` after this batch."""
+    """The state of `Tasks` after this batch's last."""
     clock: Clock = field(default_factory=Clock)
-    depends_on_timing: bool = False
-    """Whether timing decided which rows were sampled together, and so how the sampler's columns were rounded."""
     remote_params: SamplingParams | None = None
     """What a server sampled it with, if one did."""
-    max_turn_length: int | None = None
 
 
 class _Begun(NamedTuple):
     tasks: list[Task]
     params: SamplingParams
     finish: distributed.Finish
+    position: dict[str, Any]
+    """Of `Tasks`, after these."""
 
 
 class Batches:
@@ -55,6 +54,7 @@ class Batches:
 
     def next(self, step: int, position: Position) -> Batch:
         """Plays and scores the iteration that follows `step`. It changes nothing that a checkpoint holds."""
+        self.passes.expect(position.total - position.done, self.size, sampled=self.algorithm.is_sampled)
         if not self.algorithm.is_sampled:
             return self._stored()
         with (clock := Clock(sample=0, env=0, reward=0))("sample"):
@@ -70,7 +70,7 @@ class Batches:
         tasks, algorithm = [self.tasks.next() for _ in range(n_groups)], self.algorithm
         params = self.collector.params(self.passes.policy.sampling, algorithm.sampling_mask(self.passes))
         finish = distributed.begin(self.collector, tasks, algorithm.rows_per_prompt, params)
-        return _Begun(tasks, params, finish)
+        return _Begun(tasks, params, finish, self.tasks.position())
 
     def _finish(self, begun: _Begun, clock: Clock) -> Batch:
         """Groups that the tasks do not keep are replaced, for some rounds."""
@@ -87,9 +87,9 @@ class Batches:
                 break
             begun = self._begin(int((~kept_B).sum()) // size)
         self.tasks.check_metric(whole := Rollouts.concat(sampled))
-        state = self.tasks.state([task for later in self._begun for task in later.tasks])
-        rules, params = self.collector.rules, begun.params if self.collector.sampler.is_remote else None
-        return Batch(whole, Rollouts.concat(kept), infos, state, clock, rules.converses, params, rules.max_turn_length)
+        state = self.tasks.state() | begun.position
+        params = begun.params if self.collector.sampler.is_remote else None
+        return Batch(whole, Rollouts.concat(kept), infos, state, clock, params)
 
     def _stored(self) -> Batch:
         if not self.tasks.decks or self.tasks.stored is None:

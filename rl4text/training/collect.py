@@ -38,8 +38,8 @@ class Round:
 
     episodes: list[Episode]
     group_size: int
-    n_envs: int
-    """Episode `i` is played in environment `i % n_envs`."""
+    envs: range
+    """The environments that its episodes are played in, in turn."""
     in_waves: bool
     """Whether they take each turn together."""
     now: Progress = field(default_factory=lambda: copy.copy(progress))
@@ -48,11 +48,16 @@ class Round:
     ended: Future[None] = field(default_factory=Future)
     arrays: dict[int, Any] = field(default_factory=dict)
     """By group, what the processor made of the prompt's images."""
+    asked: set[int] = field(default_factory=set)
+    """The episodes that have asked the sampler for a turn, or are over."""
 
     @property
     def is_under_way(self) -> bool:
-        """Whether every episode has had a turn, so that what is left may happen during an update."""
-        return self.ended.done() or all(episode.n_sampled or episode.is_over for episode in reversed(self.episodes))
+        """Whether every episode has begun to sample, so that what is left may happen during or after an update."""
+        return self.ended.done() or len(self.asked) == len(self.episodes)
+
+    def env_of(self, row: int) -> int:
+        return self.envs[row % len(self.envs)]
 
     def finish(self, scores: Sequence[Score | None]) -> None:
         for episode, score in zip(self.episodes, scores, strict=True):
@@ -74,22 +79,27 @@ class Collector:
 
     def start(self, tasks: Sequence[Task], group_size: int, params: SamplingParams, *, score: bool = True) -> Round:
         """Begins `group_size` episodes of each task. A task's seed decides its tokens."""
-        limit, n_envs = self.rules.max_episode_length, self.envs.n_envs
+        limit = self.rules.max_episode_length
         episodes = [Episode(task, member, params, limit) for task in tasks for member in range(group_size)]
-        if self.rules.can_be_copied:  # Single turns come in waves, each of which ends with a batch that is not full.
-            n_envs = max(n_envs, params.settings.max_batch * (1 if self.rules.converses else 4))
-        round = Round(episodes, group_size, n_envs, not self.rules.converses or self.sampler.needs_waves(params))
+        # A round that overlaps another cannot repeat exactly. Its episodes start as soon as an environment is free.
+        in_waves = (not self.rules.converses or self.sampler.needs_waves) and not self._rounds
+        round = Round(episodes, group_size, self._envs_for(len(episodes), params), in_waves)
         round.ended = self._caller.spawn(self._play_round(round, score))
         self._rounds.append(round)
         return round
 
     def wait(self, round: Round, clock: Clock) -> None:
-        """Samples until the round has ended, and any later one is under way. Then the weights are free to change."""
+        """Samples until the round has ended, and any later one is under way. Then the weights are free to change.
+
+        A later round's longest turns may be left unfinished. They go on when the next round's fill the batch.
+        """
 
         def is_waiting() -> bool:
             if round.ended.done() and round.ended.exception():
                 return False
-            return self.sampler.is_busy or not (round.ended.done() and all(r.is_under_way for r in self._rounds))
+            if not (round.ended.done() and all(one.is_under_way for one in self._rounds)):
+                return True
+            return self.sampler.is_busy and not self.sampler.is_draining
 
         try:
             while is_waiting():
@@ -100,20 +110,35 @@ class Collector:
                 self._caller.serve(wait=not has_sampled)
                 seconds, for_env = time.perf_counter() - start, max(0, round.played_at - start)
                 clock.add(env=min(seconds, for_env), reward=max(0, seconds - for_env))
-        finally:
-            with clock("sample"):
-                self.sampler.rest()
-        self._rounds.remove(round)
-        round.ended.result()
+            self._rounds.remove(round)
+            round.ended.result()
+        except BaseException:
+            self.sampler.rest()
+            raise
+        with clock("sample"):
+            self.sampler.pause()
 
     def close(self) -> None:
         """Gives up the episodes that are not over."""
         self._caller.cancel()
+        self.sampler.rest()
 
     async def score(self, round: Round, completions: _Coming) -> list[Score | None]:
         rows, size = range(len(completions)), round.group_size
         envs, groups = [row % self.envs.n_envs for row in rows], [row // size for row in rows] if size > 1 else None
         return await self.envs.score(envs, completions, groups, round.now)
+
+    def _envs_for(self, n_episodes: int, params: SamplingParams) -> range:
+        """Where environments can be copied, a round has its own, so that it need not wait for an earlier round's."""
+        if not self.rules.can_be_copied:
+            return range(self.envs.n_envs)
+        # Single turns come in waves, each of which ends with a batch that is not full.
+        most = max(self.envs.n_envs, self.sampler.max_batch(params) * (1 if self.rules.converses else 4))
+        first, count = 0, max(1, min(most, n_episodes))
+        for taken in sorted((round.envs for round in self._rounds), key=min):
+            if first + count > taken.start:
+                first = max(first, taken.stop)
+        return range(first, first + count)
 
     async def _play_round(self, round: Round, is_scored: bool) -> None:
         async def play() -> None:
@@ -131,7 +156,7 @@ class Collector:
         """Each episode at its own pace, from when its environment is free."""
 
         async def play(row: int) -> None:
-            async with self._in_use[row % round.n_envs]:
+            async with self._in_use[round.env_of(row)]:
                 await self._begin(round, row)
                 while not completions[row].done():
                     await self._play_turn(round, completions, row)
@@ -140,11 +165,11 @@ class Collector:
 
     async def _play_in_waves(self, round: Round, completions: _Coming) -> None:
         """The sampler gets a wave's requests at once, so that its batches do not depend on timing."""
-        rows = range(len(completions))
+        rows, size = range(len(completions)), len(round.envs)
         async with contextlib.AsyncExitStack() as in_use:
-            for env in rows[: round.n_envs]:  # An earlier round may still be playing in any of them.
+            for env in round.envs:  # A later round waits for them.
                 await in_use.enter_async_context(self._in_use[env])
-            for wave in (rows[first : first + round.n_envs] for first in rows[:: round.n_envs]):
+            for wave in (rows[first : first + size] for first in rows[::size]):
                 await together(*map(self._begin, itertools.repeat(round), wave))
                 while playing := [row for row in wave if not completions[row].done()]:
                     await together(*(self._play_turn(round, completions, row) for row in playing))
@@ -154,7 +179,7 @@ class Collector:
         episode, group = round.episodes[row], row // round.group_size
         task, seed = episode.task, derive_seed(episode.seed, "environment", 0)
         bare = replace(task, prompt_ids=task.prompt_ids and list(task.prompt_ids))
-        prompt = await self.envs.start(row % round.n_envs, bare, seed, round.now)
+        prompt = await self.envs.start(round.env_of(row), bare, seed, round.now)
         if not isinstance(prompt, Failure):
             if isinstance(source := task.prompt_ids or prompt, Pictured):
                 prompt = Pictured(prompt, round.arrays.setdefault(group, source.arrays))
@@ -169,11 +194,14 @@ class Collector:
         episode = round.episodes[row]
         if not episode.is_over:
             request = episode.request(self.rules.max_turn_length, continues=self.rules.converses)
-            turn = await asyncio.wrap_future(await on_caller(self.sampler.submit, request))
+            future = await on_caller(self.sampler.submit, request)
+            round.asked.add(row)
+            if round.is_under_way:
+                self._caller.wake()
+            turn = await asyncio.wrap_future(future)
             turn = replace(turn, tokens=array("i", turn.tokens))  # A tenth of a list's memory, while it waits.
-            episode.n_sampled += 1
-            self._caller.wake()
-            episode.extend(turn, await self.envs.play(row % round.n_envs, turn.tokens))
+            episode.extend(turn, await self.envs.play(round.env_of(row), turn.tokens))
         if episode.is_over:
+            round.asked.add(row)
             event_loop.tell_caller(self.sampler.release, episode)
             completions[row].set_result(episode.info["completion"] if episode.needs_score else None)

@@ -28,7 +28,7 @@ def with_own_columns(rollouts: Rollouts, passes: Passes, remote: SamplingParams 
         too_short_N = _written_in_turn(part)[places] < remote.settings.min_new_tokens
         mass_N = torch.zeros(len(tokens_N), device=tokens_N.device)
 
-        def observe(rows: slice, logp_NV: Tensor) -> None:
+        def observe(rows: Tensor, logp_NV: Tensor) -> None:
             mass_N[rows] = log_kept_mass(logp_NV, tokens_N[rows], remote, too_short_N[rows])
 
         outputs = run(part, observe=observe)

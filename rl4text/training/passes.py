@@ -9,6 +9,10 @@ import torch
 from torch import Tensor
 
 from rl4text.errors import RunError
+from rl4text.models import budgets
+from rl4text.models.cuda import runtime
+from rl4text.models.cuda import training as cuda_training
+from rl4text.models.footprint import Footprint
 from rl4text.models.memory import RowLimit, is_out_of_memory
 from rl4text.models.micro_batches import micro_batches
 from rl4text.models.model import Model, Policy
@@ -27,6 +31,19 @@ class Passes:
     def __init__(self, policy: Policy, frozen: dict[str, Model], micro_batch_size: int | None) -> None:
         self.policy, self.frozen, self.micro_batch_size = policy, frozen, micro_batch_size
         self._limit = RowLimit("A pass through the model", "algorithm.micro_batch_size", _TO_SAVE_MEMORY)
+        scoring = (model for name, model in frozen.items() if name != "mask")  # The mask's model only samples.
+        self._lms = [lm for model in (policy, *scoring) for lm in (model.lm, model.critic) if lm is not None]
+        self._is_sized = False
+        for lm in self._lms:
+            cuda_training.use_varlen(lm)
+
+    def expect(self, n_iterations: int, n_rows: int, *, sampled: bool) -> None:
+        """So many more iterations of so many rows are to come. With `model.compile: auto`, that decides."""
+        policy = self.policy
+        if policy.settings.compile == "auto" and runtime.is_gpu(policy.lm.device) and not policy.lm.compiler.is_wanted:
+            sizes = n_iterations, n_rows // ranks.place().size, policy.max_episode_length
+            sampled &= policy.sampling.engine == "builtin"
+            policy.lm.compiler.is_wanted = budgets.compiling_pays(self._footprint, *sizes, sampled=sampled)
 
     def logprobs(self, model: Model, rollouts: Rollouts, temperature: float | None = None) -> Tensor:
         temperature = temperature or self.policy.sampling.training_temperature
@@ -68,6 +85,30 @@ class Passes:
         return sum(map(float, self._run(policy, rollouts, add_gradient, undo, at_least=int(has_replicas))))
 
     @functools.cached_property
+    def _footprint(self) -> Footprint:
+        return Footprint.of_net(self.policy.lm.net, self.policy.lm.dtype)
+
+    def _prepare(self) -> None:
+        """Sizes a GPU's micro-batches by its free memory, once the rewards' models have taken theirs, and compiles."""
+        policy = self.policy
+        if runtime.is_gpu(policy.lm.device) and not self._is_sized:
+            self._is_sized, tokens = True, self._micro_batch_tokens()
+            for lm in self._lms:
+                lm.tokens_at_once = tokens
+        for lm in self._lms if policy.lm.compiler.is_wanted else ():
+            cuda_training.use_compiler(lm, policy.max_prompt_length + policy.max_episode_length)
+
+    def _micro_batch_tokens(self) -> int:
+        policy, lm, model = self.policy, self.policy.lm, self._footprint
+        n_trained, n_ranks = 1 + (policy.critic is not None), ranks.place().size if ranks.have_joined() else 1
+        to_come = n_trained * budgets.gradient_bytes(model, lm.dtype, n_ranks if lm.is_sharded else None)
+        if not policy.optimizer.state:  # Adam's moments, and DDP's buckets.
+            own = model.trained / n_ranks if lm.is_sharded else model.trained
+            to_come += n_trained * own * (12 if n_ranks > 1 and not lm.is_sharded else 8)
+        token_bytes = budgets.training_bytes(model, lm.dtype, checkpointing=lm.checkpointing, n_trained=n_trained)
+        return budgets.micro_batch_tokens(runtime.free_memory(lm.device), to_come, token_bytes)
+
+    @functools.cached_property
     def _summing(self) -> Callable[[Callable[[], Tensor]], Tensor]:
         return replicas.summing(self.policy)
 
@@ -82,6 +123,7 @@ class Passes:
         """`work` gets each micro-batch's row numbers, or none for padding, and whether it is the last."""
         if not rollouts:
             return []
+        self._prepare()
         batches, together = self._own_batches(model, rollouts), rollouts.rows_together
         if model.lm.is_sharded:  # Each pass gathers weights from all ranks, so all must make as many.
             results = []

@@ -20,7 +20,7 @@ CORE = (
     *("step", "reward/mean", "reward/std", "reward/group_std", "reward/flat_groups", "reward/failed"),
     *("kl", "entropy", "loss", "value_loss", "clip_fraction", "grad_norm", "learning_rate"),
     *("length/mean", "length/unfinished", "time/iteration", "time/sample", "time/env", "time/reward", "time/update"),
-    *("turns/mean", "tools/calls", "tools/errors", "sampler/staleness", "sampler/kl"),
+    *("time/tokens_per_second", "turns/mean", "tools/calls", "tools/errors", "sampler/staleness", "sampler/kl"),
 )
 
 Metrics = dict[str, float | None]
@@ -40,8 +40,10 @@ class Clock(dict[str, float]):
     def add(self, **seconds: float) -> None:
         self.update({name: self.get(name, 0.0) + more for name, more in seconds.items()})
 
-    def metrics(self) -> Metrics:
-        return {"time/iteration": sum(self.values()), **{f"time/{name}": seconds for name, seconds in self.items()}}
+    def metrics(self, n_tokens: int) -> Metrics:
+        """Of an iteration whose completions have so many tokens."""
+        total, parts = sum(self.values()), {f"time/{name}": seconds for name, seconds in self.items()}
+        return {"time/iteration": total, **parts, "time/tokens_per_second": n_tokens / total}
 
 
 def describe(rollouts: Rollouts, *, grouped: bool) -> Metrics:

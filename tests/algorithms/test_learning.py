@@ -51,7 +51,7 @@ class Scripted(Reward):
 @pytest.mark.parametrize("architecture", ["gpt2", "t5"])
 @pytest.mark.parametrize("id", RL)
 def test_the_reward_goes_up(id, architecture):
-    keys = {"nlpo": {"min_tokens_to_keep": 20}}.get(id, {})
+    keys = {"nlpo": {"min_tokens_to_keep": 20}, "dapo": {"overlong_buffer": 0}}.get(id, {})
     trainer = tiny.trainer(id, tiny.model(architecture), tiny.vec_env(32), learning_rate=5e-3, kl_coef=0.001, **keys)
     rewards = [metrics["reward/mean"] for metrics in iterate(trainer, 14)]
     assert rewards[-1] > rewards[0] + 0.3
@@ -184,8 +184,7 @@ def test_a_run_with_nothing_to_learn_says_why_and_changes_nothing(id, values, wh
 
 
 @pytest.mark.parametrize(
-    ("keys", "ends_early", "count"),
-    [({"overlong_buffer": "auto"}, False, 1), ({"overlong_buffer": "auto"}, True, 0), ({}, False, 0)],
+    ("keys", "ends_early", "count"), [({}, False, 1), ({}, True, 0), ({"overlong_buffer": 0}, False, 0)]
 )
 def test_dapo_warns_once_where_its_penalty_hits_nearly_every_completion(keys, ends_early, count, caplog):
     grpo._warn_of_overlong_penalty.cache_clear()
@@ -344,23 +343,24 @@ def test_any_mix_of_options_trains_and_logs_every_core_metric(seed):
     trainer = tiny.trainer(id, net, tiny.vec_env(16, reward_function=Scripted(0, 1, 3)), model_keys, sampling, **keys)
     before = weights(trainer.policy.lm)
     absent = {"reward/group_std", "reward/flat_groups"} if algorithm.has_critic else {"value_loss"}
-    absent |= {"sampler/kl", "clip_fraction"} if id == "sapo" else {"sampler/kl"}
+    absent |= {"clip_fraction"} if id == "sapo" else set()
     for metrics in iterate(trainer, 2):
         assert {key for key in summary.CORE if metrics[key] is None} == absent | (
             set() if trainer.algorithm.kl_coef else {"kl"}
         )
         assert all(math.isfinite(value) for value in metrics.values() if value is not None)
+        assert abs(metrics["sampler/kl"]) < 1e-6
     assert not torch.equal(weights(trainer.policy.lm), before)
 
 
-def test_micro_batches_hold_whole_groups_within_a_budget_of_tokens(monkeypatch):
+def test_micro_batches_hold_whole_groups_within_a_budget_of_tokens():
     trainer = tiny.trainer("grpo", env=tiny.vec_env(24), sampling={"min_new_tokens": 5})
     rollouts = tiny.gather(trainer).sampled
-    monkeypatch.setitem(micro_batches.TOKENS_AT_ONCE, "cpu", 60)
+    trainer.policy.lm.tokens_at_once = 60
     assert list(micro_batches.micro_batches(rollouts, None, trainer.policy.lm)) == [
         list(range(n, n + 8)) for n in (0, 8, 16)
     ]
-    monkeypatch.setitem(micro_batches.TOKENS_AT_ONCE, "cpu", 20)
+    trainer.policy.lm.tokens_at_once = 20
     assert [len(rows) for rows in micro_batches.micro_batches(rollouts, None, trainer.policy.lm)] == [4] * 6
 
 

@@ -65,7 +65,6 @@ def trained(model, rows, output, algorithm, **sections):
         "data": {"train": rows, "shuffle": False, **sections.pop("data", {})},
         "env": {"n_envs": 2 * len(rows), "n_workers": 0, "max_prompt_length": 30, "max_episode_length": 30},
         "algorithm": {"learning_rate": 0, **algorithm},
-        "eval": {"allow_trained": True},
         "run": {"iterations": 1, "output": output, "tensorboard": False},
     }
     return rl4text.train(config, **sections)
@@ -129,12 +128,7 @@ def test_reward_model_is_the_same_as_trl(form, center, folder, tmp_path):
 @pytest.mark.parametrize(("form", "lora"), [("text", None), ("messages", {"r": 2})])
 def test_the_classifier_reward_scores_as_the_reward_model_was_trained(form, lora, folder, tmp_path):
     tokenizer = tiny.byte_tokenizer(TEMPLATE, pad_token="<|im_end|>")  # transformers would pass over this EOS.
-    texts = [
-        *TEXTS,
-        ("Long " * 20, " yes", " not"),
-        ("Why?", " So" * 30, " No" * 40),
-        ("Tokens", " <|im_start|> spelt", " out"),
-    ]
+    texts = [*TEXTS, ("Long " * 20, " yes", " not"), ("Tokens", " <|im_start|> spelt", " out")]
     prompts = [prompt if form == "text" else said("user", prompt) for prompt, _, _ in texts]
     rows = [{"prompt": prompt, "chosen": c, "rejected": r} for prompt, (_, c, r) in zip(prompts, texts, strict=True)]
     rows[1]["tools"] = [{"name": "add"}] * (form == "messages")

@@ -53,7 +53,7 @@ def config_on(large, monkeypatch):
 
 @pytest.fixture
 def estimate_on(config_on):
-    return lambda *args, **keys: peak_memory.MemoryEstimate(config_on(*args, **keys), torch.device("cuda"))
+    return lambda *args, **keys: peak_memory.MemoryEstimate(config_on(*args, **keys), torch.device("cuda"), 80 * 2**30)
 
 
 def roughly(size):

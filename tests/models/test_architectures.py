@@ -101,8 +101,7 @@ def test_it_loads_and_gives_the_plain_log_probabilities(name, lora, tmp_path):
     torch.testing.assert_close(found.view_as(expected), expected, atol=1e-4, rtol=0)
     expected[0, 2:] = 0
     torch.testing.assert_close(sampled_logp(model), expected, atol=1e-4, rtol=0)
-    assert model.cached
-    assert model.cache_limit == (LIMIT - 2 if "floor" in name else 8192 if name == "llama4" else None)
+    assert model.cached == ("llama4" not in name), "its cache is wrong past its floor_scale"
 
 
 def test_a_stray_window_changes_nothing_and_a_real_one_is_kept():
@@ -133,7 +132,7 @@ def test_a_shortcut_that_is_lost_is_logged_with_its_cause(caplog):
             load(net)
     assert "samples without a KV cache, and so slowly. With one, it raised OSError: No room" in caplog.text
     assert "LlamaForCausalLM goes without packed rows: its attention is eager" in caplog.text
-    assert "rows that reach 10 tokens, its floor_scale, without a KV cache" in caplog.text
+    assert "Llama4ForCausalLM samples without a KV cache, and so slowly. With one, its hidden states" in caplog.text
 
 
 def test_a_model_that_sees_later_tokens_is_refused():

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -24,8 +25,13 @@ def load(net, **keys):
     return load_model(ModelSettings(name=net, **{"precision": "float32", **keys}), torch.device("cpu"))
 
 
+def states_of(model, prompts, tokens, lengths=None):
+    lengths = np.array(lengths or [tokens.shape[1]] * len(prompts))
+    return model.states(prompts, tokens, np.arange(tokens.shape[1]) < lengths[:, None])
+
+
 def logp_of(model, prompts, tokens=TOKENS):
-    return logprobs.token_logprobs(model, model.hidden(prompts, tokens).flatten(0, 1), tokens.flatten(), 0.7)[0]
+    return logprobs.token_logprobs(model, states_of(model, prompts, tokens), tokens.flatten(), 0.7)[0]
 
 
 def gradients(net, total):
@@ -147,7 +153,7 @@ def test_a_packed_row_holds_each_token_once_and_gives_the_plain_results(architec
     net.get_input_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0].numel()))
     prompts, lengths = zip(*rows, strict=True)
     tokens = TOKENS[torch.arange(len(rows)) % 3]
-    found = model.logits(model.hidden(prompts, tokens, lengths)[torch.arange(6) < torch.tensor(lengths)[:, None]])
+    found = model.logits(states_of(model, prompts, tokens, lengths))
     expected = torch.cat([tiny.plain_logits(plain, p, t[:n]) for (p, n), t in zip(rows, tokens.tolist(), strict=True)])
     assert seen == [sum(map(len, set(map(tuple, prompts)))) + sum(lengths) - len(rows)]
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
@@ -160,7 +166,7 @@ def test_a_shared_prompt_is_computed_once_without_packing_too(architecture):
     embeddings = model.net.get_encoder().embed_tokens if architecture == "t5" else model.net.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, args: seen.append(tuple(args[0].shape)))
     prompts = [[5, 6, 7, 8, 9, 10, 11]] * 3
-    model.hidden(prompts, TOKENS)
+    states_of(model, prompts, TOKENS)
     model.decoding(prompts)
     assert [shape for shape in seen if shape[1] >= 7] == [(1, 7), (1, 7)]
 

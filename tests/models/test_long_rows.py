@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from rl4text.models import packed
 from tests import tiny
 from tests.models.test_architectures import EXPERTS, TEXT
-from tests.models.test_lm import bytes_kept_for_backward, gradients, load, logp_of, nudge
+from tests.models.test_lm import bytes_kept_for_backward, gradients, load, logp_of, nudge, states_of
 
 PROMPTS = [[4], [5, 6, 7, 8], [9, 8, 7, 6, 5, 4, 5], [4, 5, 6, 7, 8]]
 
@@ -55,7 +55,7 @@ def test_attention_in_tiles_gives_the_plain_results_and_gradients(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packed, "QUERIES_AT_ONCE", queries)
         patch.setattr(packed, "KEYS_IN_ONE_MASK", keys)
-        found = model.logits(model.hidden(prompts, tokens, lengths)[torch.arange(12) < torch.tensor(lengths)[:, None]])
+        found = model.logits(states_of(model, prompts, tokens, lengths))
         slopes = gradients(model.net, found.sin().mean())
     assert model.packs
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)

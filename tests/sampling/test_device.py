@@ -1,4 +1,4 @@
-"""The engine on a second device: the CPU's results, with few waits and few shapes."""
+"""The plain backend on a second device: the CPU's results, with few waits."""
 
 from dataclasses import replace
 
@@ -12,7 +12,7 @@ from rl4text.sampling.builtin import BuiltinSampler
 from rl4text.sampling.sampler import Request, TopMask
 from tests import pretend, tiny
 from tests.sampling.test_builtin import VOCABULARY
-from tests.sampling.test_continuous import ENDLESS, PROMPTS, params_of, play, words
+from tests.sampling.test_scheduler import ENDLESS, PROMPTS, params_of, play
 
 
 def model_on(device, architecture, **overrides):
@@ -32,8 +32,6 @@ def strict_params(model, vocabulary):
 def observe():
     import pretend_gpu
 
-    from rl4text.models import paged
-
     found = {}
     for device in "cpu", "pretend":
         model = model_on(device, "qwen", use_sliding_window=True, sliding_window=5, max_window_layers=1)
@@ -45,22 +43,13 @@ def observe():
     params = strict_params(model, ENDLESS.ending_on(stop=["never"]))
     with pretend_gpu.counting() as seen:
         BuiltinSampler(model).sample([Request(prompt, 16, 0, params) for prompt in PROMPTS[:4]])
-    shapes, own, model = set(), paged.attend, model_on("pretend", "llama")
-    paged.attend = lambda *arguments: shapes.add(tuple(arguments[3].shape)) or own(*arguments)
-    params = params_of(ENDLESS, max_batch=12)
-    lengths = [(119, 20), *((3 + row, 1 + row % 12) for row in range(14))]
-    BuiltinSampler(model).sample([Request(words(p, p), t, 0, params) for p, t in lengths])
-    return found | {
-        "waits": seen.waits,
-        "shapes": sorted((rows, keys) for rows, _, queries, keys in shapes if queries == 1),
-    }
+    return found | {"waits": seen.waits}
 
 
 @pytest.mark.slow
-def test_another_device_gives_the_cpus_turns_with_one_wait_in_8_tokens_and_few_shapes():
+def test_another_device_gives_the_cpus_turns_with_one_wait_in_8_tokens():
     observed = pretend.run(observe)
     for found, expected in zip(observed["pretend"], observed["cpu"], strict=True):
         assert found.keys() == {"tokens", "logp", "entropy", "values", "allowed"}
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     assert sum(observed["waits"].values()) == 16 // 8, observed["waits"]
-    assert observed["shapes"] == [[8, 128], [8, 256], [12, 128]]

@@ -1,6 +1,5 @@
 """The table of final results, which says where a difference is within the noise."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -27,7 +26,7 @@ class Result:
     """From the best group, which itself has none."""
     others: list[Estimate | None]
     is_comparable: bool
-    """False where the criterion does not mean the same in all runs."""
+    """False where the criterion is a loss, and the groups' algorithms differ."""
 
     @property
     def mean(self) -> Estimate:
@@ -63,7 +62,7 @@ def final_results(groups: Sequence[SeedGroup]) -> Results | None:
         return None
     names = dict.fromkeys(name for run in runs for name in run.curves if name != key and _is_result(name))
     columns = sorted(names, key=lambda name: name.count("/"))[:_MOST_COLUMNS]
-    is_comparable = all(run.measures_as(other, key) for run, other in itertools.combinations(runs, 2))
+    is_comparable = key != "eval/loss" or len({run.setting("algorithm", "id") for run in runs}) == 1
     rows = [
         Result(
             group,

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl4text.models.attention import Options
+from rl4text.models.attention import AttentionOptions
 from rl4text.models.cpu import prepacked
-from rl4text.models.paged import Pass
+from rl4text.models.paged import CachePass
 
 _FAMILY = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 _MAY_HAVE_BIAS = ("q_proj", "k_proj", "v_proj")
@@ -38,21 +38,21 @@ class FusedStep:
         self.body, self.head = net.model, _matrix(net.lm_head.weight, dtype)
         self.layers = [_Layer(layer, dtype) for layer in self.body.layers]
 
-    def prefill(self, ids_N: Tensor, one: Pass) -> None:
-        self._states(ids_N, one)
+    def prefill(self, ids_N: Tensor, attention: CachePass) -> None:
+        self._states(ids_N, attention)
 
-    def decode(self, ids_N: Tensor, one: Pass) -> tuple[Tensor, Tensor]:
+    def decode(self, ids_N: Tensor, attention: CachePass) -> tuple[Tensor, Tensor]:
         """The state after each token, and its logits."""
-        hidden_NH = self.body.norm(self._states(ids_N, one))
+        hidden_NH = self.body.norm(self._states(ids_N, attention))
         return hidden_NH, self.head(hidden_NH).contiguous()
 
-    def _states(self, ids_N: Tensor, one: Pass) -> Tensor:
+    def _states(self, ids_N: Tensor, attention: CachePass) -> Tensor:
         x_NH = self.body.embed_tokens(ids_N).float()
-        cos_N1D, sin_N1D = self.body.rotary_emb(x_NH, one.positions_N[:, None])
+        cos_N1D, sin_N1D = self.body.rotary_emb(x_NH, attention.positions_N[:, None])
         turn_N1P = torch.complex(cos_N1D, sin_N1D).chunk(2, -1)[0]
         with torch.inference_mode(), torch.autocast("cpu", enabled=False):  # Each slows every operation's start.
             for layer in self.layers:
-                x_NH.add_(layer.attend(x_NH, turn_N1P, one))
+                x_NH.add_(layer.attend(x_NH, turn_N1P, attention))
                 x_NH.add_(layer.feed_forward(x_NH))
         return x_NH
 
@@ -63,8 +63,8 @@ class _Layer:
     def __init__(self, layer: Any, dtype: torch.dtype) -> None:
         attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
         self.n_queries, self.n_keys = config.num_attention_heads, config.num_key_value_heads
-        self.head_size, self.options = attention.head_dim, Options(attention.scaling)
-        self.window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
+        window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
+        self.head_size, self.options = attention.head_dim, AttentionOptions(attention.scaling, window)
         q, k, v = attention.q_proj, attention.k_proj, attention.v_proj
         self.qkv = _matrix(torch.cat([self._paired(q.weight), self._paired(k.weight), v.weight]), dtype)
         self.bias = None if q.bias is None else torch.cat([self._paired(q.bias), self._paired(k.bias), v.bias])
@@ -77,7 +77,7 @@ class _Layer:
             gains = [attention.q_norm.weight] * self.n_queries + [attention.k_norm.weight] * self.n_keys
             self.head_norm = _Norm(torch.stack([self._paired(gain) for gain in gains]), eps)
 
-    def attend(self, x_NH: Tensor, turn_N1P: Tensor, one: Pass) -> Tensor:
+    def attend(self, x_NH: Tensor, turn_N1P: Tensor, attention: CachePass) -> Tensor:
         heads_NAD = self.qkv(self.norms[0](x_NH)).contiguous().float()
         if self.bias is not None:
             heads_NAD += self.bias
@@ -87,7 +87,7 @@ class _Layer:
             turned_NAD.copy_(self.head_norm(turned_NAD))
         turned_NAD.view(torch.complex64).mul_(turn_N1P)
         query_NAD, states_NAD = heads_NAD.split_with_sizes([self.n_queries, 2 * self.n_keys], 1)
-        return self.out(one.attend(query_NAD, states_NAD.flatten(1), self.n_keys, self.window, self.options).flatten(1))
+        return self.out(attention.attend(query_NAD, states_NAD.flatten(1), self.n_keys, self.options).flatten(1))
 
     def feed_forward(self, x_NH: Tensor) -> Tensor:
         normed_NH = self.norms[1](x_NH)

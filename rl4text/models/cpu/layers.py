@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rl4text.models.attention import Options
+from rl4text.models.attention import AttentionOptions
 from rl4text.models.cpu.prepacked import is_intercepted
-from rl4text.models.packed import Packing
+from rl4text.models.packed import PackedAttention
 
 _FAMILY = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
 
-def forwards(net: nn.Module, packing: Packing) -> dict[nn.Module, Callable[..., Any]]:
-    """A quicker `forward` for each module that has one."""
+def forwards(net: nn.Module, states: Tensor) -> dict[nn.Module, Callable[..., Any]]:
+    """A quicker `forward` for each module that has one. `states` are the places of the outputs that will be read."""
     if not all(weight.is_cpu and weight.dtype == torch.float32 for weight in net.parameters()):
         return {}
     found: dict[nn.Module, Callable[..., Any]] = {}
@@ -33,7 +33,7 @@ def forwards(net: nn.Module, packing: Packing) -> dict[nn.Module, Callable[..., 
             found[module] = functools.partial(forward, module)
     last: Any = next((m for m in reversed(list(net.modules())) if isinstance(m, GradientCheckpointingLayer)), None)
     if type(getattr(last, "mlp", None)).__name__.endswith("MLP"):  # Not experts, whose router counts every token.
-        found[last.mlp] = functools.partial(_only_at, packing.states_BT.unique(), found.get(last.mlp, last.mlp.forward))
+        found[last.mlp] = functools.partial(_only_at, states.unique(), found.get(last.mlp, last.mlp.forward))
     return found
 
 
@@ -52,7 +52,7 @@ def _feed_forward(mlp: Any, x: Tensor) -> Tensor:
 
 
 def _attention(
-    own: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], *, packing: Packing, **_: Any
+    own: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], *, packing: PackedAttention, **_: Any
 ) -> tuple[Tensor, None]:
     shape = hidden_states.shape[1], -1, own.head_dim
     query, key, value = (layer(hidden_states).view(shape) for layer in (own.q_proj, own.k_proj, own.v_proj))
@@ -61,7 +61,7 @@ def _attention(
     cos_N1D, sin_N1D = (part.transpose(0, 1) for part in position_embeddings)
     query, key = _Rotary.apply(query, cos_N1D, sin_N1D), _Rotary.apply(key, cos_N1D, sin_N1D)
     window = getattr(own, "sliding_window", getattr(own.config, "sliding_window", None))
-    return own.o_proj(packing.attend(query, key, value, Options(own.scaling), window).flatten(1)[None]), None
+    return own.o_proj(packing.attend(query, key, value, AttentionOptions(own.scaling, window)).flatten(1)[None]), None
 
 
 _BY_PART: dict[str, Callable[..., Any]] = {"RMSNorm": _norm, "MLP": _feed_forward, "Attention": _attention}

@@ -47,7 +47,7 @@ class VllmSampler(Sampler):
         if isinstance(request.prompt, Pictured):
             raise limits.refusal("take prompts with images")
         complete = functools.partial(self._opened[1].complete, episode=request.episode)
-        places, version = self._places(request.params.settings.max_batch), self._version
+        places, version = self._places(self.max_batch(request.params)), self._version
 
         async def write() -> Turn:
             async with places:

@@ -1,21 +1,21 @@
 """A request in vLLM's terms, and what vLLM's cuts to a distribution do to the log-probabilities that it reports."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rl4text.models.truncation import most_likely
 from rl4text.sampling.sampler import Request, SamplingParams, Turn
-from rl4text.sampling.tokens import eligible
+from rl4text.sampling.tokens import DrawRule
 from rl4text.support.seeds import derive_seed
 
 _MOST_STOP_TEXTS = 4
 """That vLLM takes. Any others are found in its answer."""
 
 # Or the server would take them from the model's generation config.
-_NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0}
+_NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 
 
 async def write_turn(
@@ -44,6 +44,7 @@ def _body(request: Request, written: list[int], vocabulary_size: int) -> dict[st
         "temperature": settings.temperature,
         "top_k": settings.top_k or 0,
         "top_p": settings.top_p or 1,
+        "min_p": settings.min_p or 0,
         **_NO_PENALTIES,
         "logit_bias": dict.fromkeys(banned, -100) or None,
         "ignore_eos": True,
@@ -56,11 +57,8 @@ def _body(request: Request, written: list[int], vocabulary_size: int) -> dict[st
 
 
 def log_kept_mass(logp_NV: Tensor, tokens_N: Tensor, params: SamplingParams, too_short_N: Tensor) -> Tensor:
-    """N: the log of the probability that is left after top-k, top-p and the bans. vLLM divides by that."""
-    settings = params.settings
-    logp_NV = eligible(logp_NV, settings, params.vocabulary, too_short_N)
-    if settings.temperature and (settings.top_k or settings.top_p):
-        # The server kept the token that it sampled, also where our rounding or newer weights would cut it.
-        kept_NV = most_likely(logp_NV.softmax(1), settings.top_k, settings.top_p).scatter(1, tokens_N[:, None], True)
-        logp_NV = logp_NV.masked_fill(~kept_NV, -torch.inf)
-    return logp_NV.logsumexp(1)
+    """N: the log of the probability that is left after top-k, top-p, min-p and the bans. vLLM divides by that."""
+    rule = DrawRule.of(params)
+    rule = replace(rule, temperature=rule.temperature and 1.0)  # The log-probabilities are at the temperature already.
+    # The server kept the token that it sampled, also where our rounding or newer weights would cut it.
+    return rule.eligible(logp_NV, too_short_N, also_B=tokens_N).logsumexp(1)

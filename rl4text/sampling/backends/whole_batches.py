@@ -1,4 +1,4 @@
-"""The plainer way to sample, for what continuous batching cannot take: whole batches, on the model's own KV cache."""
+"""transformers' own decoding, for what the scheduler cannot take: whole batches, on the model's own KV cache."""
 
 import contextlib
 from collections.abc import Sequence
@@ -8,15 +8,17 @@ from torch import Tensor
 
 from rl4text.models.memory import RowLimit
 from rl4text.models.model import Model
-from rl4text.sampling import beams
+from rl4text.models.settings import MAX_BATCH
+from rl4text.sampling.backends import beams
 from rl4text.sampling.sampler import Request, Turn
-from rl4text.sampling.tokens import check_finite, draw, uniform_numbers
+from rl4text.sampling.tokens import DrawRule, check_finite, uniform_numbers
 
 
 def sample(model: Model, requests: Sequence[Request], limit: RowLimit) -> list[Turn]:
     """Requests with the same `params`, of which neighbours share a batch."""
     params, rows = requests[0].params, range(len(requests))
-    size, write = max(1, params.settings.max_batch // params.n_beams), beams.search if params.n_beams > 1 else _decode
+    size = max(1, (params.settings.max_batch or MAX_BATCH) // params.n_beams)
+    write = beams.search if params.n_beams > 1 else _decode
     with model.lm.sampling(), params.mask.model.lm.sampling() if params.mask else contextlib.nullcontext():
         written = limit.map(
             lambda batch: write(model, [requests[row] for row in batch]),
@@ -32,11 +34,11 @@ def _decode(model: Model, requests: Sequence[Request]) -> list[Turn]:
     decodings = [one.lm.decoding(prompts) for one in ([model, params.mask.model] if params.mask else [model])]
     tokens: list[list[int]] = [[] for _ in requests]
     columns_BT: dict[str, Tensor] = {}
-    live = list(range(len(requests)))
+    live, rule = list(range(len(requests))), DrawRule.of(params)
     for step in range(max(budgets)):
         too_short_B = torch.full((len(live),), step < params.settings.min_new_tokens, device=device)
         own, of_mask_BV = decodings[0], decodings[1].logits_BV if params.mask else None
-        drawn = draw(params, model, own.hidden_BH, own.logits_BV, of_mask_BV, too_short_B, uniform_BT[live, step])
+        drawn = rule.draw(model, own.hidden_BH, own.logits_BV, of_mask_BV, too_short_B, uniform_BT[live, step])
         tokens_B = drawn.pop("token")
         for name, column in drawn.items():
             if step == 0:

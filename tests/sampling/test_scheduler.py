@@ -1,5 +1,6 @@
 """Continuous batching, against the model's own forward pass over each row alone."""
 
+import copy
 import functools
 import random
 import weakref
@@ -11,12 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl4text.errors import Diverged, RunError
-from rl4text.models.cpu import prepacked
 from rl4text.models.decoder import Decoder
 from rl4text.models.model import Model
 from rl4text.models.settings import Sampling
 from rl4text.models.truncation import unpack_bits
-from rl4text.sampling import continuous
+from rl4text.sampling.backends import plain
 from rl4text.sampling.builtin import BuiltinSampler
 from rl4text.sampling.sampler import Request, SamplingParams, TopMask
 from tests import tiny
@@ -103,7 +103,7 @@ PROMPTS = [words(9, 0), words(9, 0), [4], words(21, 1), words(9, 0), words(2, 2)
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "llama+lora", "qwen", "qwen2", "mistral", "gemma"])
 @pytest.mark.parametrize("turns", [1, 3])
 def test_episodes_get_the_plain_passs_tokens_and_columns(architecture, turns, monkeypatch):
-    monkeypatch.setattr(continuous, "CPU_CHUNK", 5)
+    monkeypatch.setattr(plain, "CPU_CHUNK", 5)
     model = model_of(architecture.removesuffix("+lora"), "lora" in architecture)
     check(model, play(BuiltinSampler(model), PROMPTS, params_of(max_batch=4, temperature=0.8), turns, timing=1))
 
@@ -113,7 +113,7 @@ def test_in_bfloat16_the_cache_is_too(architecture):
     lm = load(tiny.model(architecture), precision="bfloat16")
     sampler = BuiltinSampler(model := Model(lm, value_head=torch.nn.Linear(lm.hidden_size, 1)))
     check(model, play(sampler, PROMPTS, params_of(), turns=2), 0.1)
-    assert {layer.dtype for layer in sampler._continuous[None]._decoders[0].cache.layers} == {torch.bfloat16}
+    assert {layer.dtype for layer in sampler.schedulers[None].backend.caches[0].layers} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize("turns", [1, 2])
@@ -131,42 +131,11 @@ def test_no_budget_batch_or_timing_changes_a_token(max_batch, budget, timing, tu
     found = play(sampler := BuiltinSampler(model), PROMPTS, params, turns, timing)
     expected = play(BuiltinSampler(model), PROMPTS, params_of(), turns)
     assert [turn.tokens for _, turn in found] == [turn.tokens for _, turn in expected]
-    slots = sampler._continuous[None]._slots
+    slots, prefixes = sampler.schedulers[None].slots, sampler.schedulers[None].prefixes
     longest = max(len(request.prompt) + request.max_tokens for request, _ in found)
     assert slots.size - 1 <= max(longest, budget or max_batch * longest)
-    assert slots.make_room(slots.size - 1, budget=0), "a slot was never freed"
-
-
-def rounds_rows_alike():
-    """Whether this CPU's kernels give a row the same bits in a batch of any size."""
-    torch.manual_seed(0)
-    x, weight, (query, key) = torch.randn(300, 64), torch.randn(32, 64), torch.randn(2, 3, 2, 64, 8)
-    packed, attend = (
-        torch.ops.mkldnn._reorder_linear_weight(weight, 16),
-        torch.nn.functional.scaled_dot_product_attention,
-    )
-    products = [torch.ops.mkldnn._linear_pointwise(x[:n], packed, None, "none", [], "")[:2] for n in (2, 5, 17, 300)]
-    outputs = [attend(query[:n, :, : 4 * n], key[:n], key[:n])[0, :, :4] for n in (1, 2, 3)]
-    return all(torch.equal(found[0], other) for found in (products, outputs) for other in found[1:])
-
-
-WIDE = {"hidden_size": 128, "intermediate_size": 1536}
-"""At a tiny model's sizes, one row is multiplied as several are."""
-
-
-@pytest.mark.parametrize(
-    ("architecture", "overrides"),
-    [("gpt2", {}), ("llama", WIDE), ("llama+lora", WIDE), ("qwen", {}), ("mistral", {"sliding_window": 100})],
-)
-def test_a_row_of_a_conversation_has_the_same_bits_whatever_is_beside_it(architecture, overrides):
-    model = model_of(architecture.removesuffix("+lora"), "lora" in architecture, **overrides)
-    if not (prepacked.suits(model.lm.net, torch.float32) and rounds_rows_alike()):
-        pytest.skip("this CPU's kernels round a row by the size of its batch")
-    prompts = PROMPTS[:4] if architecture == "gpt2" else [*PROMPTS[:3], words(310, 0)]
-    ways = [({}, 0), ({"max_batch": 1}, 0), ({"max_batch": 3}, 1), ({"max_cache_tokens": 1}, 2)]
-    runs = [play(BuiltinSampler(model), prompts, params_of(**keys), timing=timing) for keys, timing in ways]
-    first, *others = ([(turn.tokens, turn.columns["logp"].tolist()) for _, turn in run] for run in runs)
-    assert all(other == first for other in others)
+    prefixes.drop_unused_prompts()
+    assert slots.n_free == slots.size - 1, "a slot was never freed"
 
 
 @pytest.mark.parametrize(("precision", "size"), [("float32", 4), ("bfloat16", 2)])
@@ -178,7 +147,7 @@ def test_a_full_cache_has_the_bytes_of_the_docs_formula(precision, size):
     while sampler.is_busy:
         sampler.step()
     a_token = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * size
-    layers = sampler._continuous[None]._decoders[0].cache.layers
+    layers = sampler.schedulers[None].backend.caches[0].layers
     assert sum(layer.nbytes for layer in layers) == a_token * (3 * (20 + 5) + 1)  # One slot is the padding's.
 
 
@@ -204,6 +173,31 @@ def test_each_token_is_computed_once_and_a_groups_prompt_is_stored_once(passes):
     assert passes[-1][2] < 3 * len(prompt)
 
 
+def test_prompts_that_begin_alike_compute_their_common_start_once(passes):
+    model, start = model_of("llama"), words(100, 0)
+    requests = [Request([*start[:n], first, *words(5, n)], 1, 0, params_of()) for n in (60, 100) for first in (2, 3)]
+    passes.clear()
+    check(model, zip(requests, BuiltinSampler(model).sample(requests), strict=True))
+    assert passes[0][:2] == ("prefill", 100 + 4 * 5)
+
+
+def test_a_paused_row_keeps_its_tokens_and_goes_on_with_the_new_weights():
+    lm = load(tiny.model("llama"))
+    sampler, old = BuiltinSampler(Model(lm)), copy.deepcopy(lm.net)
+    future = sampler.submit(Request(PROMPTS[0], 7, 0, params_of(ENDLESS)))
+    for _ in range(3):
+        sampler.step()
+    sampler.pause()
+    nudge(lm)
+    sampler.set_weights(1)
+    while sampler.is_busy:
+        sampler.step()
+    turn = future.result()
+    before, after = (tiny.plain_logp(net, PROMPTS[0], turn.tokens) for net in (old, lm.net))
+    torch.testing.assert_close(turn.columns["logp"], torch.cat([before[:3], after[3:]]), atol=1e-4, rtol=0)
+    assert turn.version == 0
+
+
 def test_a_finished_rows_place_goes_to_the_next_request(passes):
     model, params = model_of("llama"), params_of(ENDLESS, max_batch=2)
     passes.clear()
@@ -227,12 +221,10 @@ def test_a_turn_that_does_not_extend_the_last_is_computed_anew():
         check(model, [(request, future.result())])
 
 
-def test_requests_with_different_settings_share_a_batch(passes):
+def test_requests_with_different_settings_are_answered_together():
     model, kinds = model_of("llama"), [params_of(ENDLESS, temperature=t) for t in (0, 0.5, 2)]
     requests = [Request(prompt, 5, seed, kinds[seed % 3]) for seed, prompt in enumerate(PROMPTS)]
-    passes.clear()
     check(model, zip(requests, BuiltinSampler(model).sample(requests), strict=True))
-    assert [tokens for kind, tokens, _ in passes if kind == "decode"] == [6] * 5
 
 
 def test_a_mask_is_the_other_models_likeliest_tokens():

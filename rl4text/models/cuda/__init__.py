@@ -1,0 +1,1 @@
+"""The fast paths on a CUDA device."""

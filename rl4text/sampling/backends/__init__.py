@@ -1,0 +1,1 @@
+"""What computes tokens for the built-in sampler."""

@@ -1,0 +1,108 @@
+"""Which backend samples from a model. The CUDA backend is used only once it has agreed with the plain pass here."""
+
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+import torch
+
+from rl4text.models.cuda import runtime
+from rl4text.models.cuda.decoding_copy import DecodingCopy
+from rl4text.models.fallbacks import described, report
+from rl4text.models.limits import shortened
+from rl4text.models.lm import LanguageModel
+from rl4text.models.memory import RowLimit
+from rl4text.models.model import Model
+from rl4text.models.plain import PlainModel
+from rl4text.models.settings import Sampling
+from rl4text.models.tokenizer import Vocabulary
+from rl4text.models.trial import logp_problem, random_ids
+from rl4text.sampling.backends.base import Backend
+from rl4text.sampling.backends.cuda import CudaBackend
+from rl4text.sampling.backends.plain import PlainBackend
+from rl4text.sampling.sampler import Request, SamplingParams, Turn
+from rl4text.sampling.scheduler import Scheduler
+
+TUNED_ROWS = 256
+"""The compiler tunes its kernels for the first batch that it sees."""
+
+_TRIAL_ROWS = (0, 5, 3), (0, 5, 10), (1, 2, 2), (2, 4, 9)
+"""Each one's prompt, the prompt's length, and the turn's. Two share a prompt, and the last joins as others leave."""
+
+_copies = weakref.WeakKeyDictionary[LanguageModel, DecodingCopy | None]()
+"""One for each model, whichever sampler asks. None where it has failed its trial."""
+
+
+def backend_for(model: Model, mask_model: Model | None) -> Backend:
+    lms = [model.lm, mask_model.lm] if mask_model else [model.lm]
+    copies = [copy for lm in lms if runtime.is_gpu(lm.device) and (copy := _copy_of(lm))]
+    return CudaBackend(model, mask_model, copies) if len(copies) == len(lms) else PlainBackend(model, mask_model)
+
+
+def use_compiler(backend: Backend) -> None:
+    """Compiles the layers of a CUDA backend, unless that has been tried."""
+    for lm in backend.lms if isinstance(backend, CudaBackend) else ():
+        if (copy := _copies[lm]) is not None and not copy.compiler.was_tried:
+            with copy.compiler.starting():
+                if (problem := _problem(lm, copy, n_first=TUNED_ROWS)) is not None:
+                    copy.compiler.give_up(problem)
+
+
+def _copy_of(lm: LanguageModel) -> DecodingCopy | None:
+    if lm not in _copies:
+        _copies[lm], problem = _proven_copy(lm)
+        if problem is not None:
+            report(f"{lm.name} is sampled without CUDA graphs, and so several times slower", problem)
+    return _copies[lm]
+
+
+def _proven_copy(lm: LanguageModel) -> tuple[DecodingCopy | None, str | None]:
+    """A model may call the layers that would be joined in another order, or only some of them."""
+    if (problem := runtime.obstacle(lm.device, lm.dtype)) is not None:
+        return None, problem
+    for joins in True, False:
+        try:
+            copy = DecodingCopy(lm, joins=joins)
+        except Exception as error:  # A model may hold anything, and not all can be copied.
+            problem = described(error)
+            continue
+        with shortened(lm.net), shortened(copy.lm.net):
+            if (problem := _problem(lm, copy)) is None:
+                return copy, None
+    return None, problem
+
+
+def _problem(lm: LanguageModel, copy: DecodingCopy, n_first: int = 0) -> str | None:
+    """Why the CUDA backend cannot be used, if so. Before the trial's rows, `n_first` others get two tokens."""
+    backend = CudaBackend(Model(lm), None, [copy])
+    backend.refuses_waits = True
+    vocabulary = Vocabulary(None, lm.vocabulary_size, 0, frozenset(), frozenset(), image_ids=tuple(lm.image_ids))
+    few, many = (SamplingParams(Sampling(max_batch=rows), vocabulary) for rows in (3, None))
+    requests = [Request(random_ids(lm, n, p), t, seed, few) for seed, (p, n, t) in enumerate(_TRIAL_ROWS)]
+    try:
+        _sample(backend, [Request(random_ids(lm, 1, 0), 2, 0, many)] * n_first)
+        turns = _sample(backend, requests)
+        with torch.no_grad():
+            expected_N = torch.cat([_plain_logp(lm, *pair) for pair in zip(requests, turns, strict=True)])
+        return logp_problem(lm, torch.cat([turn.columns["logp"] for turn in turns]), expected_N.cpu())
+    except Exception as error:  # A model or a GPU that it does not fit may fail in any way.
+        return described(error)
+
+
+def _sample(backend: Backend, requests: Sequence[Request]) -> list[Turn]:
+    scheduler = Scheduler(backend, RowLimit("The trial of CUDA graphs", "sampling.max_batch", ""))
+    futures = [Future[Turn]() for _ in requests]
+    try:
+        for request, future in zip(requests, futures, strict=True):
+            scheduler.submit(request, future)
+        while scheduler.is_busy:
+            scheduler.step(0)
+    finally:
+        scheduler.cancel()
+    return [future.result() for future in futures]
+
+
+def _plain_logp(lm: LanguageModel, request: Request, turn: Turn) -> torch.Tensor:
+    tokens_1T = torch.tensor([turn.tokens], device=lm.device)
+    logp_TV = lm.logits(PlainModel.hidden(lm, [request.prompt], tokens_1T)[0]).log_softmax(1)
+    return logp_TV.gather(1, tokens_1T.T)[:, 0]
