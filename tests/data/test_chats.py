@@ -188,6 +188,7 @@ MISTRAL_7B = (
 )
 JSON = '{"a": 1, "b": 2}'
 XML = "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>2</parameter></function>\n</tool_call>"
+GLM = "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n<arg_key>b</arg_key><arg_value>2"
 THINKING = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 MALFORMED = "Error: malformed call."
 
@@ -207,6 +208,11 @@ MALFORMED = "Error: malformed call."
         ("qwen3_5_think", f"Not {XML}.\n</think>\n\nSo:\n{XML}\n{XML}<|im_end|>", ["3", "3"]),
         ("qwen3_5_think", "</think><tool_call>add(1, 2)</tool_call><|im_end|>", [MALFORMED]),
         ("qwen3_coder", f'<tool_call>{{"name": "add", "arguments": {JSON}}}</tool_call><|im_end|>', ["3"]),
+        ("qwen3_coder", XML.partition("</parameter></function>")[0] + "<|im_end|>", [MALFORMED]),
+        ("qwen3_coder", XML.replace("2</parameter>", "2") + "<|im_end|>", [MALFORMED]),
+        ("qwen3_coder", XML.replace("1\n</parameter>", "1") + "<|im_end|>", [MALFORMED]),
+        ("glm4moe", f"{GLM}</arg_value></tool_call><|observation|>", ["3"]),
+        ("glm4moe", f"{GLM}<|observation|>", [MALFORMED]),
         ("mistral_medium_3_5", f"So.[TOOL_CALLS]add[ARGS]{JSON}[TOOL_CALLS]add[ARGS]{JSON}</s>", ["3", "3"]),
         ("olmo3_instruct", "<function_calls>add(a=1, b=2)\nadd(a=2, b=2)</function_calls></s>", ["3", "4"]),
         ("olmo3_instruct", "<function_calls>add(1, 2)</function_calls></s>", [MALFORMED]),

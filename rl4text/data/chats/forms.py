@@ -76,15 +76,25 @@ def _json(opening: str, closing: str) -> dict[str, Any]:
     return {"open_pattern": opening, "close_pattern": closing, "content": "json", "transform": _NAMED}
 
 
-def _tags(opening: str, argument: str, closing: str) -> dict[str, Any]:
-    return _json(opening, closing) | {"content": "xml-inline", "content_args": {"tag_pattern": argument}}
+def _tags(marker: str, opening: str, argument: str, closing: str, **channels: Any) -> Form:
+    """Describes a form with a pair of tags for each argument. A call with an unclosed one is malformed."""
+    pattern, start = re.compile(argument, re.DOTALL), re.compile(argument.partition("(?P<key>")[0])
+
+    def read(call: dict[str, str]) -> list[Any]:
+        arguments = {found["key"]: found["value"] for found in pattern.finditer(call["arguments"])}
+        is_whole = not pattern.sub("", call["arguments"]).strip() and not any(map(start.search, arguments.values()))
+        return [{**call, "arguments": arguments}] * is_whole
+
+    return Form(marker, _json(opening, closing) | {"content": "text"}, channels, read, quotes_strings=False)
 
 
-def _invoke(prefix: str) -> dict[str, Any]:
+def _invoke(marker: str, prefix: str, **channels: Any) -> Form:
     return _tags(
+        marker,
         rf'(?:<{prefix}\w*calls>\s*)?<{prefix}invoke name="{_NAME}">',
         rf'<{prefix}parameter name="(?P<key>[^"]+)"[^>]*>(?P<value>.*?)</{prefix}parameter>',
         rf"</{prefix}invoke>\s*(?:</{prefix}\w*calls>)?",
+        **channels,
     )
 
 
@@ -98,23 +108,17 @@ _NAME = r"(?P<name>[\w.-]+)"
 _NAMED = {"name": "{name}", "arguments": "{content}"}
 
 FORMS = {
-    "Qwen3-Coder, Qwen3.5, Nemotron": Form(
+    "Qwen3-Coder, Qwen3.5, Nemotron": _tags(
         "<tool_call>",
-        _tags(
-            rf"<tool_call>\s*<function={_NAME}>",
-            r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>",
-            r"</function>\s*(?:</tool_call>|\Z)",
-        ),
-        quotes_strings=False,
+        rf"<tool_call>\s*<function={_NAME}>",
+        r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>",
+        r"</function>\s*(?:</tool_call>|\Z)",
     ),
-    "GLM, Laguna": Form(
+    "GLM, Laguna": _tags(
         "<tool_call>",
-        _tags(
-            rf"<tool_call>\s*{_NAME}\s*(?=<arg_key>|</tool_call>)",
-            r"<arg_key>\s*(?P<key>[^<]+?)\s*</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
-            r"</tool_call>",
-        ),
-        quotes_strings=False,
+        rf"<tool_call>\s*{_NAME}\s*(?=<arg_key>|</tool_call>)",
+        r"<arg_key>\s*(?P<key>[^<]+?)\s*</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+        r"</tool_call>",
     ),
     "Mistral": Form(
         "[TOOL_CALLS]", _json(rf"\[TOOL_CALLS\]\s*{_NAME}\s*(?:\[CALL_ID\]\s*\w+)?\[ARGS\]", r"(?=\[TOOL_CALLS\])")
@@ -147,12 +151,13 @@ FORMS = {
             r"(?:```)?<｜tool▁call▁end｜>(?:<｜tool▁calls▁end｜>)?",
         ),
     ),
-    "DeepSeek-V4": Form("｜DSML｜", _invoke("｜DSML｜ ?"), quotes_strings=False),
-    "Muse": Form(
+    "DeepSeek-V4": _invoke("｜DSML｜", "｜DSML｜ ?"),
+    "Muse": _invoke(
         "<atem:",
-        _invoke("atem:"),
-        _channels("<|eom|>", content=r"to=(?:user|commentary)<\|message\|>", reasoning_content=r"to=self<\|message\|>"),
-        quotes_strings=False,
+        "atem:",
+        **_channels(
+            "<|eom|>", content=r"to=(?:user|commentary)<\|message\|>", reasoning_content=r"to=self<\|message\|>"
+        ),
     ),
     "Inkling": Form(
         "<|content_invoke_tool_json|>",

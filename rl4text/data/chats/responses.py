@@ -127,7 +127,7 @@ class ResponseParser:
             found = [call for match in message.get("tool_calls", []) for call in form.read(match) or [None]]
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return Parsed(text, [None])
-        calls = [ToolCall.read(call if form.quotes_strings else _typed(call, schemas)) for call in found]
+        calls = [ToolCall.read(call if form.quotes_strings or not call else _typed(call, schemas)) for call in found]
         content = message.get("content", "") if message else rest
         calls += [None] * (form.marker in content)
         return Parsed(reasoning + content, calls, message.get("reasoning_content", "").strip())
