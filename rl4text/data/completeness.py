@@ -100,7 +100,7 @@ def _answers(sample: Sample, form: Form) -> Sequence[Sequence[Message]]:
 
 def _shape(prompt: Sequence[Message], answer: Sequence[Message]) -> Hashable:
     """Which kinds of message follow which. Long chats seldom have the same roles, but mostly the same neighbours."""
-    kinds = ["start", *map(_kind, prompt), "answer", *(("answer", _kind(message)) for message in answer), "end"]
+    kinds = ["start", *map(_kind, prompt), "answer", *((is_learnt(turn), _kind(turn)) for turn in answer), "end"]
     return frozenset(pairwise(kinds))
 
 

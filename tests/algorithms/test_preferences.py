@@ -128,7 +128,12 @@ def test_reward_model_is_the_same_as_trl(form, center, folder, tmp_path):
 @pytest.mark.parametrize(("form", "lora"), [("text", None), ("messages", {"r": 2})])
 def test_the_classifier_reward_scores_as_the_reward_model_was_trained(form, lora, folder, tmp_path):
     tokenizer = tiny.byte_tokenizer(TEMPLATE, pad_token="<|im_end|>")  # transformers would pass over this EOS.
-    texts = [*TEXTS, ("Long " * 20, " yes", " not"), ("Tokens", " <|im_start|> spelt", " out")]
+    texts = [
+        *TEXTS,
+        ("Long " * 20, " yes", " not"),
+        ("Why?", " So" * 30, " No" * 40),
+        ("Tokens", " <|im_start|> spelt", " out"),
+    ]
     prompts = [prompt if form == "text" else said("user", prompt) for prompt, _, _ in texts]
     rows = [{"prompt": prompt, "chosen": c, "rejected": r} for prompt, (_, c, r) in zip(prompts, texts, strict=True)]
     rows[1]["tools"] = [{"name": "add"}] * (form == "messages")
