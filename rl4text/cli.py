@@ -26,11 +26,15 @@ def demo(arguments: argparse.Namespace) -> Iterator[str]:
 def train(arguments: argparse.Namespace) -> Iterator[str]:
     """Run the experiment in a YAML file, and print its folder."""
     from rl4text.experiment.dry_run import describe
+    from rl4text.experiment.folder import RunFolder
+    from rl4text.experiment.origin import Stored
     from rl4text.experiment.runner import run
     from rl4text.experiment.source import ConfigSource
 
     source = ConfigSource(arguments.config, arguments.overrides)
     if arguments.dry_run:
+        if arguments.resume:
+            source = source.continuing(Stored.read(RunFolder.to_resume(source.output, source.name).path))
         with source.locating_errors():
             yield from describe(source, resume=arguments.resume)
     else:
@@ -46,7 +50,7 @@ def sweep(arguments: argparse.Namespace) -> Iterator[str]:
 
 def evaluate(arguments: argparse.Namespace) -> Iterator[str]:
     """Print a model's rewards and metrics on the held-out data, as one JSON object."""
-    from rl4text.experiment.runner import evaluate
+    from rl4text.experiment.evaluate import evaluate
 
     yield json_line(evaluate(Path(arguments.config), arguments.overrides))
 
@@ -67,7 +71,7 @@ def export(arguments: argparse.Namespace) -> Iterator[str]:
     """Write one of a run's checkpoints as a model with its card, and push it if asked."""
     from rl4text.experiment.export import export
 
-    yield from export(arguments.run, arguments.folder, arguments.step, arguments.push)
+    yield from export(arguments.run, arguments.folder, arguments.step, arguments.push, arguments.dtype)
 
 
 def score(arguments: argparse.Namespace) -> Iterator[str]:
@@ -111,6 +115,7 @@ def convert(arguments: argparse.Namespace) -> Iterator[str]:
     from rl4text.experiment.source import ConfigSource
 
     source = ConfigSource(arguments.config)
+    source.config  # noqa: B018  This checks it.
     if source.converted is None:
         raise UsageError(f"{arguments.config} is already in rl4text's form.")
     yield yaml_file.dump(source.converted).rstrip()
@@ -156,6 +161,9 @@ def make_parser() -> argparse.ArgumentParser:
     exporting.add_argument("run", type=Path, metavar="RUN")
     exporting.add_argument("folder", type=Path, metavar="FOLDER", help="where to write it; must be new or empty")
     exporting.add_argument("--step", default="best", metavar="N|best|last", help="default: best")
+    exporting.add_argument(
+        "--dtype", default="float32", choices=["float32", "bfloat16", "float16"], help="default: float32"
+    )
     exporting.add_argument("--push", metavar="REPO", help="upload it to the Hugging Face hub; a new repo is private")
     scoring = add("score", score)
     scoring.add_argument("file", metavar="FILE", help="a data file, or - for JSON Lines on standard input")

@@ -69,7 +69,7 @@ class Algorithm(Section):
     warmup: NonNegative = 0.0
     min_lr_ratio: Share = 0.0
     max_grad_norm: Positive | None = 1.0
-    n_epochs: Count = 1
+    n_epochs: Annotated[Count, Field(le=1000)] = 1
     minibatch_size: Count | None = None
     micro_batch_size: Count | None = None
     loss_aggregation: Aggregate = "token"

@@ -1,9 +1,9 @@
-"""DAPO: GRPO with a higher upper clip, a mean over tokens, a penalty near the length limit, and no flat groups."""
+"""DAPO: GRPO with a higher upper clip, a mean over tokens, and no flat groups."""
 
 from typing import Any, ClassVar
 
 from rl4text.algorithms.base import Aggregate
-from rl4text.algorithms.grpo import Buffer, GRPOAlgorithm
+from rl4text.algorithms.grpo import GRPOAlgorithm
 from rl4text.support.settings import Positive
 
 
@@ -11,7 +11,6 @@ class DAPOAlgorithm(GRPOAlgorithm):
     id: Any = "dapo"
     clip_range_high: Positive | None = 0.28
     loss_aggregation: Aggregate = "token"
-    overlong_buffer: Buffer = "auto"
     filter_metric: str | None = "reward"
 
     default_minibatches: ClassVar[int] = 4

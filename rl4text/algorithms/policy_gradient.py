@@ -31,7 +31,7 @@ class PolicyGradient(Algorithm):
     target_kl: Positive | None = None
     ent_coef: NonNegative = 0.0
     advantage: OwnFunction = None
-    max_staleness: Whole = 0
+    max_staleness: Annotated[Whole, Field(le=100)] = 0
     correction_cap: Annotated[Positive, Field(ge=1)] = 2.0
 
     kl_in_loss: ClassVar[bool] = False

@@ -44,6 +44,23 @@ BUILT_IN = {cls.model_fields["id"].default: cls for cls in _CLASSES}
 DEFAULT_ID = "ppo"
 
 _COUNTS_TOKENS = {"batch_size": "algorithm.minibatch_size", "n_steps": "env.n_envs"}
+_TRL_NAMES = {
+    "beta": "algorithm.kl_coef",
+    "epsilon": "algorithm.clip_range",
+    "epsilon_high": "algorithm.clip_range_high",
+    "loss_type": "algorithm.id",
+    "num_generations": "algorithm.group_size",
+    "num_iterations": "algorithm.n_epochs",
+    "num_ppo_epochs": "algorithm.n_epochs",
+    "mask_truncated_completions": "algorithm.mask_unfinished",
+    "lr_scheduler_type": "algorithm.lr_schedule",
+    "per_device_train_batch_size": "algorithm.micro_batch_size",
+    "max_completion_length": "env.max_episode_length",
+    "max_prompt_length": "env.max_prompt_length",
+    "temperature": "sampling.temperature",
+    "max_steps": "run.iterations",
+    "num_train_epochs": "run.epochs",
+}
 
 
 def load_algorithm(given: Any) -> Algorithm:
@@ -62,6 +79,11 @@ def load_algorithm(given: Any) -> Algorithm:
         if key in _COUNTS_TOKENS:
             problem = f"means tokens to some and sequences to others. Use {_COUNTS_TOKENS[key]}, in completions."
             raise SettingError([key], f"{{key}} {problem}")
+        ours = _TRL_NAMES.get(key, "")
+        if ours and (not ours.startswith("algorithm.") or ours.removeprefix("algorithm.") in cls.key_names()):
+            raise SettingError(
+                [key], f"{{key}} does not apply to {getattr(id, '__name__', id)}. For TRL's {key}, set {ours}."
+            )
         if owners := [other for other, rival in BUILT_IN.items() if key in rival.key_names()]:
             name = getattr(id, "__name__", id)
             raise SettingError([key], f"{{key}} does not apply to {name}, only to {', '.join(owners)}.")

@@ -1,20 +1,22 @@
 """What may differ between a run's config and the one that resumes it."""
 
-import logging
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rl4text.algorithms.base import Algorithm
 from rl4text.experiment.config import Config, plain
-from rl4text.experiment.folder import RunFolder
-from rl4text.experiment.plan import Plan
+from rl4text.experiment.shareable import hidden
 from rl4text.models.settings import EvalSampling
-from rl4text.parallel import ranks
 from rl4text.rewards.builtin import BUILT_IN
 from rl4text.support.settings import Key, Section, SettingError
 
+if TYPE_CHECKING:
+    from rl4text.experiment.folder import RunFolder
+    from rl4text.experiment.plan import Plan
+
 _HARMLESS = {
     "run": "iterations epochs patience output eval_every save_every dump_rollouts max_failure_rate "
-    "tensorboard callbacks trackers",
+    "keep_checkpoints tensorboard callbacks trackers",
     "eval": "k",
     "env": "n_workers timeout tool_timeout tool_concurrency dispatch_size "
     "backend address cpus_per_worker gpus_per_worker runtime_env",
@@ -22,7 +24,7 @@ _HARMLESS = {
     "algorithm": "micro_batch_size",
     "sampling": "max_batch max_cache_tokens url weights_folder merge_lora max_wait tolerance",
     "rewards": "timeout concurrency",
-    "data": "train",  # The samples are compared instead, so their file may move.
+    "data": "train eval",  # The samples are compared instead, so their files may move.
 }
 """By section, the keys that say how the work is done, or how much of it. So do all of `metrics`."""
 
@@ -39,6 +41,9 @@ _HOW_BUILT_INS_RUN = ("api_key", "base_url", "batch_size", "device", "max_retrie
 """Their other arguments say what a score means, by which the best checkpoint was chosen."""
 
 
+_PRIVATE = "<private>"
+
+
 class Change(NamedTuple):
     key: Key
     before: Any
@@ -46,27 +51,46 @@ class Change(NamedTuple):
 
 
 def allowed(saved: Mapping[str, Any], resolved: Mapping[str, Any], config: Config, where: object) -> list[Change]:
-    """The changes to put on record. One that would spoil the run is refused."""
+    """Returns the changes to put on record, without private texts. One that would spoil the run is refused."""
     found = []
-    for change in differences(_with_newer_keys(saved, config), resolved):
-        if _is_harmless(change.key):
+    for change in all_of(saved, resolved, config):
+        if may_change_freely(change.key):
             continue
-        if not _is_remedy(change.key, config):
-            problem = f"was {change.before!r} in the run at {where}, and cannot become {change.now!r} on resume."
-            raise SettingError(change.key, f"{{key}} {problem} To start anew, choose another run.output.")
+        key, before, now = change = shown(change, saved, resolved)
+        if not _is_remedy(key, config):
+            problem = f"was {before!r} in the run at {where}, and cannot become {now!r} on resume."
+            advice = f"For a new run from its weights, set model.name={where} and another run.output."
+            raise SettingError(key, f"{{key}} {problem} {advice}")
         found.append(change)
     return found
 
 
-def with_its_split(plan: Plan, config: Config, folder: RunFolder) -> Plan:
-    """Version 0.1.0 held out rows, and not prompts. A run that it began keeps its split."""
-    if config.data.eval_size is None or not ranks.from_first(folder.origin)["split_by_row"]:
-        return plan
-    first = Plan(config, split_by_row=True)
-    if first.fingerprint != plan.fingerprint:
-        message = "This run began under rl4text 0.1.0, and keeps its split, in which held-out prompts are trained on."
-        logging.getLogger("rl4text").warning(message)
-    return first
+def all_of(saved: Mapping[str, Any], resolved: Mapping[str, Any], config: Config) -> Iterator[Change]:
+    return differences(_with_newer_keys(saved, config), resolved)
+
+
+def shown(change: Change, before: Mapping[str, Any], now: Mapping[str, Any]) -> Change:
+    """Returns a change between these two configs as it may be printed."""
+    values = zip(change[1:], (before, now), strict=True)
+    return Change(
+        change.key, *(value if hidden(value, change.key, tree) == value else _PRIVATE for value, tree in values)
+    )
+
+
+def affects_evaluation(key: Key, config: Config) -> bool:
+    """Whether evaluations before and after a change of this key may mean different things."""
+    section, name, argument, *_ = _names(key)
+    if section == "algorithm":  # Such as DPO's `beta`, where its loss ranks the steps.
+        return not config.rewards and name not in Algorithm.model_fields and not config.algorithm.needs_rewards
+    return section in ("env", "sampling") or (section == "rewards" and argument not in _HOW_BUILT_INS_RUN)
+
+
+def with_its_split(plan: "Plan", config: Config, folder: "RunFolder") -> "Plan":
+    """Returns the plan with the split of the run in the folder."""
+    from rl4text.experiment.origin import Past, Stored
+
+    stored = Stored.read(folder.path)
+    return type(plan)(config, Past.of_run(stored)) if stored and stored.origin.old_split else plan
 
 
 def differences(before: Any, now: Any, key: Key = ()) -> Iterator[Change]:
@@ -103,12 +127,14 @@ def _is_weight(key: Key) -> bool:
     return _names(key)[:3] == ["data", "train", "weight"]
 
 
-def _is_harmless(key: Key) -> bool:
+def may_change_freely(key: Key) -> bool:
     if _is_weight(key):
         return False
-    section, name, *_ = _names(key)
+    section, name, *_ = names = _names(key)
+    if names[-4:-2] == ["args", "revision"] and (section == "model" or name == "teacher"):
+        return True  # The weights are compared instead.
     if (section, name) == ("eval", "sampling"):
-        return _is_harmless(key[1:])
+        return may_change_freely(key[1:])
     return section == "metrics" or name in _HARMLESS.get(section, "").split()
 
 

@@ -40,9 +40,6 @@ def checked_env(config: Config) -> tuple[type[TextGenEnv], dict[str, Any]]:
     settings = config.env
     with at_key("env", "id"):
         found = find_env(TextGenEnv if settings.id is None else settings.id)
-    if settings.tools and settings.n_workers != 0 and 2 * settings.tool_timeout >= settings.timeout:
-        problem = "should be below env.timeout, a whole turn's deadline, by more than half."
-        raise SettingError(["env", "tool_timeout"], f"{{key}} {problem}")
     if is_game(found):
         _check_game(config, found)
         return GameEnv, {"game": found, "game_args": expand(settings.args), "system": config.data.system}
@@ -101,11 +98,15 @@ def check_curriculum(config: Config) -> None:
 
 def check_pass_at_k(config: Config, reward_names: list[str]) -> None:
     name, warn = config.eval.pass_on, logging.getLogger("rl4text").warning
-    if config.eval.ks and name is None and len(reward_names) > 1:
-        warn("pass@k counts the total of all rewards. Set eval.pass_on to the one that says if an answer is right.")
+    if config.eval.ks and not config.pass_ks:
+        warn("For pass@k with several rewards, set eval.pass_on to the one that says if an answer is right.")
     if config.eval.n > 1 and config.eval_sampling.temperature == 0:
         warn("At temperature 0, a prompt's eval.n completions are all the same, so every pass@k equals pass@1.")
-    if name is not None and reward_names and not any(f"{name}/".startswith(f"{own}/") for own in reward_names):
+    if (
+        name not in (None, "reward")
+        and reward_names
+        and not any(f"{name}/".startswith(f"{own}/") for own in reward_names)
+    ):
         advice = f"{suggestion(name, reward_names)} For one of a reward's extras, write reward/extra."
         raise SettingError(["eval", "pass_on"], f"{{key}} is {name}, which is no reward's name. {advice}")
 

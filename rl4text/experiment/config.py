@@ -1,11 +1,11 @@
 """A config's schema. docs/configuration.md explains each key."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
 from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.ppo import PPOAlgorithm
@@ -20,7 +20,8 @@ from rl4text.support.settings import Count, IdAndArgs, Number, Positive, Section
 from rl4text.types import Sample
 from rl4text.workers.settings import WorkerSettings
 
-_MOST_ENVS = 1_000_000
+MOST_EPISODES = 1_000_000
+"""In one iteration, or in one evaluation."""
 _MOST_ROWS_SAVED, _MOST_CHARACTERS_SAVED = 2000, 100_000
 
 
@@ -28,7 +29,7 @@ class EnvSettings(WorkerSettings):
     id: Any = None
     """A subclass of `TextGenEnv`, `file.py:Class`, or any game that `GameEnv` takes."""
     args: dict[str, Any] = {}
-    n_envs: Annotated[Count, Field(le=_MOST_ENVS)] = 16
+    n_envs: Annotated[Count, Field(le=MOST_EPISODES)] = 16
     n_workers: Whole | None = None
     max_prompt_length: Count = 128
     max_episode_length: Count = 32
@@ -38,7 +39,7 @@ class EnvSettings(WorkerSettings):
     max_turn_length: Count | None = None
     max_tool_output: Count = 256
     tool_timeout: Positive = 10
-    tool_concurrency: Count = 64
+    tool_concurrency: Count | None = None
     timeout: Positive = 60
 
     @model_validator(mode="after")
@@ -55,11 +56,13 @@ class EnvSettings(WorkerSettings):
 class EvalSettings(Section):
     sampling: EvalSampling = EvalSampling()
     """Keys that are not given are training's."""
-    n: Count = 1
+    n: Annotated[Count, Field(le=10_000)] = 1
     limit: Count | None = None
+    allow_trained: bool = False
+    """Whether prompts that are trained on may be evaluated too."""
     pass_threshold: Number = 1.0
     pass_on: str | None = None
-    """A reward's name, or `name/extra`. None is the total."""
+    """A reward's name, `name/extra`, or `reward` for the total. None is the only reward."""
     k: Annotated[list[Count], BeforeValidator(listed)] | None = None
 
     @model_validator(mode="after")
@@ -78,15 +81,23 @@ class TrackerSettings(IdAndArgs):
     id: Literal["wandb", "mlflow"]
 
 
+def _count_or_all(value: Any, check: Callable[[Any], Any]) -> Any:
+    try:
+        return check(value)
+    except ValidationError:
+        raise ValueError(f"should be all, or a whole number of at least 1, not {value!r}") from None
+
+
 class RunSettings(Section):
     iterations: Count | None = None
-    epochs: Positive | None = None
+    epochs: Annotated[Positive, Field(le=1_000_000)] | None = None
     seed: Annotated[Whole, Field(lt=2**32)] = 0
     output: Annotated[str | None, BeforeValidator(lambda path: str(path) if isinstance(path, PurePath) else path)] = (
         None
     )
     eval_every: Whole = 10
     save_every: Whole = 10
+    keep_checkpoints: Annotated[Count | Literal["all"], WrapValidator(_count_or_all)] = 2
     dump_rollouts: bool = True
     max_failure_rate: Share = 0.25
     tensorboard: bool | None = None
@@ -143,6 +154,9 @@ class Config(Section):
             raise SettingError(["run", "epochs"], "{key} counts passes over data.train, which is not given.")
         if algorithm.is_sampled and algorithm.rows_per_prompt > 1 and self.sampling.temperature == 0:
             raise SettingError(["sampling", "temperature"], "{key} 0 makes a group's completions all the same.")
+        if self.eval.k and not self.pass_ks:
+            problem = "needs eval.pass_on, as there are several rewards. Name the one that says if an answer is right."
+            raise SettingError(["eval", "k"], f"{{key}} {problem}")
         for name in "stop", *SERVER_KEYS:
             if getattr(self.eval_sampling, name) != getattr(self.sampling, name):
                 raise SettingError(["eval", "sampling", name], f"{{key}} cannot differ from sampling.{name}.")
@@ -152,6 +166,11 @@ class Config(Section):
             check_sampling(self.eval_sampling, "eval.sampling")
         algorithm.check_sizes(self.env.n_envs, self.env.max_episode_length)
         return self
+
+    @property
+    def pass_ks(self) -> list[int]:
+        """The k of each pass@k. The total of several rewards tells no pass, as one may pay for a wrong answer."""
+        return [] if len(self.rewards) > 1 and self.eval.pass_on is None else self.eval.ks
 
     @property
     def eval_sampling(self) -> EvalSampling:

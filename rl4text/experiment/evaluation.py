@@ -18,6 +18,8 @@ from rl4text.experiment.build import make_trainer, started_envs
 from rl4text.experiment.held_out import loss_figures, with_losses
 from rl4text.experiment.passing import pass_figures, warn_if_absent
 from rl4text.experiment.plan import REFERENCE_PERPLEXITY, Plan
+from rl4text.experiment.resume import check_old_base
+from rl4text.models.folders import record_of
 from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts
 from rl4text.models.tokenizer import room_after
@@ -37,12 +39,9 @@ from rl4text.training.tasks import Tasks
 
 logger = logging.getLogger("rl4text")
 
-OWN_SAMPLES = 64
-"""Episodes, where the environment makes its samples and `eval.limit` is not given."""
-
 
 def evaluate_model(plan: Plan, checkpoint: Path | None = None) -> Metrics:
-    """The config's model as it is, or with the weights of a `checkpoint` of its run."""
+    """Evaluates the config's model as it is, or with the weights of a `checkpoint` of its run."""
     config = plan.config
     with started_envs(plan) as env:
         evaluation = Evaluation(plan, env.environments)
@@ -55,6 +54,7 @@ def evaluate_model(plan: Plan, checkpoint: Path | None = None) -> Metrics:
         else:
             trainer = make_trainer(plan, env)
             if checkpoint is not None:
+                check_old_base(record_of(checkpoint), trainer.loop.policy)
                 trainer.set_parameters(checkpoint)
             policy, passes = trainer.loop.policy, trainer.loop.passes
         with (
@@ -69,9 +69,8 @@ class Evaluation:
         self.plan, self.config = plan, plan.config
         self.files = [name for name, samples in plan.eval.items() for _ in samples]
         samples = [sample for samples in plan.eval.values() for sample in samples]
-        own = (self.config.eval.limit or OWN_SAMPLES) if plan.env_makes_samples and not plan.train else 0
         tasks = Tasks(self.config.run.seed, "eval", decks_of(samples, {}, False, None), plan.encoder)
-        self.tasks = [tasks.next() for _ in range(len(samples) or own)]
+        self.tasks = [tasks.next() for _ in range(plan.n_held_out)]
         if issubclass(plan.env_class, GameEnv) and not samples:
             seeded = enumerate(self.tasks, FIRST_HELD_OUT_SEED)
             self.tasks = [replace(task, sample=game_sample(seed)) for seed, task in seeded]
@@ -136,7 +135,7 @@ class Evaluation:
         return subsets
 
     def _rewards(self, rollouts: Rollouts) -> Metrics:
-        settings, scored = self.config.eval, rollouts.select(rollouts.scored_B)
+        scored = rollouts.select(rollouts.scored_B)
         has_reward = self.config.rewards or self.plan.env_makes_samples
         is_trusted = not Failures(rollouts).exceed(self.config.run.max_failure_rate)
         figures: Metrics = {
@@ -144,8 +143,9 @@ class Evaluation:
             **describe_extras(rollouts.scores),
             "failed": sum(score.error is not None for score in rollouts.scores),
             "length/mean": mean(rollouts.length_B.tolist()),
+            "length/unfinished": mean(not completion.finished for completion in rollouts.completions),
         }
-        passes = pass_figures(rollouts, settings)
+        passes = pass_figures(rollouts, self.config)
         return figures | (passes if is_trusted else dict.fromkeys(passes))
 
     def metric_figures(self, rollouts: Rollouts) -> Metrics:

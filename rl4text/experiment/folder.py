@@ -1,20 +1,26 @@
 """A run's folder. docs/runs.md describes its files."""
 
 import contextlib
+import functools
 import glob
 import itertools
 import json
 import logging
+import operator
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from rl4text.errors import RunError, UsageError
 from rl4text.experiment import yaml_file
+from rl4text.experiment.origin import ORIGIN, TRAINED, USED_CONFIG, Origin, Stored
+from rl4text.experiment.ranking import Ranking
+from rl4text.models.folders import BASES
 from rl4text.parallel import ranks
 from rl4text.support import storage
 from rl4text.support.settings import SettingError
@@ -23,7 +29,6 @@ if TYPE_CHECKING:
     from rl4text.models.rollouts import Rollouts
 
 CHANGES, _METRICS, _PENDING = "changes.jsonl", "metrics.jsonl", ".pending.jsonl"
-_ORIGIN, _USED_CONFIG = "origin.json", ".used.yaml"
 _OURS = ("config.yaml", "metrics.jsonl", "rollouts", "evaluations", "checkpoints", "model", "adapter")
 _BY_STEP = {"rollouts": ".jsonl", "evaluations": ".jsonl", "checkpoints": ""}
 _LEFTOVER = re.compile(r"\.(\d+(\.jsonl)?|model|adapter|config\.yaml|metrics\.jsonl)\.(partial|removed)")
@@ -34,7 +39,6 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._evaluations: dict[str, dict[int, float]] = {"eval/reward": {}, "eval/loss": {}}
 
     @classmethod
     @contextlib.contextmanager
@@ -52,6 +56,7 @@ class RunFolder:
     @contextlib.contextmanager
     def _lock(cls, output: str | None, name: str, resume: bool) -> Iterator[Path]:
         for path in [Path(output)] if output else _default_paths(name, resume):
+            made = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
             try:
                 path.mkdir(parents=True, exist_ok=True)
                 lock = FileLock(path / ".lock").acquire(blocking=False)
@@ -59,9 +64,17 @@ class RunFolder:
                 continue
             except OSError as error:
                 raise SettingError(["run", "output"], f"{{key}} {path} cannot be written: {error.strerror}.") from None
-            with lock:
-                cls(path).check_free(resume=resume)
-                yield path
+            try:
+                with lock:
+                    cls(path).check_free(resume=resume)
+                    yield path
+            finally:
+                if made and not _holds_run(path):  # It was refused before it began.
+                    with contextlib.suppress(OSError):
+                        storage.remove(path / BASES)
+                        storage.remove(path / ".lock")
+                        for folder in made:
+                            folder.rmdir()
             return
         raise UsageError(f"{path} is in use by a run that is still going. Choose another run.output.")
 
@@ -72,19 +85,11 @@ class RunFolder:
             raise UsageError(f"{self.path} has a trained model, but its checkpoints are gone, so it cannot be resumed.")
 
     def saved_config(self) -> dict[str, Any] | None:
-        """As the run last used it, whatever has been done to `config.yaml` since."""
-        for file in self.path / _USED_CONFIG, self.path / "config.yaml":
-            if file.exists():
-                saved, _ = yaml_file.read(file)
-                return saved if isinstance(saved, dict) else {}
-        return None
+        return stored.config if (stored := Stored.read(self.path)) else None
 
-    def origin(self) -> dict[str, Any]:
-        """How the run began. One that has checkpoints and no such record was begun by version 0.1.0."""
-        return next(iter(self._read_lines(_ORIGIN)), {"split_by_row": bool(self.saved_steps), "code": {}})
-
-    def write_origin(self, origin: Mapping[str, Any]) -> None:
-        self._write_lines(_ORIGIN, [origin])
+    def write_origin(self, origin: Origin, trained: np.ndarray) -> None:
+        self.write(TRAINED, trained.tofile)
+        self._write_lines(ORIGIN, [origin.model_dump()])
 
     @ranks.first_only
     def write(self, name: str, fill: Callable[[Path], object]) -> None:
@@ -93,7 +98,7 @@ class RunFolder:
             fill(scratch)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
-        for name in "config.yaml", _USED_CONFIG:
+        for name in "config.yaml", USED_CONFIG:
             self.write(name, lambda file: file.write_text(yaml_file.dump(config), encoding="utf-8"))
 
     def dump(self, kind: str, step: int, rollouts: "Rollouts") -> None:
@@ -113,7 +118,7 @@ class RunFolder:
             self._write_lines(_PENDING, [metrics])
         else:
             self.append(_METRICS, metrics)
-            self._note_evaluation(metrics)
+            self.ranking.note(metrics)
 
     @ranks.first_only
     def complete(self, figures: Mapping[str, Any]) -> None:
@@ -133,10 +138,9 @@ class RunFolder:
     def changes(self) -> list[dict[str, Any]]:
         return self._read_lines(CHANGES)
 
-    def read_evaluations(self) -> None:
-        """For `evaluated`, where this process does not train the run."""
-        for metrics in self.history():
-            self._note_evaluation(metrics)
+    @functools.cached_property
+    def ranking(self) -> Ranking:
+        return Ranking(self.path / "evaluations", self.history(), self.changes())
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / str(step)
@@ -149,37 +153,15 @@ class RunFolder:
     def last_saved(self) -> int | None:
         return max(self.saved_steps, default=None)
 
-    @property
-    def criterion(self) -> str:
-        """The metric that chooses the best step."""
-        return "eval/reward" if self._evaluations["eval/reward"] else "eval/loss"
-
-    @property
-    def evaluated(self) -> dict[int, float]:
-        """The criterion, by step."""
-        return self._evaluations[self.criterion]
-
-    def merit(self, step: int) -> float:
-        """The criterion at an evaluated step, with the sign that makes higher better."""
-        return self.evaluated[step] if self.criterion == "eval/reward" else -self.evaluated[step]
-
-    @property
-    def best_step(self) -> int | None:
-        """The first with the highest `eval/reward` since training began or, with no reward, the lowest `eval/loss`."""
-        return max(filter(None, self.evaluated), key=self.merit, default=None)
-
-    @property
-    def evaluations_since_best(self) -> int:
-        """Here the evaluation before training counts too: a step has to beat it."""
-        best = max(self.evaluated, key=self.merit, default=0)
-        return sum(step > best for step in self.evaluated)
-
     @ranks.first_only
-    def prune(self, is_regular: Callable[[int], bool]) -> None:
-        """Keeps the best checkpoint, the last, and one before it: if possible a regular one, and not a stop's."""
+    def prune(self, keep: int | Literal["all"], is_regular: Callable[[int], bool]) -> None:
+        """Keeps the best checkpoints, the last, and `keep` - 1 before it: regular ones before those of a stop."""
         earlier = self.saved_steps[:-1]
-        spare = max(filter(None, earlier), key=lambda step: (is_regular(step), step), default=None)
-        for step in set(earlier) - {spare, self.best_step}:
+        spares = sorted(filter(None, earlier), key=lambda step: (is_regular(step), step), reverse=True)
+        for step in set(earlier) - {
+            *(spares if keep == "all" else spares[: keep - 1]),
+            *self.ranking.best_of_each_period(),
+        }:
             storage.remove(self.checkpoint(step))
 
     def set_aside(self, path: Path) -> Path:
@@ -202,21 +184,16 @@ class RunFolder:
         ]:
             if _LEFTOVER.fullmatch(leftover.name):
                 storage.remove(leftover)
-        self._rewrite([metrics for metrics in self.history() if metrics["step"] <= last])
         if changes := self.changes():  # They now hold from here.
-            self._write_lines(CHANGES, (line | {"step": min(line["step"], step or 0)} for line in changes))
+            limits = {"step": step or 0, "evaluated_until": last}
+            moved = (line | {key: min(line[key], limits[key]) for key in limits if key in line} for line in changes)
+            self._write_lines(CHANGES, moved)
+        self._rewrite([metrics for metrics in self.history() if metrics["step"] <= last])
 
     def _rewrite(self, history: list[dict[str, Any]]) -> None:
         self._write_lines(_METRICS, history)
         storage.remove(self.path / _PENDING)
-        self._evaluations = {name: {} for name in self._evaluations}
-        for metrics in history:
-            self._note_evaluation(metrics)
-
-    def _note_evaluation(self, metrics: Mapping[str, Any]) -> None:
-        for name, by_step in self._evaluations.items():
-            if metrics.get(name) is not None:
-                by_step[metrics["step"]] = metrics[name]
+        vars(self).pop("ranking", None)
 
     def _write_lines(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
         def write(path: Path) -> None:
@@ -232,8 +209,9 @@ class RunFolder:
         whole = []
         for line in filter(bytes.strip, lines):
             try:
-                whole.append(json.loads(line.decode()))
-            except ValueError:
+                operator.index((found := json.loads(line.decode()))["step"])
+                whole.append(found)
+            except (ValueError, TypeError, KeyError):
                 logging.getLogger("rl4text").warning("A line of %s is damaged, and is left out.", file)
         return whole
 
@@ -282,5 +260,6 @@ def _rows(rollouts: "Rollouts", step: int) -> Iterator[dict[str, Any]]:
             "finished": completion.finished,
             **{name: value for name, value in optional.items() if value},
             **({} if completion.plain_text in (None, completion.text) else {"plain_output": completion.plain_text}),
+            **({} if completion.reasoning_starts is None else {"reasoning_starts": list(completion.reasoning_starts)}),
             **({} if completion.episode_text is None else {"episode_text": completion.episode_text}),
         }

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rl4text.errors import suggestion
-from rl4text.experiment.config import EvalSettings
+from rl4text.experiment.config import Config
 from rl4text.models.rollouts import Rollouts
 from rl4text.training.summary import Metrics, as_number, mean, numeric_extras, returns
 
@@ -17,25 +17,34 @@ def pass_at_k(n: int, n_passed: int, k: int) -> float:
     return 1 - math.comb(n - n_passed, k) / math.comb(n, k)
 
 
-def pass_figures(rollouts: Rollouts, settings: EvalSettings) -> Metrics:
+def pass_figures(rollouts: Rollouts, config: Config) -> Metrics:
     """Means over the prompts. A completion with no number does not pass."""
-    if settings.pass_on is None:
+    settings = config.eval
+    name = deciding_name(rollouts, settings.pass_on)
+    if name is None:
         totals = zip(returns(rollouts).tolist(), rollouts.scored_B.tolist(), strict=True)
         values = [total if is_scored else None for total, is_scored in totals]
     else:
-        values = [as_number(score.extras.get(settings.pass_on)) for score in rollouts.scores]
+        values = [as_number(score.extras.get(name)) for score in rollouts.scores]
     passed, judged = defaultdict[int, int](int), set()
     for group, value, score in zip(rollouts.group_B.tolist(), values, rollouts.scores, strict=True):
         passed[group] += value is not None and value >= settings.pass_threshold - 1e-6
         # A prompt that the named reward does not apply to, as by its `when`, is left out.
-        if settings.pass_on is None or score.error or _reward_answered(settings.pass_on, score.extras):
+        if name is None or score.error or _reward_answered(name, score.extras):
             judged.add(group)
-    return {f"pass@{k}": mean(pass_at_k(settings.n, passed[group], k) for group in judged) for k in settings.ks}
+    return {f"pass@{k}": mean(pass_at_k(settings.n, passed[group], k) for group in judged) for k in config.pass_ks}
 
 
-def warn_if_absent(rollouts: Rollouts, name: str | None) -> None:
+def deciding_name(rollouts: Rollouts, pass_on: str | None) -> str | None:
+    """Returns None for the total, which `reward` means unless one of the rewards has that name."""
+    return None if pass_on == "reward" and not any(pass_on in score.extras for score in rollouts.scores) else pass_on
+
+
+def warn_if_absent(rollouts: Rollouts, pass_on: str | None) -> None:
     """Which extras a reward gives is known only once it has run."""
-    if name is not None and name not in (found := numeric_extras(rollouts.scores)):
+    if (name := deciding_name(rollouts, pass_on)) is not None and name not in (
+        found := numeric_extras(rollouts.scores)
+    ):
         advice = suggestion(name, found) if found else ""
         logging.getLogger("rl4text").warning("No completion has a number for eval.pass_on, %s. %s", name, advice)
 

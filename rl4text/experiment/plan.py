@@ -4,17 +4,20 @@ import contextlib
 import copy
 import functools
 import hashlib
-import json
 import logging
 import math
 from collections.abc import Callable
 from typing import Any
 
-from rl4text.data.images import digest as image_digest
+import numpy as np
+
+from rl4text.data.completeness import check_samples
 from rl4text.data.load import load_data
 from rl4text.data.overlong import fit
 from rl4text.data.prompts import PromptEncoder
 from rl4text.data.references import count_cuts
+from rl4text.data.samples import chat_columns
+from rl4text.data.splits import ALLOW, Splitter
 from rl4text.data.stored import StoredEncoder
 from rl4text.data.transcripts import Transcript
 from rl4text.envs.games import nothing_more
@@ -33,8 +36,9 @@ from rl4text.experiment.checks import (
     checked_env,
     checked_tools,
 )
-from rl4text.experiment.config import Config
+from rl4text.experiment.config import MOST_EPISODES, Config
 from rl4text.experiment.lengths import THE_SUM, fit_whole
+from rl4text.experiment.origin import Past, samples_digest, sources_digest
 from rl4text.models.tokenizer import (
     Vocabulary,
     check_context,
@@ -55,6 +59,8 @@ from rl4text.types import Sample
 logger = logging.getLogger("rl4text")
 
 DEFAULT_ITERATIONS = 20
+OWN_SAMPLES = 64
+"""An evaluation has so many episodes where the environment makes its samples, unless `eval.limit` is given."""
 REFERENCE_PERPLEXITY = "reference_perplexity"
 """The one metric that needs the policy, and so is no reward."""
 _TURN_KEYS = {"max_turns", "max_turn_length", "max_tool_output", "tool_timeout", "tool_concurrency"}
@@ -63,9 +69,14 @@ _TURN_KEYS = {"max_turns", "max_turn_length", "max_tool_output", "tool_timeout",
 class Plan:
     """The checks that import no torch come first, so that most mistakes show at once."""
 
-    def __init__(self, config: Config, *, split_by_row: bool = False) -> None:
-        self.config = config
-        data = load_data(config.data, config.run.seed, split_by_row=split_by_row, form=config.algorithm.learns_from)
+    def __init__(self, config: Config, past: Past | None = None) -> None:
+        """By default, `past` is read from the runs that the config's model comes from."""
+        self.config, self.past = config, past or Past.of_models([config.model.name, config.model.adapter])
+        self.settled: dict[str, Any] = {}
+        loaded = load_data(config.data.model_copy(update={"eval_size": None}), 0, form=config.algorithm.learns_from)
+        self._splitter = Splitter(config.data, loaded.train, loaded.eval, sources_digest(config.data.train))
+        data = self.past.split(self._splitter, allow_trained=config.eval.allow_trained)
+        self.trained = data.trained
         self.reward = _mixture(config.rewards, "rewards")
         self.metrics = _mixture(config.metrics, "metrics")
         self.env_class, self._env_args = checked_env(config)
@@ -108,11 +119,21 @@ class Plan:
             side=config.data.truncation_side,
             chat_template_kwargs=self.chat_template_kwargs,
             load_processor=functools.partial(load_processor, config.model),
+            row_columns=chat_columns(config.data),
         )
         self.stored = StoredEncoder(self.encoder, config.env.max_episode_length, apart=self.is_encoder_decoder)
+        strict, form, writes_text = config.data.strict, config.algorithm.learns_from, config.algorithm.writes_text
+        for samples in data.train, *data.eval.values():
+            check_samples(samples, self.encoder, form, model_config, strict=strict, writes_text=writes_text)
         self.cuts: list[str] = []
         self.train = self._fit(config.algorithm.usable_samples(data.train), "training")
         self.eval = {name: self._fit(samples, name)[: config.eval.limit] for name, samples in data.eval.items()}
+
+        if config.run.iterations is None and config.run.epochs is None:
+            self.settle("run", iterations=DEFAULT_ITERATIONS)
+        if self.n_held_out * config.eval.n > MOST_EPISODES:
+            problem = f"may have at most {MOST_EPISODES:,} completions, not {self.n_held_out * config.eval.n:,}."
+            raise SettingError(["eval"], f"An evaluation {problem} Lower eval.n, or set a lower eval.limit.")
 
         held_out = [sample for samples in self.eval.values() for sample in samples]
         self._check_template([*self.train[:1], *held_out[:1]], model_config)
@@ -138,16 +159,23 @@ class Plan:
     def wants_reference_perplexity(self) -> bool:
         return any(entry.id == REFERENCE_PERPLEXITY for entry in self.config.metrics)
 
+    @property
+    def n_held_out(self) -> int:
+        """The number of prompts in an evaluation."""
+        own = (self.config.eval.limit or OWN_SAMPLES) if self.env_makes_samples and not self.train else 0
+        return sum(map(len, self.eval.values())) or own
+
     @functools.cached_property
-    def fingerprint(self) -> str:
-        """Of the training samples, so that a resumed run knows them again."""
-        digest = hashlib.sha256()
-        for start in range(0, len(self.train), 10_000):
-            rows = [(sample.prompt, sample.ground_truth, sample.meta) for sample in self.train[start : start + 10_000]]
-            digest.update(json.dumps(rows, skipkeys=True, default=lambda value: type(value).__name__).encode())
-        for sample in self.train:
-            digest.update(image_digest(sample.images, movable=True).encode())
-        return digest.hexdigest()
+    def digests(self) -> dict[str, str]:
+        """A resumed run knows its samples again by these. The questions are the same in any wording."""
+        held_out = [sample for samples in self.eval.values() for sample in samples]
+        questions = hashlib.sha256(np.sort(self._splitter.hashes(held_out)).tobytes()).hexdigest()
+        return {"train": samples_digest(self.train), "eval": samples_digest(held_out), "questions": questions}
+
+    def settle(self, section: str, **keys: Any) -> None:
+        """Sets defaults that had to be worked out here. `config.yaml` gets them, and a resumed run keeps them."""
+        self._complete_config(section, **keys)
+        self.settled |= {f"{section}.{key}": value for key, value in keys.items()}
 
     def env_fns(self) -> list[Callable[[], TextGenEnv]]:
         config, plain = self.config, self.env_class is TextGenEnv and not self.config.env.tools
@@ -169,6 +197,9 @@ class Plan:
         return self.config.algorithm.learns_from == "pairs" or any(isinstance(each, Transcript) for each in samples)
 
     def check_trainable(self) -> None:
+        if self._splitter.samples and not self.train:
+            problem = "has every prompt of data.train, which leaves none to train on. Use data.eval_size,"
+            raise SettingError(["data", "eval"], f"{{key}} {problem} {ALLOW}")
         if not self.train and not (self.config.algorithm.is_sampled and self.env_makes_samples):
             raise SettingError(["data", "train"], "{key} is required for training.")
         if self.config.run.patience is not None and self.train and not self.eval:

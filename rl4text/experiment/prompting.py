@@ -7,24 +7,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from pydantic import AfterValidator, Field
 
+from rl4text import migrations
 from rl4text.data.rows import as_row
 from rl4text.data.samples import SampleMaker
 from rl4text.data.settings import DataSettings
 from rl4text.data.template import placeholders
 from rl4text.errors import UsageError
+from rl4text.experiment import yaml_file
 from rl4text.experiment.display import say
-from rl4text.experiment.saved_run import SavedRun, is_run
+from rl4text.experiment.saved_run import SavedRun, prompting_keys
 from rl4text.experiment.source import overridden
-from rl4text.models.folders import resolve
-from rl4text.models.settings import SERVER_KEYS, EvalSampling, ModelSettings, Sampling
+from rl4text.models.folders import BASES, NOTES, notes_of, resolve, run_of
+from rl4text.models.settings import EvalSampling, ModelSettings
 from rl4text.support.environ import expand
 from rl4text.support.settings import Count, Section, Whole
 from rl4text.types import Sample
 
 _OVERRIDE = re.compile(r"[a-z_]{3,}(\.\w+)+=")
-_MODELS = ("model", "adapter", "checkpoints")
 
 
 class _Data(Section):
@@ -84,26 +87,28 @@ def read_arguments(model: str, words: Sequence[str]) -> tuple[Prompting, list[st
 
 
 def _defaults_of(model: str) -> dict[str, Any]:
-    """A run's settings serve for its folder, and for the models and checkpoints in it."""
-    path = Path(model).resolve() if os.path.exists(model) else None  # noqa: PTH110
-    folder = next(filter(is_run, [path, *path.parents][:3]), None) if path else None
-    if path is None or folder is None or (path != folder and path.relative_to(folder).parts[0] not in _MODELS):
-        return {"model": {"name": model}}
+    """A run's settings serve for its folder, for the models and checkpoints in it, and for its exports."""
+    if (folder := run_of(model)) is None or Path(model).resolve().parent.name == BASES:
+        return {"model": {"name": model}, **_saved_with(model)}
     run = SavedRun(folder)
     if not run.writes_text:
         raise UsageError(f"{model} is a {run.algorithm_id}, which writes no text. Use it as the classifier reward.")
-    if path == folder and not run.has_current_model:
-        model = str(run.folder.checkpoint(run.step("last")))
     if any(run.keys("env", "tools", "id").values()):
         say("The run had tools or an environment of its own. Here the model has neither.")
-    data = run.keys("data", "prompt", "system", "chat_template_kwargs")
-    data |= {"chat": True} if run.keys("data", "chat").get("chat") else {}
-    return {
-        "model": {"name": model, **run.keys("model", "precision")},
-        "data": run.folder.origin().get("prompts", {}) | {key: value for key, value in data.items() if value},
-        "sampling": run.keys("sampling", *Sampling.model_fields.keys() - SERVER_KEYS),
-        "env": run.keys("env", "max_episode_length"),
-    }
+    return {"model": {"name": model, **run.keys("model", "precision")}, **run.prompting()}
+
+
+def _saved_with(model: str) -> dict[str, Any]:
+    """Returns the keys that came with a model, in its folder or on the hub. They never include `model`'s own."""
+    folder = Path(model)
+    if not os.path.exists(model):  # noqa: PTH110
+        try:
+            folder = Path(hf_hub_download(model, NOTES)).parent
+        except (OSError, ValueError, EntryNotFoundError):  # It has none, or loading the model will say what is wrong.
+            return {}
+    if not (notes := notes_of(folder)) and (file := migrations.exported_config(folder)):
+        return prompting_keys(yaml_file.read(file)[0])
+    return {section: notes[section] for section in ("data", "sampling", "env") if section in notes}
 
 
 def _json_object(text: str) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """What a run keeps of the loop's work: dumps, metrics, checkpoints, evaluations and the model."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,12 @@ from rl4text.experiment.display import say
 from rl4text.experiment.evaluation import Evaluation
 from rl4text.experiment.folder import RunFolder
 from rl4text.experiment.plan import Plan
+from rl4text.experiment.saved_run import SavedRun
 from rl4text.experiment.signals import Signals
 from rl4text.parallel import ranks
 from rl4text.sb3.hook import TrainerHook
+from rl4text.sb3.trainer import restore
+from rl4text.training import checkpoint
 from rl4text.training.batches import Batch
 from rl4text.training.collect import Collector
 from rl4text.training.hooks import Hook
@@ -38,6 +42,8 @@ class Recorder(Hook):
         self._began_at = self.step
         self._recorded = folder.last_saved  # A checkpoint must never be ahead of the metrics.
         self._is_called_off = False
+        self._is_shortened = False
+        """Whether the last iteration made only some of its updates."""
 
     @property
     def step(self) -> int:
@@ -65,8 +71,9 @@ class Recorder(Hook):
     def after_update(self, metrics: Metrics) -> None:
         """It saves before any evaluation, which may take longer than a stopped run is given."""
         self.folder.record(metrics, pending=self._evaluates_at(self.step))
-        self._recorded = self.step
+        self._recorded, self._is_shortened = self.step, self.loop.is_cut_short
         if self._saves_at(self.step) and not self.loop.is_cut_short:  # The ranks are then out of step until `on_end`.
+            self.loop.check_weights()
             self._save()
 
     def after_iteration(self, metrics: Metrics) -> None:
@@ -77,6 +84,7 @@ class Recorder(Hook):
             can_save = self._can_save(error)
             if isinstance(error, Diverged):
                 self._give_up_step()
+                self._write_last_good_model()
             elif can_save:
                 self._save()
                 self._write_model()
@@ -89,13 +97,14 @@ class Recorder(Hook):
     def _can_save(self, error: BaseException | None) -> bool:
         """A sharded model's save needs every rank, at one step."""
         is_whole = self.loop.is_whole and self._recorded == self.step and not isinstance(error, Diverged)
+        is_whole &= not (self._is_shortened and isinstance(error, KeyboardInterrupt))  # Resume repeats it exactly.
         if not self.loop.policy.lm.is_sharded:
             return is_whole
         return ranks.regroup(error) and set(ranks.gather((is_whole, self.step))) == {(True, self.step)}
 
     @property
     def _is_out_of_patience(self) -> bool:
-        return self.run.patience is not None and self.folder.evaluations_since_best >= self.run.patience
+        return self.run.patience is not None and self.folder.ranking.evaluations_since_best >= self.run.patience
 
     def _tell(self, metrics: Metrics) -> None:
         for listener in self.listeners:
@@ -120,7 +129,7 @@ class Recorder(Hook):
         if rollouts is not None:
             self.folder.dump("evaluations", self.step, rollouts)
         self.folder.complete(figures)
-        self.folder.prune(self._saves_at)
+        self.folder.prune(self.run.keep_checkpoints, self._saves_at)
         self.sb3.record(figures)
         self.sb3.trainer.logger.dump(self.sb3.trainer.num_timesteps)
         self._is_called_off = not self.sb3.report_evaluation({"step": self.step, **figures})
@@ -133,15 +142,20 @@ class Recorder(Hook):
             self._recorded = None  # If this fails, trying again on the way out would only hide why.
             self.sb3.trainer.save(self.folder.checkpoint(self.step))
             self._recorded = self.step
-        self.folder.prune(self._saves_at)
+        self.folder.prune(self.run.keep_checkpoints, self._saves_at)
 
     def _write_model(self) -> None:
         if self.step == 0:
             return
         policy, algorithm = self.loop.policy.for_saving(), self.loop.algorithm
+
+        def write(save: Callable[[Path], None], folder: Path) -> None:
+            save(folder)
+            SavedRun(self.folder.path).write_notes(folder, self.step)
+
         if policy.lm.has_adapter and algorithm.writes_text:
-            self.folder.write("adapter", policy.save_adapter)
-        self.folder.write("model", lambda folder: algorithm.save_model(policy, folder))
+            self.folder.write("adapter", partial(write, policy.save_adapter))
+        self.folder.write("model", partial(write, partial(algorithm.save_model, policy)))
 
     @ranks.first_only
     def _give_up_step(self) -> None:
@@ -154,8 +168,17 @@ class Recorder(Hook):
                 self.folder.set_aside(path)
 
     @ranks.first_only
+    def _write_last_good_model(self) -> None:
+        """A sharded model would need every rank for it. `export` writes that one."""
+        if (step := self.folder.last_saved) and not self.loop.policy.lm.is_sharded:
+            with checkpoint.opened(self.folder.checkpoint(step)) as saved:
+                restore(self.sb3.trainer, saved)
+            self._write_model()
+
+    @ranks.first_only
     def _say_how_it_ended(self) -> None:
-        saved, best = self.folder.last_saved, self.folder.best_step
+        ranking = self.folder.ranking
+        saved, best = self.folder.last_saved, ranking.best()
         if not saved:
             return
         say(f"Step {saved} of {self.total} is saved in {self.folder.path}")
@@ -163,12 +186,16 @@ class Recorder(Hook):
             say(f"It stopped early, as run.patience is {self.run.patience}. To go on, raise that and use --resume.")
         elif saved < self.total:
             say("To go on, train again with --resume.")
-        name, values = self.folder.criterion, self.folder.evaluated
-        if best is not None and 0 in values and self.folder.merit(best) <= self.folder.merit(0):
+        name, values = ranking.criterion, ranking.values
+        if best is not None and ranking.fails_to_beat_start(best):
             bound = "most" if name == "eval/reward" else "least"
             say(f"No step beat the start: {name} was {values[0]:.4g}, and later at {bound} {values[best]:.4g}.")
         elif best != saved and best in self.folder.saved_steps:
             say(f"The best by {name} was step {best}, whose checkpoint is kept too.")
+        if earlier := [str(step) for step in ranking.best_of_each_period()[:-1] if step != saved]:
+            say(
+                f"Figures from before a change on resume are not compared. The best then is kept: {', '.join(earlier)}."
+            )
 
 
 def _is_due(step: int, every: int, total: int) -> bool:

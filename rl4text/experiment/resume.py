@@ -1,43 +1,40 @@
 """Going on from a run's last whole checkpoint."""
 
 import contextlib
-import hashlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
-
+from rl4text import migrations
 from rl4text.errors import UsageError, printable
-from rl4text.experiment.changes import Change
+from rl4text.experiment.changes import Change, affects_evaluation
+from rl4text.experiment.config import plain
 from rl4text.experiment.display import say
 from rl4text.experiment.folder import CHANGES, RunFolder
+from rl4text.experiment.origin import Origin, Stored
 from rl4text.experiment.plan import Plan
-from rl4text.experiment.saved_run import prompt_form
 from rl4text.models.load import stored_network
 from rl4text.models.model import Policy
-from rl4text.parallel import ranks, shards
+from rl4text.parallel import ranks
 from rl4text.sb3.trainer import Trainer, restore
-from rl4text.support import user_files
 from rl4text.support.settings import SettingError
 from rl4text.training import checkpoint
 from rl4text.training.archive import Damaged
-from rl4text.training.loop import Loop
 
 logger = logging.getLogger("rl4text")
 
 
-def restore_last(folder: RunFolder, plan: Plan, trainer: Trainer, changes: Sequence[Change]) -> int | None:
+def restore_last(folder: RunFolder, plan: Plan, trainer: Trainer) -> int | None:
     """Returns the step that the trainer is then at, or None where there is no checkpoint."""
-    trainer.loop.notes = _notes(plan, trainer.loop.policy)
 
     def use(saved: checkpoint.Checkpoint) -> None:
-        _check_weights(saved.record, trainer.loop)
+        check_old_base(saved.record, trainer.loop.policy)
         restore(trainer, saved)
 
     step, damaged = open_last_whole(folder, plan, use)
     ranks.gather(None)  # All have read what the first is about to move.
-    _announce(folder, step, damaged, changes)
+    for later, error in damaged.items() if ranks.is_first() else ():
+        logger.warning("%s It is moved to %s.", error, folder.set_aside(folder.checkpoint(later)))
     return step
 
 
@@ -54,7 +51,7 @@ def open_last_whole(
             with checkpoint.opened(folder.checkpoint(step), together=True) as saved:
                 if saved.record["state"]["iterations"] != step:
                     raise Damaged(f"The checkpoint {saved.path} is damaged: its record is of another step.")
-                _check_samples(saved.record, plan)
+                ranks.from_first(lambda: check_inputs(folder, plan, saved.record))
                 use(saved)
             return step, damaged
         except Damaged as error:
@@ -65,70 +62,43 @@ def open_last_whole(
     return None, damaged
 
 
+def check_inputs(folder: RunFolder, plan: Plan, record: Mapping[str, Any]) -> None:
+    """Refuses samples and weights that are not the run's. `record` is that of the checkpoint to go on from."""
+    stored = Stored.read(folder.path)
+    assert stored is not None
+    if stored.is_old:
+        migrations.check_samples(record, plan.digests["train"], plan.train, stored.has_newer_data(plan.config.data))
+        is_same_source = stored.config["data"].get("eval") == plain(plan.config.data.eval)
+        if not is_same_source or (record["format"] == 2 and plan.config.env.id is None):
+            migrations.check_held_out(folder.path / "evaluations/0.jsonl", [s for e in plan.eval.values() for s in e])
+    for key in "train", "eval":
+        if stored.origin.samples.get(key, plan.digests[key]) != plan.digests[key]:
+            where = ["data", "train" if plan.config.data.eval_size else key]
+            advice = f"For a new run from its weights, set model.name={folder.path} and another run.output."
+            raise SettingError(where, f"{{key}} gives other samples than the run began with. {advice}")
+    stored.origin.check_weights(plan.config.resolved())
+
+
 @ranks.first_only
-def _announce(folder: RunFolder, step: int | None, damaged: Mapping[int, Damaged], changes: Sequence[Change]) -> None:
-    for later, error in damaged.items():
-        logger.warning("%s It is moved to %s.", error, folder.set_aside(folder.checkpoint(later)))
-    if step is None:
-        return
+def announce(folder: RunFolder, plan: Plan, step: int, changes: Sequence[Change], then: Origin, now: Origin) -> None:
+    """Says what has changed since the run stopped, and puts it on record."""
     say(f"Resuming from step {step}.")
-    for key, before, now in changes:
-        name = ".".join(map(str, key))
-        folder.append(CHANGES, {"step": step, "key": name, "before": before, "now": now})
-        say(printable(f"From here on {name} is {now!r}. It was {before!r}."))
-
-
-@ranks.first_only
-def warn_of_changed_code(folder: RunFolder, plan: Plan, step: int | None) -> None:
-    """Warns of each of the user's files that is not as it was when the run stopped, and records the origin."""
-    origin, code = folder.origin(), user_files.digests()
-    for file, before in origin["code"].items() if step is not None else ():
-        if code.get(file, before) != before:
+    period = {"evaluated_until": max((each for each in folder.ranking.values if each <= step), default=-1)}
+    for key, before, value in changes:
+        name, ending = ".".join(map(str, key)), period if affects_evaluation(key, plan.config) else {}
+        folder.append(CHANGES, {"step": step, "key": name, "before": before, "now": value} | ending)
+        say(printable(f"From here on {name} is {value!r}. It was {before!r}."))
+    for file, before in then.code.items():
+        if now.code.get(file, before) != before:
             message = "%s has changed since this run last used it. The new code runs, unless this process ran the old."
             logger.warning(message, file)
-            folder.append(CHANGES, {"step": step, "file": file, "before": before, "now": code[file]})
-    folder.write_origin(origin | {"code": code, "prompts": prompt_form(plan.train)})
+            folder.append(CHANGES, {"step": step, "file": file, "before": before, "now": now.code[file]} | period)
 
 
-def _notes(plan: Plan, policy: Policy) -> dict[str, Any]:
-    """What a checkpoint does not hold, and so has to know again."""
-    notes = {"samples": plan.fingerprint}
-    if isinstance(plan.config.model.name, str):  # The reference and the frozen weights come from there again.
-        notes["weights"] = _weights_digest(policy)
-    return notes
-
-
-def _check_samples(record: Mapping[str, Any], plan: Plan) -> None:
-    if record["notes"].get("samples") == plan.fingerprint:
-        return
-    if record["format"] > 1:
-        raise SettingError(["data", "train"], "{key} gives other samples than the run began with.")
-    logger.warning(
-        "data.train gives other samples than it did under rl4text 0.1.0, which read some rows otherwise. "
-        "The run goes on with the new ones."
-    )
-
-
-def _check_weights(record: Mapping[str, Any], loop: Loop) -> None:
-    """Version 0.1.0 held an adapter's base in float32, and took the digest of that."""
-    policy, digest = loop.policy, loop.notes.get("weights")
-    if record["format"] == 1 and digest is not None:
-        if "dtype" not in policy.settings.args and any(w.dtype == torch.bfloat16 for w in policy.lm.parameters()):
-            logger.warning(
-                "This run began under rl4text 0.1.0, which held the adapter's base in float32. It goes on with the "
-                "base in bfloat16, and cannot check that model.name still gives the same weights."
-            )
-            return
-        digest = _weights_digest(policy, frozen_as=None)
-    if record["notes"].get("weights") != digest:
-        raise SettingError(["model", "name"], "{key} gives other weights than the run began with.")
-
-
-def _weights_digest(policy: Policy, frozen_as: torch.dtype | None = torch.bfloat16) -> str:
-    """Of the start of each pretrained tensor. A base is rounded, as a run may resume in another precision."""
-    dtype = frozen_as if policy.lm.has_adapter else None
-    net = stored_network(policy.settings) if policy.settings.quantize else policy.lm  # 4-bit ones vary by device.
-    weights = (weight for name, weight in net.named_parameters() if "lora_" not in name)
+def check_old_base(record: Mapping[str, Any], policy: Policy) -> None:
+    """A checkpoint of format 1 or 2 has its own kind of digest, which needs the loaded model."""
+    base = (lambda: stored_network(policy.settings)) if policy.settings.quantize else (lambda: policy.lm)
     with ranks.in_step("start") if policy.lm.is_sharded else contextlib.nullcontext():
-        starts = [shards.whole(weight).flatten()[:64].to(dtype=dtype).tolist() for weight in weights]
-    return hashlib.sha256(repr(starts).encode()).hexdigest()
+        is_same = migrations.has_same_base(record, base, has_adapter=policy.lm.has_adapter)
+    if not is_same:
+        raise SettingError(["model", "name"], "{key} gives other weights than the run began with.")

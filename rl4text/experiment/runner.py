@@ -1,14 +1,14 @@
 """An experiment from start to end."""
 
 import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from rl4text.errors import UsageError, printable
+from rl4text.errors import UsageError
 from rl4text.experiment import changes
-from rl4text.experiment.display import say
+from rl4text.experiment.bases import keep_bases
 from rl4text.experiment.folder import RunFolder
+from rl4text.experiment.origin import Origin, Past, Stored
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.source import ConfigSource
 from rl4text.parallel import ranks
@@ -34,60 +34,40 @@ def train(
 
 def run(source: ConfigSource, *, resume: bool) -> tuple["Trainer", RunFolder]:
     keep_tensorflow_out()
-    with ranks.joined(), source.locating_errors():
-        plan = Plan(source.config)
+    with (
+        ranks.joined(),
+        source.locating_errors(),
+        RunFolder.claim(source.output, source.name, resume=resume) as folder,
+    ):
+        stored = ranks.from_first(lambda: Stored.read(folder.path))
+        past = ranks.from_first(lambda: _past(source, stored if folder.saved_steps else None))
+        origin = stored.origin if stored else Origin(bases=keep_bases(source.models, folder))
+        source = source.continuing(stored).with_bases(origin.bases, folder.path)
+        plan = Plan(source.config, past)
         plan.check_trainable()
-        with RunFolder.claim(source.config.run.output, source.name, resume=resume) as folder:
-            resolved = source.as_saved()
-            _check_ranks_agree(resolved, plan)
-            if source.config.model.shard and not (folder.path / ".lock").exists():
-                raise UsageError(NOT_SHARED.format(folder=folder.path))
-            saved = ranks.from_first(folder.saved_config)
-            changed = [] if saved is None else changes.allowed(saved, resolved, source.config, folder.path)
-            plan = changes.with_its_split(plan, source.config, folder)
+        defaults = source.defaults() | plan.settled | origin.defaults
+        resolved = source.as_saved(plan.settled)
+        _check_ranks_agree(resolved, plan)
+        if source.config.model.shard and not (folder.path / ".lock").exists():
+            raise UsageError(NOT_SHARED.format(folder=folder.path))
+        changed = changes.allowed(stored.config, resolved, source.config, folder.path) if stored else []
 
-            from rl4text.experiment.session import train_in  # SB3 loads only once the checks have passed.
+        from rl4text.experiment.session import train_in  # SB3 loads only once the checks have passed.
 
-            return train_in(folder, plan, resolved, changed), folder
+        return train_in(folder, plan, resolved, origin.model_copy(update={"defaults": defaults}), changed), folder
 
 
-def evaluate(path: Path, overrides: Sequence[str]) -> dict[str, float | None]:
-    """The figures of a config's model, or of the model that the run in a folder trained."""
-    folder, checkpoint = RunFolder(path if path.is_dir() else path.parent), None
-    if path.is_dir():
-        if not (path / "config.yaml").exists():
-            raise UsageError(f"{path} is no run's folder, as it has no config.yaml. Give one that is, or a config.")
-        last = path / "model" if folder.last_saved is None else folder.checkpoint(folder.last_saved)
-        if not last.exists():
-            raise UsageError(f"The run in {path} has saved no model yet.")
-        trained = [f"model.name={last.absolute()}", "model.lora=null", "model.adapter=null"]
-        source = ConfigSource(path / "config.yaml", [*trained, *overrides])
-        if not source.config.algorithm.evaluates_policy_alone:
-            source, checkpoint = ConfigSource(path / "config.yaml", overrides), last
-    else:
-        source = ConfigSource(path, overrides)
-    with ranks.joined(), source.locating_errors():
-        plan = changes.with_its_split(Plan(source.config), source.config, folder)
-        model = source.config.model
-        say(
-            printable(
-                f"Evaluating {checkpoint or model.name}{f' with the adapter {model.adapter}' if model.adapter else ''}."
-            )
-        )
-        if not path.is_dir() and folder.saved_steps and not any(key.startswith("model") for key in overrides):
-            say(f"That is the model before training. For the trained one: rl4text eval {folder.path}")
-
-        from rl4text.experiment.evaluation import evaluate_model
-
-        return evaluate_model(plan, checkpoint)
+def _past(source: ConfigSource, stored: Stored | None) -> Past:
+    models = (name for key, name in source.models.items() if key[0] == "model" and key[-1] != "tokenizer")
+    return Past.of_run(stored) if stored else Past.of_models(models)
 
 
 def _check_ranks_agree(config: Mapping[str, Any], plan: Plan) -> None:
     """A script runs once for each rank, and may well give each something else, as by an unseeded shuffle."""
-    samples = {"train": plan.fingerprint, "eval": [len(samples) for samples in plan.eval.values()]}
-    first_config, first_samples = ranks.from_first(lambda: (config, samples))
-    for key, _, _ in changes.differences(first_samples, samples, ("data",)):
-        raise SettingError(key[:2], "{key} gives other samples than on rank 0, or in another order.")
-    for key, first, here in changes.differences(first_config, config):
+    first_config, first_samples = ranks.from_first(lambda: (config, plan.digests))
+    for key, _, _ in changes.differences(first_samples, plan.digests, ("data",)):
+        raise SettingError(key, "{key} gives other samples than on rank 0, or in another order.")
+    for change in changes.differences(first_config, config):
+        key, first, here = changes.shown(change, first_config, config)
         if key[:2] not in (("model", "device"), ("run", "callbacks")):
             raise SettingError(key, f"{{key}} is {here!r}, but {first!r} on rank 0. All ranks need one config.")

@@ -1,5 +1,6 @@
 """A run's folder, read by commands that use its model. None of the user's code is loaded."""
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,21 +8,22 @@ from typing import Any
 from rl4text.algorithms.registry import BUILT_IN, DEFAULT_ID
 from rl4text.errors import UsageError
 from rl4text.experiment.folder import RunFolder
+from rl4text.experiment.origin import Stored
+from rl4text.models.folders import NOTES, is_run, record_of
+from rl4text.models.settings import SERVER_KEYS, Sampling
 from rl4text.types import Sample, content_text
 
 
 class SavedRun:
     def __init__(self, path: Path) -> None:
         self.folder = RunFolder(path)
-        if not (is_run(path) and (config := self.folder.saved_config())):
+        if not (is_run(path) and (stored := Stored.read(path))):
             raise UsageError(f"{path} is not a run's folder, with config.yaml and metrics.jsonl. Give its run.output.")
-        self.config = config
-        self.folder.read_evaluations()
+        self.config, self.origin = stored.config, stored.origin
 
     def keys(self, section: str, *names: str) -> dict[str, Any]:
         """Those of a section's keys that the config has."""
-        given = self.config.get(section)
-        return {name: given[name] for name in names if name in given} if isinstance(given, Mapping) else {}
+        return _keys(self.config, section, *names)
 
     @property
     def algorithm_id(self) -> str:
@@ -31,11 +33,17 @@ class SavedRun:
     def writes_text(self) -> bool:
         return self.algorithm_id not in BUILT_IN or BUILT_IN[self.algorithm_id].writes_text
 
-    @property
-    def has_current_model(self) -> bool:
-        """`model/` is written when a run stops, so it is absent or behind in one that is still going or was killed."""
-        model, last = self.folder.path / "model", self.folder.last_saved
-        return model.exists() and (not last or model.stat().st_mtime >= self.folder.checkpoint(last).stat().st_mtime)
+    def prompting(self) -> dict[str, Any]:
+        """Returns the keys with which `generate` prompts, samples and stops as the run did."""
+        keys, last = prompting_keys(self.config), self.folder.last_saved
+        ends = record_of(self.folder.checkpoint(last)) if last else {}
+        keys["sampling"] |= {"stop": ends["stop"]} if "stop" in ends else {}
+        return keys | {"data": self.origin.prompts | keys["data"]}
+
+    def write_notes(self, folder: Path, step: int) -> None:
+        """Writes what a saved model or adapter does not say itself."""
+        notes = {"step": step, "base": self.origin.weights.get("model.name"), **self.prompting()}
+        (folder / NOTES).write_text(json.dumps(notes, indent=2, sort_keys=True) + "\n")
 
     def step(self, which: str) -> int:
         """A saved one: `best`, `last` or a number. Without evaluations, the last is taken for the best."""
@@ -45,16 +53,26 @@ class SavedRun:
         if which == "last":
             return saved[-1]
         if which == "best":
-            evaluated = [step for step in saved if step in self.folder.evaluated]
-            return max(evaluated, key=self.folder.merit, default=saved[-1])
+            return self.folder.ranking.best(saved) or saved[-1]
         if not which.isdecimal() or int(which) not in saved:
             kept = ", ".join(map(str, saved))
             raise UsageError(f"--step should be best, last, or a step whose checkpoint is kept ({kept}), not {which}.")
         return int(which)
 
 
-def is_run(path: Path) -> bool:
-    return (path / "config.yaml").is_file() and (path / "metrics.jsonl").is_file()
+def prompting_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keys of a saved config that bear on `generate`."""
+    data = _keys(config, "data", "prompt", "chat", "system", "chat_template_kwargs")
+    return {
+        "data": {key: value for key, value in data.items() if value},
+        "sampling": _keys(config, "sampling", *Sampling.model_fields.keys() - SERVER_KEYS),
+        "env": _keys(config, "env", "max_episode_length"),
+    }
+
+
+def _keys(config: Mapping[str, Any], section: str, *names: str) -> dict[str, Any]:
+    given = config.get(section)
+    return {name: given[name] for name in names if name in given} if isinstance(given, Mapping) else {}
 
 
 def prompt_form(samples: Sequence[Sample]) -> dict[str, Any]:

@@ -8,24 +8,36 @@ from rl4text.experiment import build, display, resume
 from rl4text.experiment.changes import Change
 from rl4text.experiment.evaluation import Evaluation
 from rl4text.experiment.folder import RunFolder
+from rl4text.experiment.origin import FORMAT, Origin, data_files, file_digest, weights_of
+from rl4text.experiment.paths import code_specs
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.recorder import Recorder
+from rl4text.experiment.saved_run import prompt_form
 from rl4text.experiment.shareable import without_secrets
 from rl4text.experiment.signals import Signals
 from rl4text.experiment.tensorboard_log import open_log
 from rl4text.experiment.trackers import Trackers
 from rl4text.sb3.hook import TrainerHook
 from rl4text.sb3.trainer import Trainer
+from rl4text.support import user_files
 
 
-def train_in(folder: RunFolder, plan: Plan, config: Mapping[str, Any], changes: Sequence[Change]) -> Trainer:
-    """Goes on from the folder's last checkpoint, if it has one. `config` is what its `config.yaml` is to hold."""
+def train_in(
+    folder: RunFolder, plan: Plan, config: Mapping[str, Any], origin: Origin, changes: Sequence[Change]
+) -> Trainer:
+    """Goes on from the folder's last checkpoint, if it has one.
+
+    `config` is what its `config.yaml` is to hold, and `origin` what is known of the run so far.
+    """
     with build.started_envs(plan) as env, Trackers(folder) as trackers:
         callbacks, evaluation = build.make_callbacks(plan), Evaluation(plan, env.environments)
         trainer = build.make_trainer(plan, env)
-        resumed_at = resume.restore_last(folder, plan, trainer, changes)
-        resume.warn_of_changed_code(folder, plan, resumed_at)
+        resumed_at = resume.restore_last(folder, plan, trainer)
         trackers.start(plan.config.run.trackers, without_secrets(config), resumed_at)
+        now = _present_origin(origin, plan)
+        if resumed_at is not None:
+            resume.announce(folder, plan, resumed_at, changes, origin, now)
+        folder.write_origin(now, plan.trained)
         folder.write_config(config)
         folder.cut_back(resumed_at)
 
@@ -39,3 +51,18 @@ def train_in(folder: RunFolder, plan: Plan, config: Mapping[str, Any], changes: 
             recorder = Recorder(plan, folder, evaluation, sb3, signals, [show, trackers.log])
             trainer.loop.run(env.environments, recorder.positions(), [sb3, recorder, signals])
     return trainer
+
+
+def _present_origin(origin: Origin, plan: Plan) -> Origin:
+    """The models and the user's code have loaded by now, so their files are known."""
+    config, template = plan.config.resolved(), plan.config.model.chat_template or ""
+    found = {
+        "format": FORMAT,
+        "weights": weights_of(config),
+        "code": user_files.digests(code_specs(config))
+        | ({template: digest} if (digest := file_digest(template)) else {}),
+        "data": data_files(plan.config.data),
+        "samples": plan.digests,
+        "prompts": prompt_form(plan.train),
+    }
+    return origin.model_copy(update=found)

@@ -1,10 +1,8 @@
 """Ctrl-C, SIGTERM and a closed terminal, held back while the weights are changing."""
 
 import contextlib
-import math
 import signal
 import threading
-import time
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -12,9 +10,6 @@ from rl4text.experiment.display import say
 from rl4text.parallel.ranks import STOP_SIGNALS
 from rl4text.training.hooks import Hook
 from rl4text.training.summary import Metrics
-
-GRACE_SECONDS = 3.0
-"""Seconds after SIGTERM or SIGHUP for which an iteration still begins its next step."""
 
 
 class Stopped(KeyboardInterrupt):
@@ -27,7 +22,6 @@ class Signals(Hook):
     def __init__(self) -> None:
         self._holding = False
         self._pending: int | None = None
-        self._deadline = math.inf
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -42,9 +36,7 @@ class Signals(Hook):
             signal.signal(number, handler)
 
     def before_step(self) -> None:
-        """A SIGKILL tends to follow all but Ctrl-C, so a long update is then cut short."""
-        if self._pending not in (None, signal.SIGINT) and time.monotonic() > self._deadline:
-            raise Stopped(self._pending)
+        """An update is never cut short, as a run that went on from there would end with other weights."""
         self._holding = True
 
     def after_update(self, metrics: Metrics) -> None:
@@ -66,5 +58,5 @@ class Signals(Hook):
         if not self._holding or (self._pending is not None and number == signal.SIGINT):
             self._holding = True
             raise Stopped(number)
-        self._pending, self._deadline = number, min(self._deadline, time.monotonic() + GRACE_SECONDS)
-        say("Stopping once this step is saved. Ctrl-C again stops at once.")
+        self._pending = number
+        say("Stopping once this step is saved. Ctrl-C again stops at once, and gives up the steps since the last save.")

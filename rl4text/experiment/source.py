@@ -1,6 +1,7 @@
 """From what the user gave (a file, overrides, Python objects) to a checked config."""
 
 import contextlib
+import copy
 import functools
 import json
 import logging
@@ -9,16 +10,22 @@ import re
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+from pydantic.fields import FieldInfo
+
+from rl4text import migrations
+from rl4text.algorithms.registry import DEFAULT_ID, class_of
 from rl4text.compat.convert import convert, is_rl4lms
-from rl4text.data.settings import lists_sources
 from rl4text.errors import UsageError
 from rl4text.experiment import yaml_file
-from rl4text.experiment.config import Config
-from rl4text.experiment.paths import absolute
+from rl4text.experiment.changes import may_change_freely
+from rl4text.experiment.config import Config, RunSettings, plain
+from rl4text.experiment.origin import Stored
+from rl4text.experiment.paths import absolute, edit_texts, is_path_key, joined, model_paths, too_deep
+from rl4text.models.folders import BASES
 from rl4text.support.environ import expand
-from rl4text.support.settings import Key, SettingError
+from rl4text.support.settings import Key, Section, SettingError
 
 logger = logging.getLogger(__name__)
 
@@ -59,19 +66,89 @@ class ConfigSource:
                 tree = _assign(tree, key, value, ())
             tree = _with_absolute_paths(tree, Path())
             edit_texts(tree, self._check_escapes)
-            self.config = Config.parse(adapt(edit_texts(tree, self._expand)))
+            self.tree: dict[str, Any] = adapt(edit_texts(tree, self._expand))
+        self._kept: dict[str, Any] = {}
+
+    @functools.cached_property
+    def config(self) -> Config:
+        """It is checked only when it is first needed, since a stored run may yet fill in its own settings."""
+        with self.locating_errors():
+            edit_texts(self.tree, _refuse_saved_object)
+            return Config.parse(self.tree)
 
     @property
     def name(self) -> str:
         return self.path.stem if self.path else "run"
 
+    @property
+    def output(self) -> str | None:
+        section = self.tree.get("run")
+        with self.locating_errors():
+            return RunSettings.parse(
+                {"output": section.get("output")} if isinstance(section, Mapping) else {}, "run"
+            ).output
+
+    @property
+    def models(self) -> dict[Key, str]:
+        """The names and paths of the models, as they were given."""
+        return model_paths(self.tree)
+
+    def continuing(self, stored: Stored | None) -> Self:
+        """Returns this source with the defaults and the models that a stored run began with."""
+        if stored is None:
+            return self
+        source = self.with_defaults(stored.origin.defaults).with_bases(stored.origin.bases, stored.path)
+        return source._with(migrations.without_outdated_keys(source.tree)) if stored.is_old else source
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Returns this source with these values, by dotted key, in place of today's defaults."""
+        tree = self.tree
+        with self.locating_errors():
+            for dotted, value in defaults.items():
+                section, key = dotted.split(".")
+                field = _fields_of(tree, section).get(key)
+                if field and value != plain(field.default) and not _names(tree, section, key, field.default):
+                    tree = _assign(tree, (section, key), value, ())
+        source = self._with(tree)
+        source._kept = dict(defaults)
+        return source
+
+    def with_bases(self, names: Mapping[str, str], run: Path) -> Self:
+        """Returns this source with the run's own copy in place of each of these paths."""
+        folders = Path(), self.path.parent if self.path else Path()  # A path that is gone was not made absolute.
+        places = {
+            key: str(run.resolve() / BASES / names[path])
+            for key, text in self.models.items()
+            for path in (text, *(joined(folder, text) for folder in folders))
+            if path in names
+        }
+        return self._with(edit_texts(self.tree, lambda key, text: places.get(key, text)))
+
+    def defaults(self) -> dict[str, Any]:
+        """Returns, by dotted key, the settings that the user did not name and that a resumed run has to keep."""
+        found = {
+            f"{section}.{key}": plain(getattr(getattr(self.config, section), key))
+            for section in ("data", "env", "sampling", "algorithm", "eval")
+            for key, field in _fields_of(self.tree, section).items()
+            if not _names(self.tree, section, key, field.default) and not may_change_freely((section, key))
+        }
+        return {key: value for key, value in found.items() if not isinstance(value, dict)} | self._kept
+
+    def _with(self, tree: dict[str, Any]) -> Self:
+        source = copy.copy(self)
+        vars(source).pop("config", None)
+        source.tree = tree
+        return source
+
     def resolved(self) -> dict[str, Any]:
         """What `config.yaml` holds: every default, and each text's `${env:NAME}` as it was written."""
         return edit_texts(self.config.resolved(), lambda _, text: self._unexpanded.get(text, text))
 
-    def as_saved(self) -> dict[str, Any]:
-        """With an output that is relative to the file, so that the run's folder may be copied or moved."""
+    def as_saved(self, settled: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Adds the `settled` values. The output is relative to the file, so that the run's folder may be moved."""
         tree = self.resolved()
+        for dotted, value in (settled or {}).items():
+            tree = _assign(tree, tuple(dotted.split(".")), plain(value), ())
         return tree | {"run": tree["run"] | {"output": "."}}
 
     @contextlib.contextmanager
@@ -112,15 +189,47 @@ class ConfigSource:
         return expanded
 
 
+def _fields_of(tree: Mapping[str, Any], section: str) -> dict[str, FieldInfo]:
+    """Returns a section's keys. One that was given as an object has all its values already, and so has none."""
+    node = tree.get(section)
+    id = node.get("id", DEFAULT_ID) if isinstance(node, Mapping) else node or DEFAULT_ID
+    if isinstance(node, Section) or isinstance(id, Section):
+        return {}
+    if section != "algorithm":
+        return dict(type(Config.model_fields[section].default).model_fields)
+    with contextlib.suppress(SettingError):  # The config's own check says what is wrong, and where.
+        return {key: class_of(id).model_fields[key] for key in class_of(id).key_names() if key != "id"}
+    return {}
+
+
+def _names(tree: Mapping[str, Any], section: str, key: str, default: Any) -> bool:
+    """Whether the user set this key, or the one that rivals it. Null leaves a key unset if that is its default."""
+    if not isinstance(node := tree.get(section), Mapping):
+        return False
+    is_set = key in node and (node[key] is not None or default is not None)
+    return is_set or (section == "run" and node.get(_RIVALS.get(key)) is not None)
+
+
+def _refuse_saved_object(key: Key, text: str) -> str:
+    if is_path_key(key) and key[-1] != "chat_template" and re.fullmatch("<.+>", text):
+        problem = f"was the Python object {text}, of which a run saves only the name."
+        raise SettingError(key, f"{{key}} {problem} Give it again, as {{key}}=..., with a file or a name.")
+    return text
+
+
 def key_and_value(assignment: str) -> tuple[str, Any]:
-    """Of `key=value`. The value is JSON if it parses as JSON, and text otherwise."""
+    """Splits `key=value`. The value is JSON if it parses as JSON, and text otherwise."""
     key, equals, text = assignment.partition("=")
     if not key or not equals:
         raise UsageError(f"{assignment!r} should be key=value, as in run.iterations=5.")
     try:
-        return key, json.loads(text)
-    except (ValueError, RecursionError):
-        return key, text
+        value = json.loads(text)
+    except ValueError:
+        value = text
+    except RecursionError:
+        raise too_deep(key.split(".")) from None
+    edit_texts(value, lambda _, text: text, tuple(key.split(".")))  # It refuses what is nested too deeply.
+    return key, value
 
 
 def overridden(tree: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
@@ -131,7 +240,7 @@ def overridden(tree: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]
 
 def _dotted(override: str) -> tuple[Key, Any]:
     name, value = key_and_value(override)
-    return tuple(int(part) if part.isdecimal() else part for part in name.split(".")), value
+    return tuple(int(part) if part.isdecimal() and len(part) < 10 else part for part in name.split(".")), value
 
 
 def _keys_of(sections: Mapping[str, Any], tree: Mapping[str, Any]) -> Iterator[tuple[Key, Any]]:
@@ -167,16 +276,3 @@ def _assign(node: Any, key: Key, value: Any, where: Key) -> Any:
 
 def _with_absolute_paths(tree: Any, folder: Path) -> Any:
     return edit_texts(tree, functools.partial(absolute, tree=tree, folder=folder))
-
-
-def edit_texts(node: Any, edit: Callable[[Key, str], str], key: Key = ()) -> Any:
-    """A copy of the tree with its texts edited. Rows of data that came from Python are left alone."""
-    if isinstance(node, os.PathLike):
-        node = os.fspath(node)
-    if isinstance(node, str):
-        return edit(key, node)
-    if type(node) is dict:
-        return {name: edit_texts(item, edit, (*key, name)) for name, item in node.items()}
-    if type(node) is list and (key not in (("data", "train"), ("data", "eval")) or lists_sources(node)):
-        return [edit_texts(item, edit, (*key, index)) for index, item in enumerate(node)]
-    return node

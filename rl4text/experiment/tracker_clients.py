@@ -26,6 +26,8 @@ class WeightsAndBiases:
         name, group = _names(folder)
         usual = {"name": name, "run_group": group, "dir": str(folder)}
         keys: dict[str, Any] = {"config": dict(config), "resume": "allow", "reinit": "create_new"}
+        # By default it uploads the command line, the console's output and git's state, which may hold secrets.
+        keys["settings"] = {"x_disable_meta": True, "console": "off", "disable_git": True, "save_code": False}
         keys |= {key.removeprefix("run_"): os.environ.get(f"WANDB_{key.upper()}", usual[key]) for key in usual} | args
         keys |= {"id": id} if id else {}
         self.run = wandb.init(**keys)

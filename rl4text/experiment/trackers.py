@@ -37,9 +37,11 @@ class Trackers:
     @ranks.first_only
     def start(self, entries: list[TrackerSettings], config: Mapping[str, Any], resumed_at: int | None) -> None:
         file, last = self.folder.path / _STATE, -1 if resumed_at is None else resumed_at
-        self._state = json.loads(file.read_bytes()) if file.exists() else {}
-        for state in self._state.values():
-            state["sent"] = min(state["sent"], last)
+        try:
+            saved = json.loads(file.read_bytes()) if file.exists() else {}
+            self._state = {name: {"id": each["id"], "sent": min(each["sent"], last)} for name, each in saved.items()}
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise UsageError(f"{file} is damaged. Delete it, and each tracker begins a new run.") from None
         for entry in entries:
             state = self._state.get(entry.id, {"id": None, "sent": -1})
             try:

@@ -54,6 +54,12 @@ def load(path: Path, content: str | bytes) -> Any:
         return _yaml().load(content)
 
 
+def load_within_limits(path: Path, content: str) -> Any:
+    with _explaining(path):
+        _check_shape(path, _yaml().parse(content))
+    return load(path, content)
+
+
 def dump(tree: Any) -> str:
     yaml, text = _yaml(), io.StringIO()
     yaml.default_flow_style, yaml.width = False, 120

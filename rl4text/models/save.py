@@ -4,11 +4,14 @@ import copy
 import functools
 import logging
 import math
+import tempfile
+import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
@@ -20,13 +23,15 @@ logger = logging.getLogger("rl4text")
 
 
 def save_model(model: PlainModel, tokenizer: Any, folder: Path, vocabulary: Vocabulary | None = None) -> None:
-    """Any adapter is merged in. `generate` then stops at the vocabulary's EOS ids and stop texts."""
-    net = merged(model.net) if model.has_adapter else model.net
-    own, net.generation_config = net.generation_config, GenerationConfig()
-    try:
-        net.save_pretrained(folder)
-    finally:
-        net.generation_config = own
+    """Any adapter is merged in, in float32. `generate` then stops at the vocabulary's EOS ids."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder, ignore_cleanup_errors=True) as scratch:
+        net = merged(model.net, scratch=Path(scratch)) if model.has_adapter else model.net
+        own, net.generation_config = net.generation_config, GenerationConfig()
+        try:
+            net.save_pretrained(folder)
+        finally:
+            net.generation_config = own
     save_generation_config(own if vocabulary is None else _stopping(own, vocabulary), folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
@@ -95,14 +100,22 @@ def _warn_of_changes_to_base(net: Any, config: Any) -> None:
     logger.warning("The adapter alone does not give the trained model, as %s. Use the merged model.", why)
 
 
-def merged(adapted: Any) -> Any:
-    """A copy on the CPU, in the base's type. It may share the weights that the adapter leaves alone."""
+def in_dtype(net: Any, dtype: torch.dtype) -> Any:
+    """Returns a model to save in this type, with any adapter merged in. One without an adapter is itself converted."""
+    return merged(net, dtype) if hasattr(net, "merge_and_unload") else net.to(dtype)
+
+
+def merged(adapted: Any, dtype: torch.dtype = torch.float32, scratch: Path | None = None) -> Any:
+    """Returns a copy on the CPU, which may share the weights that the adapter leaves alone.
+
+    In half precision, most of a small update is rounded away. Weights that grow are kept in files in `scratch`.
+    """
     if hasattr(adapted, "merges_in_place"):  # It was gathered for this, and may fill the memory once already.
-        return _merge(adapted)
+        return _merge(adapted, dtype, scratch)
     if hasattr(adapted, "load_unquantized"):
-        return _merge(_on_unquantized_base(adapted))
+        return _merge(_on_unquantized_base(adapted), dtype, scratch)
     on_cpu = {id(old): nn.Parameter(old.detach().cpu(), old.requires_grad) for old in adapted.parameters()}
-    return _merge(copy.deepcopy(adapted, on_cpu))
+    return _merge(copy.deepcopy(adapted, on_cpu), dtype, scratch)
 
 
 def _on_unquantized_base(adapted: Any) -> Any:
@@ -117,23 +130,23 @@ def _on_unquantized_base(adapted: Any) -> Any:
     return net
 
 
-def _merge(net: Any) -> Any:
+def _merge(net: Any, dtype: torch.dtype, scratch: Path | None) -> Any:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    dtype = max(net.parameters(), key=lambda weight: (not weight.requires_grad, weight.numel())).dtype
+    store = functools.partial(_stored, dtype=dtype, scratch=scratch)
     # Merging into one of two layers that share a weight would change both.
     if getattr(net.active_peft_config, "layer_replication", None):
         _untie(net)
     elif any(hasattr(layer, "get_base_layer") for layer in (net.get_input_embeddings(), net.get_output_embeddings())):
         _untie(net.get_output_embeddings())
     tied = getattr(net.config, "tie_word_embeddings", False)
-    trained = [weight for weight in net.parameters() if weight.requires_grad]
     for layer in net.modules():
         if isinstance(layer, BaseTunerLayer):
-            vars(layer)["merge"] = functools.partial(_merge_in_float32, layer)
+            vars(layer)["merge"] = functools.partial(_merge_in_float32, layer, store)
     net = net.merge_and_unload()
-    for weight in trained:
-        weight.data = weight.data.to(dtype)
+    for weight in net.parameters():
+        if weight.dtype != dtype and weight.is_floating_point():
+            weight.data = store(weight.data)
     head = net.get_output_embeddings().weight
     if sum(weight is head for _, weight in net.named_parameters(remove_duplicate=False)) == 1:
         net.config.tie_word_embeddings = net.config.get_text_config().tie_word_embeddings = False
@@ -142,14 +155,24 @@ def _merge(net: Any) -> Any:
     return net
 
 
-def _merge_in_float32(layer: Any, *args: Any, **kwargs: Any) -> None:
-    """On a copy of this layer's weights alone. The sum is rounded once."""
-    dtypes = {weight: weight.dtype for weight in layer.get_base_layer().parameters()}
-    for weight in dtypes:
+def _merge_in_float32(layer: Any, store: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> None:
+    """Merges on a copy of this layer's weights alone."""
+    weights = list(layer.get_base_layer().parameters())
+    for weight in weights:
         weight.data = weight.data.to(torch.float32, copy=True)
     type(layer).merge(layer, *args, **kwargs)
-    for weight, dtype in dtypes.items():
-        weight.data = weight.data.to(dtype)
+    for weight in weights:
+        weight.data = store(weight.data)
+
+
+def _stored(weight: Tensor, dtype: torch.dtype, scratch: Path | None) -> Tensor:
+    """Returns the weight in `dtype`. One that is mapped from a file takes no memory that the system cannot reclaim."""
+    weight = weight.to(dtype).contiguous()
+    if scratch is None:
+        return weight
+    file = scratch / uuid.uuid4().hex
+    weight.flatten().view(torch.uint8).numpy().tofile(file)
+    return torch.from_file(str(file), shared=True, size=weight.numel(), dtype=dtype).view(weight.shape)
 
 
 def _untie(module: nn.Module) -> None:

@@ -6,19 +6,26 @@ import tempfile
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
-from torch import nn
 
+from rl4text import migrations
 from rl4text.errors import UsageError
-from rl4text.models.folders import record_of
+from rl4text.models.adapters import moves_base
+from rl4text.models.folders import other_base, record_of
 from rl4text.models.tensor_files import WEIGHTS, TensorFiles, files_of
 from rl4text.parallel import shards
 
 _PREFIX = "policy.lm.net."
 
 
-def load_trained_weights(net: nn.Module, checkpoint: Path) -> None:
+def load_trained_weights(net: Any, checkpoint: Path) -> None:
+    """Loads them into `net`, which is as the checkpoint's run began. Its turns then end as they did in that run."""
+    record = record_of(checkpoint)
+    _check_base(net, record, checkpoint)
+    if eos_ids := record.get("eos_ids"):
+        net.generation_config.eos_token_id = eos_ids
     try:
         with _opened(checkpoint) as saved:
             for name, weight in net.named_parameters():
@@ -34,6 +41,15 @@ def load_trained_weights(net: nn.Module, checkpoint: Path) -> None:
             saved.read_into({key: tensor for key, tensor in targets.items() if key in saved.shapes})
     except (OSError, KeyError, zipfile.BadZipFile, SafetensorError) as error:
         raise UsageError(f"The checkpoint {checkpoint} is damaged: {error}") from None
+
+
+def _check_base(net: Any, record: dict[str, Any], checkpoint: Path) -> None:
+    """An old checkpoint's digest is of tensors, which must be whole and as their file has them."""
+    if not hasattr(net, "peft_config") or record["model"].get("quantize") or moves_base(vars(net.active_peft_config)):
+        return
+    is_whole = not any(hasattr(weight, "own_rows") for weight in net.parameters())
+    if is_whole and not migrations.has_same_base(record, lambda: net, has_adapter=True):
+        raise other_base(checkpoint, record["model"]["name"])
 
 
 @contextlib.contextmanager

@@ -37,7 +37,7 @@ Number = Annotated[float, Field(allow_inf_nan=False), BeforeValidator(_no_bool)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_no_bool)]
+Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_no_bool)]
 Count = Annotated[Whole, Field(ge=1)]
 
 

@@ -14,13 +14,19 @@ from rl4text.support.values import as_json
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A scratch path at which to write a file or a folder. If all goes well, that then takes the place of `path`."""
-    scratch, previous = _beside(path, "partial"), _beside(path, "previous")
+    is_filled = path.is_dir() and is_empty(path)  # It may be a mount point, which cannot be renamed.
+    scratch, previous = path / ".partial" if is_filled else _beside(path, "partial"), _beside(path, "previous")
     path.parent.mkdir(parents=True, exist_ok=True)
     remove(scratch)
     try:
         yield scratch
         for written in [*scratch.rglob("*"), scratch]:
             _sync(written)
+        if is_filled:
+            for entry in list(scratch.iterdir()):  # A file cannot take its place, and raises here.
+                entry.rename(path / entry.name)
+            _sync(path)
+            return
         if path.is_dir():  # A folder cannot be renamed over another.
             remove(previous)
             path.rename(previous)
@@ -29,6 +35,11 @@ def replacing(path: Path) -> Iterator[Path]:
         remove(previous)
     finally:
         remove(scratch)
+
+
+def is_empty(folder: Path) -> bool:
+    """A new file system has `lost+found`, and a write that was killed leaves its scratch folder."""
+    return all(entry.name in ("lost+found", ".partial") for entry in folder.iterdir())
 
 
 def latest_whole(path: Path) -> Path:

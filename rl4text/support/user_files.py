@@ -12,7 +12,7 @@ import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -48,11 +48,15 @@ def import_module(name: str) -> ModuleType:
     return module
 
 
-def digests() -> dict[str, str]:
-    """By absolute path, the SHA-256 of each file loaded by path, its neighbours, and each module loaded by name."""
-    return {
-        str(file): hashlib.sha256(source).hexdigest() for file, source in sorted((_by_name | sources.kept()).items())
-    }
+def digests(specs: Iterable[str] | None = None) -> dict[str, str]:
+    """Returns, by path, the SHA-256 of each module loaded by name, each file loaded by path, and its neighbours.
+
+    With `specs`, a file counts only if one of those names it, since a notebook may have loaded others for other runs.
+    """
+    kept = sources.kept()
+    if specs is not None:
+        kept = neighbours.with_imports([file for spec in specs for file in neighbours.named_by(spec)], kept.get)
+    return {str(file): hashlib.sha256(source).hexdigest() for file, source in sorted((_by_name | kept).items())}
 
 
 def _imported(file: Path) -> ModuleType | None:

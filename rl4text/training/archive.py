@@ -105,7 +105,7 @@ def _checked_record(folder: Path, name: object, together: bool) -> dict[str, Any
 
 
 def _replacing(path: Path) -> contextlib.AbstractContextManager[Path]:
-    if path.is_dir() and any(path.iterdir()) and not (path / RECORD).exists():
+    if path.is_dir() and not storage.is_empty(path) and not (path / RECORD).exists():
         raise UsageError(f"{path} holds other files than a checkpoint, and is left as it is.")
     return storage.replacing(path)
 

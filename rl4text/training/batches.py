@@ -30,18 +30,17 @@ class Batch:
     """The rows to learn from."""
     infos: Infos
     tasks: dict[str, Any]
-    """The state of `Tasks` after this batch's last."""
+    """The state of `Tasks` after this batch."""
     clock: Clock = field(default_factory=Clock)
     remote_params: SamplingParams | None = None
     """What a server sampled it with, if one did."""
+    max_turn_length: int | None = None
 
 
 class _Begun(NamedTuple):
     tasks: list[Task]
     params: SamplingParams
     finish: distributed.Finish
-    position: dict[str, Any]
-    """Of `Tasks`, after these."""
 
 
 class Batches:
@@ -70,7 +69,7 @@ class Batches:
         tasks, algorithm = [self.tasks.next() for _ in range(n_groups)], self.algorithm
         params = self.collector.params(self.passes.policy.sampling, algorithm.sampling_mask(self.passes))
         finish = distributed.begin(self.collector, tasks, algorithm.rows_per_prompt, params)
-        return _Begun(tasks, params, finish, self.tasks.position())
+        return _Begun(tasks, params, finish)
 
     def _finish(self, begun: _Begun, clock: Clock) -> Batch:
         """Groups that the tasks do not keep are replaced, for some rounds."""
@@ -87,9 +86,9 @@ class Batches:
                 break
             begun = self._begin(int((~kept_B).sum()) // size)
         self.tasks.check_metric(whole := Rollouts.concat(sampled))
-        state = self.tasks.state() | begun.position
+        state = self.tasks.state([task for later in self._begun for task in later.tasks])
         params = begun.params if self.collector.sampler.is_remote else None
-        return Batch(whole, Rollouts.concat(kept), infos, state, clock, params)
+        return Batch(whole, Rollouts.concat(kept), infos, state, clock, params, self.collector.rules.max_turn_length)
 
     def _stored(self) -> Batch:
         if not self.tasks.decks or self.tasks.stored is None:

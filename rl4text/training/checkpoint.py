@@ -14,9 +14,10 @@ from torch import Tensor
 from transformers import AutoConfig
 from transformers.utils import PROCESSOR_NAME
 
+from rl4text import migrations
 from rl4text.algorithms.registry import BUILT_IN, class_of, nearest_built_in
 from rl4text.errors import UsageError
-from rl4text.models.folders import without_code
+from rl4text.models.folders import check_base, with_moved_bases, without_code
 from rl4text.models.load import auto_class_for
 from rl4text.models.model import Policy
 from rl4text.models.save import save_generation_config
@@ -28,7 +29,7 @@ from rl4text.support.environ import without_literal_secrets
 from rl4text.training import archive
 from rl4text.training.loop import Loop, State
 
-FORMAT = 2
+FORMAT = 3
 
 _OWN_FUNCTIONS = ("advantage", "loss")
 
@@ -44,18 +45,7 @@ def opened(place: archive.PathOrFile, *, together: bool = False) -> Iterator["Ch
     with archive.opened(place, together=together) as (folder, record):
         if record["format"] > FORMAT:
             raise UsageError(f"{place} has format {record['format']}, which needs a newer rl4text.")
-        yield Checkpoint(folder, _from_format_1(record) if record["format"] == 1 else record, place)
-
-
-def _from_format_1(record: dict[str, Any]) -> dict[str, Any]:
-    counters, keys = record.pop("counters"), record["trainer"].pop("algorithm")
-    state = {
-        "seed": counters["seed"],
-        "tasks": {"seed": counters["seed"], "drawn": counters["prompts"]},
-        "iterations": counters["iterations"],
-        "adapted": {"kl_coef": counters["kl_coef"]} if keys.get("kl_target") else {},
-    }
-    return record | {"state": state, "algorithm": keys, "built_in": keys["id"]}
+        yield Checkpoint(folder, with_moved_bases(migrations.checkpoint(record), folder), place)
 
 
 @dataclasses.dataclass
@@ -93,7 +83,12 @@ class Checkpoint:
 
     def restore(self, loop: Loop) -> None:
         """A key that adapts starts afresh if the algorithm now gives it another first value."""
+        model, policy = self.record["model"], loop.policy
+        needs_base = policy.lm.has_adapter or "reference" in loop.passes.frozen
+        if needs_base and _model_record(policy.settings, policy.lm.net)["name"] == model["name"]:
+            check_base(self.path, model["name"], policy.settings.args, self.record.get("base"))
         self.restore_tensors(loop)
+        policy.vocabulary = policy.vocabulary.ending_on(self.record.get("eos_ids", ()))
         state, then, now = State(**self.record["state"]), self.record["algorithm"], loop.algorithm.as_keys()
         state.adapted = {key: value for key, value in state.adapted.items() if now.get(key) == then[key]}
         loop.state, loop.is_whole = state, True
@@ -188,21 +183,23 @@ def _fill(folder: Path, loop: Loop, record: Mapping[str, Any]) -> dict[str, Any]
         "built_in": nearest_built_in(loop.algorithm),
         "optimizer": type(policy.optimizer).__name__,
         "state": dataclasses.asdict(loop.state),
-        "model": _model_record(policy.settings, policy.lm.net),
+        "model": _model_record(policy.settings, policy.lm.net, loop.base_revision),
         "frozen": _frozen_by_user(policy),
         "sampling": policy.sampling.model_dump(exclude=set(SERVER_KEYS)),
-        "notes": loop.notes,
+        "base": loop.base_digest,
+        "eos_ids": sorted(policy.vocabulary.eos_ids),
+        "stop": policy.vocabulary.stop,
     }
 
 
-def _model_record(settings: ModelSettings, net: Any) -> dict[str, Any]:
+def _model_record(settings: ModelSettings, net: Any, revision: str | None = None) -> dict[str, Any]:
     record: dict[str, Any] = dict(settings) | {"device": "auto", "shard": False}
     for key in "name", "tokenizer", "adapter":
         value = record[key] if isinstance(record[key], str) else None
         record[key] = os.fspath(Path(value).resolve()) if value and Path(value).exists() else value
     if record["name"] is None and hasattr(net, "peft_config"):
         record |= {"adapter": None, "lora": net.active_peft_config.to_dict()}
-    return record | {"args": without_literal_secrets(settings.args)}
+    return record | {"args": without_literal_secrets(settings.args) | ({"revision": revision} if revision else {})}
 
 
 def _by_name(keys: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import logging
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,8 @@ import torch
 from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.losses import kl_estimate
 from rl4text.envs.turns import ONE_TURN_ONLY, Environments
-from rl4text.errors import UsageError
+from rl4text.errors import Diverged, RunError, UsageError
+from rl4text.models.folders import hub_revision, weights_digest
 from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts
 from rl4text.parallel import ranks
@@ -24,7 +26,7 @@ from rl4text.support.storage import json_line
 from rl4text.training import summary
 from rl4text.training.batches import Batch, Batches
 from rl4text.training.collect import Collector
-from rl4text.training.diagnosis import why_nothing_was_learned
+from rl4text.training.diagnosis import limit_that_cut, why_nothing_was_learned
 from rl4text.training.failures import FailureWatch
 from rl4text.training.hooks import Hook
 from rl4text.training.own_columns import with_own_columns
@@ -32,9 +34,12 @@ from rl4text.training.passes import Passes
 from rl4text.training.schedule import Position, learning_rate_factor
 from rl4text.training.summary import Metrics
 from rl4text.training.tasks import Tasks
-from rl4text.training.update import Update
+from rl4text.training.update import DIVERGED, Update, check_outputs, is_skipped
 
 logger = logging.getLogger("rl4text")
+
+_MOST_SKIPPED = 5
+"""A run stops after so many updates in a row whose loss or gradient was not finite."""
 
 
 @dataclass
@@ -63,12 +68,17 @@ class Loop:
         self.tasks = Tasks(seed, filter_metric=algorithm.group_filter[0])
         self.failures = FailureWatch(max_failure_rate)
         self.state = State(seed, self.tasks.state())
-        self.notes: dict[str, Any] = {}
-        """Whatever else its caller wants in a checkpoint."""
+        self.base_digest = weights_digest(policy.settings.name, policy.settings.args)
+        self.base_revision = hub_revision(policy.settings.name, policy.settings.args)
+        """A checkpoint holds these two in place of the weights that training leaves alone."""
+        self._own_vocabulary = policy.vocabulary
         self.is_whole = True
         """False while the weights are ahead of `state`."""
         self.is_cut_short = False
         """True if an error or a signal ended the last update."""
+        self._unchecked: Rollouts | None = None
+        """A row to try the weights on, if they have changed since they were last tried."""
+        self._n_skipped = 0
 
     def run(self, envs: Environments, positions: Iterable[Position], hooks: Sequence[Hook]) -> None:
         """An iteration for each position."""
@@ -90,12 +100,22 @@ class Loop:
                 self.sampler.set_weights(self.state.iterations)
                 for hook in hooks:
                     hook.after_iteration(metrics)
+            self.check_weights()
+
+    def check_weights(self) -> None:
+        """Raises `Diverged` if the last update ruined the weights, which only the next pass would show otherwise."""
+        rows, self._unchecked = self._unchecked, None
+        if rows is not None:
+            check_outputs(self.passes, rows)
 
     def batches(self, envs: Environments) -> Batches:
         """Those that follow the last whole iteration."""
         self.tasks.restore(self.state.tasks)
         self.sampler.set_weights(self.state.iterations)
+        self.policy.vocabulary = self._own_vocabulary
         collector = Collector(envs, self.policy, self.sampler)
+        # What is saved or generated from here on ends its turns where the environments do.
+        self.policy.vocabulary = self._own_vocabulary.ending_on(collector.rules.eos_ids, collector.rules.stop)
         if collector.rules.converses and self.policy.lm.encoder_decoder:
             raise UsageError(ONE_TURN_ONLY.format(name=self.policy.lm.name))
         return Batches(collector, self.tasks, self.algorithm, self.passes, self.n_episodes)
@@ -113,10 +133,13 @@ class Loop:
                 rollouts, metrics = self._annotate(algorithm, batch)
                 metrics["learning_rate"] = rate
                 update.run(rollouts, size, seed, before_step)
+                self._note_steps(update, rollouts)
         except BaseException:
             self.is_cut_short = True
             if update.steps and not update.in_step:  # Steps cannot be taken back, so they are a shorter iteration.
-                self._advance(update, batch, metrics, hooks)
+                self.is_whole = all(map(is_skipped, update.steps))
+                if not self.is_whole:
+                    self._advance(update, batch, metrics, hooks)
             raise
         self.is_cut_short = False
         if not update.steps:
@@ -134,7 +157,8 @@ class Loop:
             kept = with_own_columns(kept, self.passes, batch.remote_params)
         rollouts = algorithm.rows_to_train(algorithm.annotate(kept, self.passes) if kept else kept)
         step = self.state.iterations + 1
-        if why := why_nothing_was_learned(algorithm, batch.sampled, kept, rollouts):
+        key = limit_that_cut(int(batch.sampled.length_B.max()), self.policy.max_episode_length, batch.max_turn_length)
+        if why := why_nothing_was_learned(algorithm, batch.sampled, kept, rollouts, key):
             logger.warning("Iteration %d learned nothing from the reward: %s.", step, why)
         metrics: Metrics = {**dict.fromkeys(summary.CORE), "step": step}
         metrics |= summary.describe(batch.sampled, grouped=algorithm.rows_per_prompt > 1)
@@ -155,6 +179,18 @@ class Loop:
         # Stale log-probabilities must be recomputed, unless the only update's forward pass gives them.
         is_single = algorithm.n_epochs == 1 and algorithm.rows_in_minibatch(self.n_episodes) >= len(batch.kept)
         return bool(algorithm.iterations_ahead and (not is_single or algorithm.has_critic or self.passes.frozen))
+
+    def _note_steps(self, update: Update, rollouts: Rollouts) -> None:
+        if update.steps:
+            first = int(rollouts.trained_BT.any(1).int().argmax()) // (together := rollouts.rows_together) * together
+            self._unchecked = rollouts.select(range(first, first + together))
+        for step in update.steps:
+            self._n_skipped = self._n_skipped + 1 if is_skipped(step) else 0
+        if (count := self._n_skipped) >= _MOST_SKIPPED:
+            self._n_skipped = 0
+            if math.isfinite(update.steps[-1]["loss"]):
+                raise Diverged(f"The gradient was not finite in the last {count} updates. {DIVERGED}")
+            raise RunError(f"The loss was not finite in the last {count} updates, though the model's outputs are.")
 
     def _before_step(self, hooks: Sequence[Hook]) -> None:
         for hook in hooks:

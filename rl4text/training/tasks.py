@@ -3,7 +3,7 @@
 import bisect
 import copy
 import itertools
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,6 +41,8 @@ class Tasks:
     """For an algorithm that learns from the samples' own answers."""
     _dealt: Counter[int] = field(default_factory=Counter)
     """From each deck but the first, which has the rest of `drawn`."""
+    _again: deque[list[int]] = field(default_factory=deque)
+    """The seed, deck and place of each task that was in flight when the run stopped."""
     _has_seen_metric: bool = False
     """From then on, an iteration without it is no misspelling: its prompts may all be those of another reward."""
 
@@ -49,6 +51,8 @@ class Tasks:
         return sum(len(deck.samples) for deck in self.decks)
 
     def next(self) -> Task:
+        if self._again:
+            return self._task(*self._again.popleft())
         count, self.drawn = self.drawn, self.drawn + 1
         seed = derive_seed(self.seed, self.purpose, count)
         if not self.decks or self.encode is None:
@@ -59,6 +63,11 @@ class Tasks:
         else:
             count -= self._dealt.total()
         place = self.decks[number].place(count, derive_seed(self.seed, "deck", number) if number else self.seed)
+        return self._task(seed, number, place)
+
+    def _task(self, seed: int, number: int | None = None, place: int = 0) -> Task:
+        if number is None or self.encode is None:
+            return Task(seed)
         sample = self.decks[number].samples[place]
         return Task(seed, sample, self.encode(sample).ids, (number, place))
 
@@ -89,17 +98,22 @@ class Tasks:
             problem = f"{metric} is not among the numbers that the rewards give. {suggestion(metric, names)}"
             raise SettingError(["algorithm", "filter_metric"], f"{{key}} {problem}")
 
-    def position(self) -> dict[str, Any]:
-        """How far the dealing has come."""
-        return {"seed": self.seed, "drawn": self.drawn, "dealt": [self._dealt[n] for n in range(1, len(self.decks))]}
-
-    def state(self) -> dict[str, Any]:
-        """As JSON, for a checkpoint."""
-        seen = {"seen_metric": self.filter_metric} if self._has_seen_metric else {}
-        return self.position() | {"curricula": [deck.learned() for deck in self.decks]} | seen
+    def state(self, in_flight: Sequence[Task] = ()) -> dict[str, Any]:
+        """Returns JSON for a checkpoint. The tasks `in_flight` are not trained on yet, and will be dealt again."""
+        again = [[task.seed, *(task.origin or ())] for task in in_flight] + list(self._again)
+        return {
+            "seed": self.seed,
+            "drawn": self.drawn,
+            "dealt": [self._dealt[n] for n in range(1, len(self.decks))],
+            "curricula": [deck.learned() for deck in self.decks],
+            **({"seen_metric": self.filter_metric} if self._has_seen_metric else {}),
+            **({"in_flight": again} if again else {}),
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.seed, self.drawn = state["seed"], state["drawn"]
+        has_same_decks = len(state.get("curricula", ())) == len(self.decks)  # A source's new weight makes more.
+        self._again = deque(state.get("in_flight", ()) if has_same_decks else ())
         self._has_seen_metric = "seen_metric" in state and state["seen_metric"] == self.filter_metric
         self._dealt = Counter(dict(enumerate(state.get("dealt", ()), 1)))
         for deck, learned in zip(self.decks, state.get("curricula", ()), strict=False):

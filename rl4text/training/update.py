@@ -2,19 +2,39 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.losses import Aggregation
+from rl4text.errors import Diverged
 from rl4text.models.rollouts import Rollouts
 from rl4text.models.routers import Routers
 from rl4text.parallel import ranks
 from rl4text.training import summary
 from rl4text.training.passes import Passes
+
+DIVERGED = "Lower the learning rate, or set model.precision to float32."
+
+
+def is_skipped(step: Mapping[str, float]) -> bool:
+    """Whether the optimiser left out the step with these statistics."""
+    return not (math.isfinite(step["loss"]) and math.isfinite(step["grad_norm"]))
+
+
+def check_outputs(passes: Passes, rollouts: Rollouts) -> None:
+    """Raises `Diverged` if the policy's outputs for these rows are not finite. All ranks make this call."""
+    policy = passes.policy
+
+    def outputs(part: Rollouts) -> Tensor:
+        logp_BT, _, values_BT = policy(part, values=policy.value_head is not None)
+        return logp_BT + values_BT
+
+    if not passes.column(policy, replace(rollouts, allowed_BTW=None), outputs).isfinite().all():
+        raise Diverged(f"The model has diverged: its outputs are not finite. {DIVERGED}")
 
 
 @dataclass
@@ -44,6 +64,8 @@ class Update:
             self.in_step = True
             self.steps.append(statistics | {"grad_norm": policy.step(statistics["loss"], self.algorithm.max_grad_norm)})
             self.in_step = False
+            if is_skipped(self.steps[-1]):
+                check_outputs(self.passes, minibatch)
 
     def statistics(self) -> dict[str, float]:
         """Means over the steps. Only the first shows how far the sampler is from the weights before the update."""

@@ -51,7 +51,7 @@ class Scripted(Reward):
 @pytest.mark.parametrize("architecture", ["gpt2", "t5"])
 @pytest.mark.parametrize("id", RL)
 def test_the_reward_goes_up(id, architecture):
-    keys = {"nlpo": {"min_tokens_to_keep": 20}, "dapo": {"overlong_buffer": 0}}.get(id, {})
+    keys = {"nlpo": {"min_tokens_to_keep": 20}}.get(id, {})
     trainer = tiny.trainer(id, tiny.model(architecture), tiny.vec_env(32), learning_rate=5e-3, kl_coef=0.001, **keys)
     rewards = [metrics["reward/mean"] for metrics in iterate(trainer, 14)]
     assert rewards[-1] > rewards[0] + 0.3
@@ -184,7 +184,8 @@ def test_a_run_with_nothing_to_learn_says_why_and_changes_nothing(id, values, wh
 
 
 @pytest.mark.parametrize(
-    ("keys", "ends_early", "count"), [({}, False, 1), ({}, True, 0), ({"overlong_buffer": 0}, False, 0)]
+    ("keys", "ends_early", "count"),
+    [({"overlong_buffer": "auto"}, False, 1), ({"overlong_buffer": "auto"}, True, 0), ({}, False, 0)],
 )
 def test_dapo_warns_once_where_its_penalty_hits_nearly_every_completion(keys, ends_early, count, caplog):
     grpo._warn_of_overlong_penalty.cache_clear()

@@ -65,6 +65,7 @@ def trained(model, rows, output, algorithm, **sections):
         "data": {"train": rows, "shuffle": False, **sections.pop("data", {})},
         "env": {"n_envs": 2 * len(rows), "n_workers": 0, "max_prompt_length": 30, "max_episode_length": 30},
         "algorithm": {"learning_rate": 0, **algorithm},
+        "eval": {"allow_trained": True},
         "run": {"iterations": 1, "output": output, "tensorboard": False},
     }
     return rl4text.train(config, **sections)

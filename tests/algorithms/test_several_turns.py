@@ -141,7 +141,6 @@ def test_generate_shows_the_tools_as_the_environment_does():
     [
         ("t5", {"tools": [look]}, "t5 is an encoder-decoder model"),
         ("t5", {"id": Talk}, "t5 is an encoder-decoder model"),
-        ("llama", {"tools": [look], "tool_timeout": 60}, "env.tool_timeout should be below env.timeout"),
         ("llama", {"args": {"tools": [look]}}, "belongs in env.tools"),
     ],
 )

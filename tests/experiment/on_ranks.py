@@ -83,6 +83,7 @@ def config(model, output, /, **changes):
         "rewards": [moody],
         "env": {"n_envs": 12, "n_workers": 0, "max_prompt_length": 6, "max_episode_length": 8},
         "algorithm": {"learning_rate": 1e-3, "adam_eps": 1e-3},
+        "eval": {"allow_trained": True},
         "run": {"iterations": 2, "output": output, "max_failure_rate": 1, "tensorboard": False},
     }
     return base | {key: base.get(key, {}) | new if isinstance(new, dict) else new for key, new in changes.items()}

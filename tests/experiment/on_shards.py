@@ -15,7 +15,6 @@ from torch.distributed.checkpoint import HuggingFaceStorageWriter
 import rl4text
 from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
 from rl4text.cli import main
-from rl4text.experiment import signals
 from rl4text.models import logprobs
 from rl4text.models.sharded import ShardedModel
 from tests import tiny, tiny_vision
@@ -167,8 +166,7 @@ def run_on_two(models, folder):
 
     seen = {name: gradients(sharded(name, *case)) for name, case in cases(models).items()}
     for name, changes in troubles().items():
-        with mock.patch.object(signals, "GRACE_SECONDS", -1):  # So every update is a long one.
-            seen[name] = ending(rl4text.train, sharded(name, "llama", changes))
+        seen[name] = ending(rl4text.train, sharded(name, "llama", changes))
     seen["a full disk"] = with_a_full_disk(sharded("a full disk", "llama", lasting({}, 3)))
     for name, (model, changes) in RESUMED.items():
         rl4text.train(sharded(f"resumed {name}", model, lasting(changes, 2)), resume=True)

@@ -191,5 +191,5 @@ def test_a_dry_run_makes_the_checks_of_resume(project):
     assert "cannot become 5" in said("run.seed=5") and "already at 4" in said("run.iterations=2")
     (project.out / "checkpoints/4/weights.safetensors").write_bytes(b"")
     assert "It would resume from step 2." in said()
-    project.write_rows([{"prompt": "h", "answer": "a"}])
+    project.write_rows([{"prompt": "b", "answer": "a"}])
     assert "other samples" in said()

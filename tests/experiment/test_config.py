@@ -153,6 +153,7 @@ def dotted_keys(section, prefix=""):
 def test_any_value_at_any_key_gives_a_config_that_resolves_or_a_message(key, value):
     try:
         source = ConfigSource({"model": "m", "data": {"train": "t.csv"}, "rewards": ["length"]}, [f"{key}={value}"])
+        assert source.config
     except UsageError as error:
         assert "{key}" not in str(error)
     else:
@@ -196,3 +197,26 @@ def test_a_choice_is_read_in_any_letter_case(project):
     others = ["sampling.url=http://localhost:1", "model.lora=true", "data.system=Drop"]
     typed, clean = (ConfigSource(project.config, [*each, *others]).config for each in (keys, map(str.lower, keys)))
     assert (typed.resolved(), typed.data.system) == (clean.resolved(), "Drop")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["run.epochs=1e308"], "run.epochs should be less than or equal to 1000000"),
+        ([f"run.iterations={10**400}"], "run.iterations should be less than"),
+        (["eval.n=1000000000"], "eval.n should be less than or equal to 10000"),
+        (["algorithm.n_epochs=1000000000"], "algorithm.n_epochs should be less than"),
+        (["data=null", f"env.id={ROOT}/envs/sums.py:Sums", "eval.limit=1000000000"], "at most 1,000,000 completions"),
+        (["env.args.a=" + "[" * 900 + "]" * 900], "env.args is nested too deeply"),
+        (["env.args.a=" + "[" * 9000 + "]" * 9000], "env.args is nested too deeply"),
+        (["env.args" + ".a" * 900 + "=1"], "env.args is nested too deeply"),
+        (["run.keep_checkpoints=0"], "should be all, or a whole number of at least 1"),
+        (["algorithm.id=grpo", "algorithm.beta=0.1"], "For TRL's beta, set algorithm.kl_coef"),
+        (["algorithm.max_completion_length=9"], "set env.max_episode_length"),
+        (["algorithm.id=sft", "algorithm.beta=0.1"], "only to dpo"),
+    ],
+    ids=range(12),
+)
+def test_an_override_past_a_limit_or_by_another_name_is_refused_at_once(project, no_weights, arguments, words):
+    status, _, errors = project.run("train", project.config, *arguments)
+    assert (status, words in errors) == (2, True), errors

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+import rl4text
 from rl4text import Completion, Sample
 from rl4text.training.diagnosis import likely_cause
 
@@ -15,6 +16,7 @@ from rl4text.training.diagnosis import likely_cause
         (["algorithm.id=grpo", "sampling.min_new_tokens=5"], "env.max_episode_length may be too short"),
         (["algorithm.id=grpo", "sampling.min_new_tokens=5", "run.dump_rollouts=false"], "max_episode_length may be"),
         (["algorithm.id=ppo", "sampling.min_new_tokens=5"], "env.max_episode_length may be too short"),
+        (["algorithm.id=grpo", "sampling.min_new_tokens=5", "env.max_turn_length=2"], "env.max_turn_length may be"),
         (["algorithm.id=grpo", "sampling.top_k=1", 'sampling.stop=[" "]'], "were all the same text"),
         (["algorithm.id=rloo", "env.n_envs=32"], "too hard or too easy"),
     ],
@@ -53,7 +55,27 @@ def test_eval_takes_a_runs_trained_model_and_says_which_it_has(project, tiny_fol
     assert first != pytest.approx(last, rel=1e-2)
     _, output, errors = project.run("eval", project.out)
     assert json.loads(output)["eval/reference_perplexity"] == pytest.approx(last, rel=1e-4)
-    assert f"{project.out}/checkpoints/4" in errors
+    assert f"{project.out}/checkpoints/4" in errors and ("adapter" in errors) == bool(keys)
     _, output, errors = project.run("eval", project.out / "config.yaml")
     assert json.loads(output)["eval/reference_perplexity"] == pytest.approx(first, rel=1e-4)
     assert f"Evaluating {tiny_folder}." in errors and f"For the trained one: rl4text eval {project.out}" in errors
+
+
+def test_eval_of_a_run_from_python_says_what_to_give_again(project):
+    rl4text.train(project.config, rewards=[lambda completion: 1], run={"iterations": 1})
+    status, _, errors = project.run("eval", project.out)
+    assert (status, "rewards.0.id was the Python object <<lambda>>" in errors) == (2, True)
+    assert project.run("eval", project.out, "rewards.0.id=project/mine.py:goodness")[0] == 0
+
+
+def test_eval_of_a_run_leaves_its_server_alone_unless_it_is_asked(project, monkeypatch):
+    project.train("run.iterations=1")
+    config, engines = project.out / "config.yaml", []
+    server = "engine: vllm\n  url: [http://localhost:1]"
+    config.write_text(config.read_text().replace("engine: builtin\n  url: []", server))
+    monkeypatch.setattr(
+        "rl4text.experiment.evaluation.evaluate_model", lambda plan, _: engines.append(plan.config.sampling.engine)
+    )
+    for arguments in [project.out], [config], [project.out, "sampling.engine=vllm"]:
+        project.run("eval", *arguments)
+    assert engines == ["builtin", "builtin", "vllm"]

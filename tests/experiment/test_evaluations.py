@@ -1,4 +1,5 @@
 import itertools
+import json
 from statistics import fmean
 
 import pytest
@@ -73,6 +74,7 @@ def test_an_extra_that_no_completion_has_is_a_warning(project, caplog):
     [
         (["eval.pass_on=godness"], "Did you mean goodness?"),
         (["eval.k=[1,4]", "eval.n=2"], "Raise eval.n from 2"),
+        (["eval.k=1", "rewards.1=length"], "eval.k needs eval.pass_on"),
         (["run.patience=2", "run.eval_every=0"], "run.eval_every is 0"),
         (["run.patience=2", "data.eval=null"], "need data.eval"),
         (["run.trackers=neptune"], "should be 'wandb' or 'mlflow'"),
@@ -112,10 +114,44 @@ def test_a_callback_hears_each_evaluation_and_may_end_the_run(project):
 
 @pytest.mark.parametrize(
     ("keys", "words"),
-    [(['rewards=["length","repetition"]'], "Set eval.pass_on"), (["eval.sampling.temperature=0"], "equals pass@1")],
+    [(['rewards=["length","repetition"]'], "set eval.pass_on"), (["eval.sampling.temperature=0"], "equals pass@1")],
 )
 def test_a_pass_at_k_that_would_mislead_gets_a_warning(project, caplog, keys, words):
     assert project.run("eval", project.config, *keys)[0] == 0
     assert words not in caplog.text
     assert project.run("eval", project.config, *keys, "eval.n=2")[0] == 0
     assert words in caplog.text
+
+
+def test_a_format_reward_cannot_pass_a_wrong_answer_unless_the_total_is_asked_for(project):
+    def figures(*keys):
+        rewards = 'rewards=["exact_match", "project/mine.py:tidy"]'
+        return json.loads(project.run("eval", project.config, rewards, "eval.n=2", *keys)[1])
+
+    assert figures()["eval/rewards/exact_match"] == 0 and "eval/pass@2" not in figures()
+    assert (figures("eval.pass_on=exact_match")["eval/pass@2"], figures("eval.pass_on=reward")["eval/pass@2"]) == (0, 1)
+
+
+def test_a_step_whose_hard_rows_failed_is_compared_on_the_others(project):
+    project.add_code(
+        "def uneven(prompts, trainer_state):\n"
+        "    step, [prompt] = trainer_state.global_step, prompts\n"
+        "    assert (step, prompt) != (2, 'e')\n"
+        "    return [0 if prompt == 'e' else [0.1, 0.9, 0.8, 0.1, 0.1][step]]\n"
+    )
+    reward = 'rewards={"id": "project/mine.py:uneven", "scope": "completion"}'
+    project.train(reward, "run.eval_every=1", "run.max_failure_rate=0.5", "run.keep_checkpoints=1")
+    assert [line["eval/reward"] for line in project.read("metrics.jsonl")[1:3]] == pytest.approx([0.6, 0.8])
+    assert sorted(path.name for path in (project.out / "checkpoints").iterdir()) == ["1", "4"]
+    assert "Exporting step 1" in project.run("export", project.out, "made")[2]
+
+
+def test_steps_from_before_and_after_a_change_of_the_reward_are_not_compared(project):
+    project.add_code(
+        "def late(prompts, trainer_state, shift): return [shift - trainer_state.global_step] * len(prompts)"
+    )
+    keys = "rewards.0.id=project/mine.py:late", "run.eval_every=1", "run.keep_checkpoints=1", "--resume"
+    project.train(*keys, "rewards.0.args.shift=0", "run.iterations=3")
+    project.train(*keys, "rewards.0.args.shift=100", "run.iterations=6")
+    assert sorted(path.name for path in (project.out / "checkpoints").iterdir()) == ["1", "4", "6"]
+    assert "step 4, the best by eval/reward since the last change" in project.run("export", project.out, "made")[2]

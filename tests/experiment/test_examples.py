@@ -18,7 +18,7 @@ LOCAL = {
     "e2e-bleurt": [*E2E, "rewards.0.args.checkpoint={data}/bleurt/wordpiece", "env.n_workers=1"],
     "sums": [],
     "code": ["env.max_prompt_length=59"],
-    "calculator-sft": ["data.train=rows.jsonl", "data.eval=rows.jsonl", "rewards=math", "env.max_prompt_length=59"],
+    "calculator-sft": ["data.train=rows.jsonl", "data.eval_size=2", "rewards=math", "env.max_prompt_length=59"],
     "calculator": [],
     "guessing-game": [],
     "guess-the-number": [],

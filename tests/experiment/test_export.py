@@ -6,10 +6,17 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import huggingface_hub
+import peft
 import pytest
+import torch
 from markdown_it import MarkdownIt
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from rl4text.experiment.shareable import shareable
+from rl4text.models.model import Policy
+from tests import tiny
 
 PEAKED = (
     "\ndef peaked(completions, trainer_state):\n"
@@ -72,7 +79,7 @@ def test_the_card_has_the_results_and_a_config_that_repeats_the_run(project, tin
     assert "not a run's folder" in project.run("export", project.folder, "new")[2]
 
 
-def test_a_shared_config_keeps_no_folder_or_login():
+def test_a_shared_config_keeps_no_folder_or_address():
     config = {
         "data": {"train": "/home/me/a/rows.csv", "eval": "/home/me/b/rows.csv", "system": "/no_think"},
         "rewards": [{"id": "judge", "args": {"base_url": "http://me:secret@127.0.0.1/v1", "api_key": "${env:KEY}"}}],
@@ -81,7 +88,7 @@ def test_a_shared_config_keeps_no_folder_or_login():
     }
     assert shareable(config) == {
         "data": {"train": "./rows.csv", "eval": "./b/rows.csv", "system": "/no_think"},
-        "rewards": [{"id": "judge", "args": {"base_url": "http://127.0.0.1/v1", "api_key": "${env:KEY}"}}],
+        "rewards": [{"id": "judge", "args": {"base_url": "${env:BASE_URL}", "api_key": "${env:KEY}"}}],
         "env": {},
         "run": {"seed": 1},
     }
@@ -147,16 +154,79 @@ def test_a_push_uploads_the_folder_to_a_private_repo_and_a_refusal_loses_nothing
         assert (status, advice in errors, Path("new/README.md").exists()) == (1, True, is_written), errors
 
 
-@pytest.mark.parametrize(
-    ("given", "shared"),
-    [
-        ({"request": {"api_key": "sk-1"}}, {"request": {"api_key": "${env:API_KEY}"}}),
-        ({"headers": {"X-Api-Key": "1"}}, {"headers": {"X-Api-Key": "${env:X_API_KEY}"}}),
-        ({"hf_token": "hf_1", "eos_token": "</s>"}, {"hf_token": "${env:HF_TOKEN}", "eos_token": "</s>"}),
-        ({"url": "https://u:p@ss@host/v1?key=1"}, {"url": "https://host/v1"}),
-        ({"rubric": "Is https://a.b/c right? Say so."}, {"rubric": "Is https://a.b/c right? Say so."}),
-        ({"table": "/home/gone/t.csv", "route": "/v1/score"}, {"table": "./t.csv", "route": "/v1/score"}),
-    ],
-)
-def test_a_shared_config_keeps_no_secret_at_any_depth(given, shared):
-    assert shareable({"rewards": [{"args": given}]})["rewards"] == [{"args": shared}]
+def test_a_shared_config_keeps_only_texts_that_are_known_to_be_harmless(project):
+    own = {"github_token": "s", "api_keys": ["s", "s"], "db": {"dsn": "s:${env:A}"}, "key": "${env:A}", "n": 2}
+    config = {
+        "model": {"name": "org/m", "args": {"dtype": "auto", "proxies": {"http": "s"}}, "lora": {"bias": "all"}},
+        "data": {"train": [{"prompt": "s"}], "map_args": {"table": str(project.config), "salt": "s"}, "system": "Hi"},
+        "rewards": [
+            {"id": "<mine>", "args": own, "when": {"kind": "chat"}},
+            {"id": "judge", "args": {"rubric": "Be fair.", "request": {"user": "s"}}},
+        ],
+        "env": {"args": {"login": "s"}},
+        "algorithm": {"id": "a.py:Mine", "lr_schedule": "linear", "webhook": "s"},
+    }
+    hidden = {"github_token": "${env:GITHUB_TOKEN}", "api_keys": ["${env:API_KEYS_0}", "${env:API_KEYS_1}"]}
+    assert shareable(config) == {
+        "model": config["model"] | {"args": {"dtype": "auto", "proxies": {"http": "${env:HTTP}"}}},
+        "data": {"train": "<1 rows>", "map_args": {"table": "./config.yaml", "salt": "${env:SALT}"}, "system": "Hi"},
+        "rewards": [
+            {"id": "<mine>", "args": own | hidden | {"db": {"dsn": "${env:DSN}"}}, "when": {"kind": "chat"}},
+            {"id": "judge", "args": {"rubric": "Be fair.", "request": {"user": "${env:USER}"}}},
+        ],
+        "env": {"args": {"login": "${env:LOGIN}"}},
+        "algorithm": {"id": "a.py:Mine", "lr_schedule": "linear", "webhook": "${env:WEBHOOK}"},
+        "run": {},
+    }
+
+
+def test_no_secret_or_folder_is_in_an_export_a_report_or_what_a_resume_says(project, tmp_path):
+    project.add_code("def keyed(prompt, db_password):\n    return 1 if prompt != 'c' else {}[db_password]")
+    keys = "train", project.config, "rewards.0.id=project/mine.py:keyed", "model.lora.r=2", "--resume"
+    project.run(*keys, "rewards.0.args.db_password=hunter2", "run.iterations=1", "run.max_failure_rate=1")
+    project.run("report", project.out)
+    page = (project.out / "report.html").read_text()
+    assert "KeyError" in page and "hunter2" not in page
+    status, _, errors = project.run(*keys, "rewards.0.args.db_password=hunter3", "run.max_failure_rate=1")
+    assert (status, "db_password" in errors, "hunter" in errors) == (0, True, False)
+    assert project.run("export", project.out, "made")[0] == 0
+    for file in filter(Path.is_file, Path("made").rglob("*")):
+        assert b"hunter" not in file.read_bytes() and bytes(tmp_path.parent) not in file.read_bytes(), file
+    assert "hunter" not in (project.out / "changes.jsonl").read_text()
+
+
+def test_lora_in_bfloat16_is_exported_with_all_that_it_learnt_and_its_adapter(project):
+    tiny.model("llama").bfloat16().save_pretrained("base")
+    tiny.tokenizer().save_pretrained("base")
+    project.train("model.name=base", "model.lora=true", "model.precision=bfloat16", "algorithm.learning_rate=1e-4")
+    project.run("export", project.out, "made", "--step", "last")
+    base = AutoModelForCausalLM.from_pretrained("base", dtype=torch.float32)
+    name = "model.layers.0.mlp.up_proj.weight"
+    before = base.state_dict()[name].clone()
+    learnt = peft.PeftModel.from_pretrained(base, "made/adapter").merge_and_unload().state_dict()[name] - before
+    assert 0 < learnt.abs().mean() < 2**-9 * before.abs().mean()  # It is below bfloat16's rounding.
+    for folder in "made", project.out / "model":
+        kept = AutoModelForCausalLM.from_pretrained(folder).state_dict()[name] - before
+        assert (kept - learnt).norm() < 1e-3 * learnt.norm()
+
+    project.run("export", project.out, "half", "--step", "last", "--dtype", "bfloat16")
+    half = {name: weight.bfloat16() for name, weight in load_file("made/model.safetensors").items()}
+    torch.testing.assert_close(load_file("half/model.safetensors"), half, atol=0, rtol=0)
+
+
+def test_an_empty_folder_is_filled_in_place_and_a_full_disk_gives_a_message(project, monkeypatch):
+    def full(_, folder):
+        folder.mkdir(exist_ok=True)
+        (folder / "model.safetensors").touch()
+        raise SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
+
+    project.train("run.iterations=1")
+    Path("mount/lost+found").mkdir(parents=True)
+    inode = Path("mount").stat().st_ino
+    with monkeypatch.context() as patch:
+        patch.setattr(Policy, "save_pretrained", full)
+        status, _, errors = project.run("export", project.out, "mount")
+    assert (status, "Cannot write mount: " in errors, "No space left" in errors) == (1, True, True)
+    assert [path.name for path in Path("mount").iterdir()] == ["lost+found"]
+    assert project.run("export", project.out, "mount")[0] == 0
+    assert (Path("mount").stat().st_ino, weights("mount")) == (inode, weights(project.out / "model"))

@@ -128,3 +128,16 @@ def test_a_run_that_was_resumed_and_killed_generates_from_its_last_checkpoint(pr
     shutil.rmtree(project.out / "model")
     shutil.move("first", project.out / "model")
     assert "checkpoints/4" in read_arguments(str(project.out), [])[0].model.adapter
+
+
+def test_an_export_and_a_copied_model_prompt_and_stop_as_in_training(project, asked):
+    ends = [tiny.EOS, *tiny.ids("a b c")]
+    keys = "data.prompt=d {prompt}", "sampling.stop=bad", f"env.args.eos_token_ids={ends[1:]}", "run.iterations=1"
+    project.train(*keys)
+    project.run("export", project.out, "made")
+    shutil.copytree(project.out / "model", "copied")
+    outputs = [project.run("generate", model, *"e" * 20, "run.seed=0")[1] for model in (project.out, "made", "copied")]
+    assert outputs[0] == outputs[1] == outputs[2] and not {*"abc"} & {*outputs[0].split()}
+    assert {(prompt, *settings.stop) for prompt, settings in asked} == {("d e", "bad")}
+    for folder in "made", "copied":
+        assert AutoModelForCausalLM.from_pretrained(folder).generation_config.eos_token_id == ends

@@ -136,7 +136,7 @@ def test_the_recipe_for_images_trains(vision_folder, project):
     rows = {"problem": ["<image>a"] * 2, "answer": ["3"] * 2, "images": [[noise(0)], [noise(1)]]}
     datasets.Dataset.from_dict(rows).to_parquet(file := project.folder / "geometry.parquet")
     keys = [f"model.name={vision_folder}", f"data.train={file}", f"data.eval={file}", f"run.output={project.out}"]
-    small = ["env.n_envs=8", "env.n_workers=0", "env.max_episode_length=5", "run.epochs=0.5"]
+    small = ["env.n_envs=8", "env.n_workers=0", "env.max_episode_length=5", "run.epochs=0.5", "eval.allow_trained=true"]
     status, _, errors = project.run("train", ROOT / "configs/image-questions.yaml", *keys, *small)
     assert status == 0, errors
     last = project.read("metrics.jsonl")[-1]

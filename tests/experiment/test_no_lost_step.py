@@ -4,6 +4,7 @@ import io
 import json
 import os
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,6 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 
 import rl4text
 from benchmarks.kill_and_resume import contents
-from rl4text.experiment import signals
 from rl4text.experiment.changes import allowed
 from rl4text.experiment.config import Config
 from rl4text.experiment.evaluation import Evaluation
@@ -25,6 +25,7 @@ from rl4text.models.decoder import Decoder
 from rl4text.models.lm import LanguageModel
 from rl4text.models.model import Model, Policy
 from rl4text.rewards import Reward
+from rl4text.training.loop import Loop
 from tests import tiny
 from tests.algorithms.test_learning import weights
 
@@ -284,8 +285,8 @@ def test_a_remedy_is_allowed_on_resume_and_recorded(project):
     project.train(reward(project, "patient"), "--resume", *changes)
     assert [line["learning_rate"] for line in project.read("metrics.jsonl")[1:]] == [2e-3, 2e-3, 1e-4, 1e-4]
     assert project.read("changes.jsonl") == [
-        {"step": 2, "key": "rewards.0.args.retries", "before": None, "now": 5},
-        {"step": 2, "key": "sampling.temperature", "before": 1.0, "now": 0.5},
+        {"step": 2, "key": "rewards.0.args.retries", "before": None, "now": 5, "evaluated_until": 2},
+        {"step": 2, "key": "sampling.temperature", "before": 1.0, "now": 0.5, "evaluated_until": 2},
         {"step": 2, "key": "algorithm.learning_rate", "before": 2e-3, "now": 1e-4},
     ]
 
@@ -434,20 +435,26 @@ def test_a_logger_that_fails_costs_no_step(project):
     assert saved_steps(project) == [2, 3]
 
 
-@pytest.mark.parametrize(("numbers", "status"), [([signal.SIGTERM], 143), ([signal.SIGINT] * 2, 130)])
-def test_an_update_that_must_not_go_on_is_saved_as_far_as_it_came(project, monkeypatch, numbers, status):
-    steps = []
+@pytest.mark.parametrize(
+    ("numbers", "status", "n_steps", "saved"), [([signal.SIGTERM], 143, 12, [2, 3]), ([signal.SIGINT] * 2, 130, 9, [2])]
+)
+def test_a_signal_between_two_steps_of_an_update_changes_no_byte(project, monkeypatch, numbers, status, n_steps, saved):
+    project.train("run.output=whole")
+    steps, numbers = [], list(numbers)
 
     def stopped(model, *arguments, forward=Model.forward, **keys):
         while len(steps) == 9 and numbers:
             os.kill(os.getpid(), numbers.pop())
+            patch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 3600)
         return forward(model, *arguments, **keys)
 
-    monkeypatch.setattr(signals, "GRACE_SECONDS", -1)
-    monkeypatch.setattr(Policy, "step", lambda *arguments, step=Policy.step: steps.append(1) or step(*arguments))
-    monkeypatch.setattr(Model, "forward", stopped)
-    assert project.run("train", project.config)[0] == status
-    assert len(steps) == 9 and saved_steps(project) == [2, 3]
+    with monkeypatch.context() as patch:
+        patch.setattr(Policy, "step", lambda *arguments, step=Policy.step: steps.append(1) or step(*arguments))
+        patch.setattr(Model, "forward", stopped)
+        assert project.run("train", project.config)[0] == status
+    assert (len(steps), saved_steps(project)) == (n_steps, saved)
+    project.train("--resume")
+    assert contents(project.out) == contents(Path("whole"))
 
 
 def test_edits_to_the_runs_own_config_are_changes_too(project):
@@ -474,9 +481,10 @@ def test_a_first_evaluation_that_failed_is_made_again_once_the_reward_is_mended(
 
 
 def test_a_run_that_ended_on_diverged_weights_starts_again_with_a_lower_rate(project, monkeypatch):
-    keys = "train", project.config, "data.eval=null", "--resume"
+    keys = "train", project.config, "data.eval=null", "algorithm.minibatch_size=8", "--resume"
     with monkeypatch.context() as patch:
         patch.setattr(Policy, "step", lambda policy, *_: next(policy.parameters()).data.fill_(1e38).max().item())
+        patch.setattr(Loop, "check_weights", lambda _: None)  # As if the one row that it tries were still finite.
         assert project.run(*keys, "run.iterations=1")[0] == 0
     assert "have diverged" in project.run(*keys)[2]
     assert project.run(*keys, "algorithm.learning_rate=1e-4")[0] == 0
@@ -489,3 +497,33 @@ def test_a_damaged_line_of_the_metrics_does_not_block_a_resume(project, caplog):
     (project.out / "metrics.jsonl").write_bytes(b"".join([lines[0], bytes(40) + b"\n", *lines[2:]]))
     project.train("--resume", "run.iterations=5")
     assert [line["step"] for line in project.read("metrics.jsonl")] == [0, 2, 3, 4, 5] and "is damaged" in caplog.text
+
+
+@pytest.mark.parametrize("id", ["sft", "dpo", "reward_model"])
+@pytest.mark.parametrize("ruined_at", [3, 4, 5], ids=["between saves", "at a save", "at the end"])
+def test_a_stage_that_diverges_stops_with_its_last_good_weights(project, monkeypatch, id, ruined_at):
+    project.write_rows([{"prompt": prompt, "answer": "good", "chosen": "good", "rejected": "bad"} for prompt in "abcd"])
+    keys, good = (f"algorithm.id={id}", "rewards=[]", "data.eval=null"), 4 if ruined_at == 5 else 2
+    project.train(*keys, f"run.iterations={good}", "run.output=good")
+    steps = []
+
+    def ruining(policy, *arguments, step=Policy.step):
+        steps.append(step(policy, *arguments))
+        for weight in policy.lm.parameters() if len(steps) == ruined_at else ():
+            weight.data.mul_(1e30)
+        return steps[-1]
+
+    monkeypatch.setattr(Policy, "step", ruining)
+    status, _, errors = project.run("train", project.config, *keys, "run.iterations=5")
+    assert (status, "has diverged" in errors, saved_steps(project)[-1]) == (1, True, good)
+    torch.testing.assert_close(final_weights(project.out), final_weights("good"), atol=0, rtol=0)
+
+
+def test_one_loss_that_is_not_finite_is_skipped_and_five_in_a_row_stop_the_run_with_a_save(project):
+    project.add_code(
+        "calls = iter(range(99))\n"
+        "def loss(rollouts, logp_BT): return -logp_BT * (1 if next(calls) in (0, 2) else float('nan'))"
+    )
+    keys = "algorithm.id=sft", "algorithm.loss=project/mine.py:loss", "run.save_every=0", "run.eval_every=0"
+    status, _, errors = project.run("train", project.config, *keys, "run.iterations=30")
+    assert (status, "not finite in the last 5 updates" in errors, saved_steps(project)) == (1, True, [7])

@@ -404,3 +404,33 @@ def test_losses_of_different_algorithms_are_not_ranked(show, tmp_path):
         write_lines(tmp_path / id / "metrics.jsonl", [{"step": 5, "eval/loss": loss}])
         (tmp_path / id / "config.yaml").write_text(json.dumps({"algorithm": {"id": id}, "run": {"seed": 0}}))
     assert visible(show(tmp_path / "sft", tmp_path / "dpo"), ".verdict") == ["not comparable"] * 2
+
+
+def test_a_single_evaluation_is_no_trend(tmp_path):
+    write_lines(tmp_path / "metrics.jsonl", [{"step": 0, "eval/reward": 0.493}])
+    write_lines(tmp_path / "evaluations/0.jsonl", [row("a", "b", 0.493)])
+    page = write_report([tmp_path]).read_text()
+    assert "<b>0.493</b>" in page and "0.493 →" not in page
+    assert "only one evaluation so far" in page and "With data.eval" not in page
+
+
+def test_a_write_that_fails_leaves_the_last_report(tmp_path):
+    before = write_report([make_run(tmp_path)]).read_bytes()
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999))"
+    script = f"{limit}; from rl4text.cli import main; main(['report', {str(tmp_path)!r}])"
+    assert "Cannot write" in subprocess.run([sys.executable, "-B", "-c", script], capture_output=True, text=True).stderr
+    assert (tmp_path / "report.html").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("keys", "verdict"),
+    [
+        ("data.prompt=a {prompt}", "best mean"),
+        ("rewards.0.weight=2", "not comparable"),
+        ("eval.limit=2", "not comparable"),
+    ],
+)
+def test_runs_are_ranked_only_on_the_same_rewards_and_held_out_prompts(project, keys, verdict):
+    project.train("run.iterations=1")
+    project.train("run.iterations=1", "run.output=other", keys)
+    assert f'"verdict">{verdict}<' in write_report([project.out, "other"]).read_text()

@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.kill_and_resume import contents
+from rl4text.algorithms.ppo import PPOAlgorithm
 from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
+from rl4text.experiment import plan
 from rl4text.models.model import Policy
 from tests import tiny
 
@@ -50,14 +52,16 @@ def test_resume_cuts_back_what_came_after_the_checkpoint_and_takes_more_iteratio
     assert contents(project.out) == contents(Path("whole"))
 
 
-def test_the_last_two_checkpoints_and_the_best_are_kept(project):
+@pytest.mark.parametrize(("keep", "kept"), [(None, "278"), (1, "28"), (4, "25678"), ("all", "12345678")])
+def test_the_last_checkpoints_and_the_best_are_kept(project, keep, kept):
     project.add_code(
         "def peaked(completions, trainer_state): return [-abs(trainer_state.global_step - 2)] * len(completions)"
     )
-    project.train(f"rewards={project.folder}/mine.py:peaked", "run.iterations=8", "run.eval_every=1")
+    keys = [f"run.keep_checkpoints={keep}"] if keep else []
+    project.train(f"rewards={project.folder}/mine.py:peaked", "run.iterations=8", "run.eval_every=1", *keys)
     best = max(project.read("metrics.jsonl")[1:], key=lambda line: line["eval/reward"])["step"]
     assert best == 2
-    assert sorted(path.name for path in (project.out / "checkpoints").iterdir()) == ["2", "7", "8"]
+    assert sorted(path.name for path in (project.out / "checkpoints").iterdir()) == list(kept)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +72,7 @@ def test_a_change_that_would_spoil_the_run_is_refused_by_its_key(project, change
     before = contents(project.out), (project.out / "config.yaml").read_text()
     status, _, errors = project.run("train", project.config, "--resume", change)
     assert status == 2
+    assert change == "run.iterations=3" or f"set model.name={project.out} and another run.output" in errors
     assert f"error: {change.partition('=')[0]} " in errors
     assert (contents(project.out), (project.out / "config.yaml").read_text()) == before
 
@@ -125,3 +130,51 @@ def test_a_run_that_a_callback_ends_evaluates_its_last_step(project):
     project.train(f"run.callbacks={stop}", "run.eval_every=0", "run.iterations=9", "sampling.min_new_tokens=5")
     assert [(line["step"], "eval/reward" in line) for line in project.read("metrics.jsonl")] == [(0, True), (1, True)]
     assert [path.name for path in (project.out / "rollouts").iterdir()] == ["1.jsonl"]
+
+
+def test_a_run_keeps_the_defaults_that_it_began_with(project, monkeypatch):
+    project.config.write_text(project.config.read_text().replace("iterations: 4, ", ""))
+    monkeypatch.setattr(plan, "DEFAULT_ITERATIONS", 4)
+    project.train("run.output=whole")
+    project.train()
+    shutil.rmtree(project.out / "checkpoints/4")
+
+    class Later(PPOAlgorithm):
+        vf_coef: float = 9.0
+
+    monkeypatch.setitem(ALGORITHMS, "ppo", Later)
+    monkeypatch.setattr(plan, "DEFAULT_ITERATIONS", 3)
+    monkeypatch.setattr("rl4text.algorithms.registry._CLASSES", [Later])
+    project.train("--resume")
+    assert contents(project.out) == contents(Path("whole")) and not (project.out / "changes.jsonl").exists()
+    project.train("--resume", "algorithm.vf_coef=9", "run.epochs=7")
+    assert [(line["before"], line["now"]) for line in project.read("changes.jsonl")] == [(0.5, 9)]
+
+
+def test_other_held_out_data_is_refused_and_costs_no_checkpoint(project):
+    project.train()
+    (project.folder / "held-out.csv").rename("moved.csv")
+    project.train("--resume", "data.eval=moved.csv")
+    before = contents(project.out)
+    (project.folder / "held-out.csv").write_text("prompt,answer\nf,good f\n")
+    for flags in [], ["--dry-run"]:
+        status, _, errors = project.run("train", project.config, "--resume", "run.iterations=9", *flags)
+        assert (status, "data.eval gives other samples" in errors, contents(project.out)) == (2, True, before)
+
+
+def test_another_teacher_under_the_same_name_is_refused(project, tiny_folder):
+    shutil.copytree(tiny_folder, "teacher")
+    keys = "algorithm.id=distill", "algorithm.teacher=teacher", "run.iterations=1"
+    project.train(*keys)
+    tiny.model(seed=1).save_pretrained("teacher")
+    for command in ["train", project.config, *keys, "--resume"], ["eval", project.out]:
+        assert "algorithm.teacher.name gives other weights" in project.run(*command)[2]
+
+
+@pytest.mark.parametrize("content", ["", "[]", "{", '{"mlflow": 1}'])
+def test_a_damaged_record_is_named(project, content):
+    project.train("run.iterations=1")
+    for name in "trackers.json", "origin.json":
+        (project.out / name).write_text(content)
+        status, _, errors = project.run("train", project.config, "--resume")
+        assert (status, f"{name} is damaged" in errors) == (2, True)

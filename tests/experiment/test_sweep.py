@@ -77,6 +77,9 @@ def test_any_value_gets_a_folder_of_its_own_inside_the_sweeps(project):
             ["sampling.engine=vllm", "sampling.url=http://localhost:1", "--seeds", "2", "--jobs", "2"],
             "Leave out --jobs",
         ),
+        (["--seeds", "1000000000"], "at most 1,000 runs"),
+        ([f"algorithm.k{key}={list(range(10))}" for key in range(8)], "would have 100,000,000"),
+        (["env.args=[a," + "[" * 900 + "]" * 901], "is no list of values"),
         (["run.seed=[1,x]"], "run.seed should be"),
     ],
 )
@@ -97,6 +100,23 @@ def test_only_what_is_new_is_trained_and_no_run_changes_halfway(project):
         plan(project, "algorithm.learning_rate=1")
     with pytest.raises(UsageError, match="holds a single run"):
         plan(project, f"run.output={job.folder}")
+
+
+@pytest.mark.parametrize("name", ["mine.py", "train.jsonl", "held-out.csv", "first"])
+def test_a_sweep_is_not_extended_once_something_that_it_used_has_changed(project, name):
+    project.train("run.iterations=1", "run.output=project/first")
+    keys = "run.iterations=1", "model.name=project/first"
+    [job] = plan(project, *keys).values()
+    run(job.source, resume=True)
+    job.mark(finished=True)
+    assert len(plan(project, *keys, seeds=2)) == 2
+    if name == "first":
+        project.train("run.iterations=2", "run.output=project/first", "--resume")
+    else:
+        (project.folder / name).write_text((project.folder / name).read_text() + "\n")
+    assert plan(project, *keys)["seed-0"].is_finished
+    with pytest.raises(UsageError, match=f"{name} has changed since the run at"):
+        plan(project, *keys, seeds=2)
 
 
 def test_a_config_that_is_edited_meanwhile_trains_no_run_with_other_settings(project):

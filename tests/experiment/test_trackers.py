@@ -49,10 +49,10 @@ def test_neither_a_tracker_nor_the_report_gets_a_secret(project, monkeypatch):
     project.add_code("def asking(completion, url):\n    return 1\n")
     keys = "rewards.0.id=project/mine.py:asking", "rewards.0.args.url=sql://me:hunter2@db/x", "run.iterations=1"
     project.train("run.trackers=mlflow", *keys)
-    assert notebook.config["rewards"][0]["args"] == {"url": "sql://db/x"}
+    assert notebook.config["rewards"][0]["args"] == {"url": "${env:URL}"}
     assert project.run("report", project.out)[0] == 0
     page = (project.out / "report.html").read_text()
-    assert ("sql://db/x" in page, "hunter2" in page) == (True, False)
+    assert ("${env:URL}" in page, "hunter2" in page) == (True, False)
 
 
 @pytest.fixture

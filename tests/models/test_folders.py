@@ -112,7 +112,7 @@ def test_resolving_changes_nothing_twice_and_leaves_plain_names(released):
 @pytest.mark.parametrize(
     ("part", "keys", "change", "message"),
     [
-        ("", {}, ("model", None), r"model\.name is a run that has written no model/"),
+        ("", {}, ("model checkpoints", None), r"model\.name is a run that has saved no model"),
         ("adapter", {"lora": {"r": 4}}, None, r"model\.lora\.r is not that of the adapter"),
         ("adapter", {"adapter": "other"}, None, r"model\.adapter needs a whole model"),
         ("adapter", {}, ("adapter/adapter_config.json", "{}"), "does not say what its base is"),
@@ -123,7 +123,8 @@ def test_resolving_changes_nothing_twice_and_leaves_plain_names(released):
 )
 def test_a_folder_that_cannot_be_a_model_says_why(released, part, keys, change, message):
     if change and change[1] is None:
-        shutil.rmtree(released / change[0])
+        for folder in change[0].split():
+            shutil.rmtree(released / folder)
     elif change:
         (released / change[0]).write_text(change[1])
     with pytest.raises(UsageError, match=message):

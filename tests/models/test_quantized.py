@@ -50,7 +50,7 @@ def test_the_model_is_the_adapter_merged_into_the_unquantised_base(architecture,
     save_adapter(model, None, tmp_path / "adapter")
     expected = peft.PeftModel.from_pretrained(opened(base), tmp_path / "adapter").merge_and_unload()
     found = opened(tmp_path / "model")
-    assert found.dtype == getattr(torch, precision)
+    assert found.dtype == torch.float32
     assert "quantization_config" not in json.loads((tmp_path / "model" / "config.json").read_text())
     tolerance = 1e-5 if precision == "float32" else 5e-3
     torch.testing.assert_close(found.float().state_dict(), expected.state_dict(), atol=tolerance, rtol=0)

@@ -203,7 +203,7 @@ def test_generate_stops_on_our_eos_and_needs_no_tokenizer(stop, lora, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["lora", "saved head", "adapted embeddings"])
-def test_where_the_products_are_bfloat16_so_are_the_base_and_the_merged_model(kind, tmp_path):
+def test_where_the_products_are_bfloat16_so_is_the_base_and_the_merged_model_keeps_the_whole_update(kind, tmp_path):
     base = base_at(tmp_path / "base")
     model = trained(load(base, lora=LORAS[kind], precision="bfloat16"))
     assert {(w.requires_grad, w.dtype) for w in model.parameters()} == {(True, torch.float32), (False, torch.bfloat16)}
@@ -211,10 +211,12 @@ def test_where_the_products_are_bfloat16_so_are_the_base_and_the_merged_model(ki
     save_model(model, None, tmp_path / "model")
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     saved = load_file(tmp_path / "model" / "model.safetensors")
-    assert {weight.dtype for weight in saved.values()} == {torch.bfloat16}
+    assert {weight.dtype for weight in saved.values()} == {torch.float32}
     expected = copy.deepcopy(model.net).float().merge_and_unload().state_dict()
     layers = {name: weight for name, weight in saved.items() if ".layers." in name}
-    torch.testing.assert_close(layers, {name: expected[name].bfloat16() for name in layers}, atol=0, rtol=0)
+    torch.testing.assert_close(layers, {name: expected[name] for name in layers}, atol=0, rtol=0)
+    assert opened(tmp_path / "model").dtype == torch.float32
+    assert not list((tmp_path / "model").glob(".*"))
     torch.testing.assert_close(logits_of(opened(tmp_path / "model")), logits_of(model.net), atol=0.1, rtol=0)
 
 

@@ -13,6 +13,8 @@ from safetensors.torch import load_file
 
 import rl4text
 from rl4text.cli import main
+from rl4text.experiment import yaml_file
+from rl4text.experiment.prompting import read_arguments
 from tests import tiny
 from tests.released.write import OTHER_RUNS, RUNS
 
@@ -52,6 +54,7 @@ def test_a_run_resumes_to_the_same_weights(name):
 def test_a_run_of_any_other_kind_resumes_to_the_same_weights(name):
     before, keys = Path(name, "metrics.jsonl").read_text(), {"output": name}
     assert_has_weights(rl4text.train(f"{name}.yaml", run=keys, resume=True).policy, name)
+    assert not Path(name, "changes.jsonl").exists()
     assert Path(name, "metrics.jsonl").read_text().startswith(before)
 
 
@@ -59,7 +62,15 @@ def test_a_run_of_any_other_kind_resumes_to_the_same_weights(name):
 @pytest.mark.parametrize("name", [*RUNS, *(name for name in OTHER_RUNS if name != "reward-model")])
 def test_a_run_is_evaluated_as_it_was_then(name, capsys):
     then = json.loads(Path(name, "metrics.jsonl").read_text().splitlines()[-1])
-    assert main(["eval", name, "run.callbacks=[]"]) == 0
+    assert (
+        main(
+            [
+                "eval",
+                name,
+            ]
+        )
+        == 0
+    )
     now = json.loads(capsys.readouterr().out)
     key = "eval/loss" if "eval/loss" in then else "eval/reward"
     assert now[key] == pytest.approx(then[key], abs=1e-4)
@@ -81,6 +92,50 @@ def test_a_sweep_is_extended():
     assert len(after) == 3 and before.items() < after.items()
 
 
+@since_format_2
+def test_a_run_keeps_its_defaults_through_every_resume():
+    rl4text.train("defaults.yaml", run={"output": "defaults", "iterations": 3}, resume=True)
+    assert_has_weights(rl4text.train("defaults.yaml", run={"output": "defaults"}, resume=True).policy, "defaults")
+
+
+@since_format_2
+def test_a_run_keeps_its_pass_at_k_on_the_total_of_several_rewards():
+    for file in Path("sft/.used.yaml"), Path("sft/config.yaml"):
+        config = yaml_file.read(file)[0]
+        config["rewards"].append(config["rewards"][0] | {"id": "length"})
+        file.write_text(yaml_file.dump(config | {"eval": config["eval"] | {"n": 2, "k": [2]}}))
+    assert main(["train", "sft/config.yaml", "run.callbacks=[]", "--resume"]) == 0
+    assert "eval/pass@2" in Path("sft/metrics.jsonl").read_text()
+
+
+@since_format_2
+def test_a_new_stage_holds_out_what_a_stored_one_did():
+    assert main(["train", "second-stage.yaml", "run.seed=1", "run.iterations=1"]) == 0
+    then, now = (Path(run, "evaluations/0.jsonl").read_text().splitlines() for run in ("sft", "out"))
+    assert [json.loads(line)["input"] for line in now] == [json.loads(line)["input"] for line in then]
+
+
+@since_format_2
+def test_a_run_whose_rows_or_base_have_changed_is_refused(capsys):
+    Path("pairs.jsonl").write_text(
+        '{"prompt": "e", "chosen": " a", "rejected": " b"}\n' + Path("pairs.jsonl").read_text()
+    )
+    shutil.copy("tiny/model.safetensors", "sft/model")
+    for command, words in [
+        (["eval", "dpo"], "what the run held out is no longer known"),
+        (["train", "dpo.yaml", "run.output=dpo", "--resume"], "data.train gives other samples"),
+        (["export", "second-stage", "made"], "trained on other weights"),
+        (["eval", "second-stage"], "trained on other weights"),
+        (["train", "second-stage.yaml", "run.output=second-stage", "--resume"], "gives other weights"),
+    ]:
+        assert (main(command), words in capsys.readouterr().err) == (2, True), command
+
+
+@since_format_2
+def test_an_export_is_prompted_as_in_training():
+    assert read_arguments("exported", [])[0].env.max_episode_length == 5
+
+
 @only_format_1
 def test_a_run_keeps_its_split_by_rows_through_every_resume_with_a_warning(caplog):
     keys = {"run": {"output": "repeated-prompts", "iterations": 3}, "resume": True}
@@ -94,7 +149,7 @@ def test_a_run_keeps_its_split_by_rows_through_every_resume_with_a_warning(caplo
 def test_a_run_whose_rows_now_read_otherwise_resumes_with_a_warning(caplog):
     Path("train.jsonl").write_text(Path("train.jsonl").read_text().replace("good", "bad"))
     assert rl4text.train("nlpo.yaml", run={"output": "nlpo"}, resume=True).loop.state.iterations == 4
-    assert "other samples than it did under rl4text 0.1.0" in caplog.text
+    assert "other samples than it did under rl4text 0.1" in caplog.text
 
 
 @only_format_1

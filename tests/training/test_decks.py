@@ -109,3 +109,10 @@ def test_a_dry_run_names_a_mistake(project, keys, message):  # noqa: F811
     project.add_code(OWN)
     status, _, errors = project.run("train", project.config, "--dry-run", *keys)
     assert status == 2 and message in errors
+
+
+def test_difficulty_draws_at_once_when_every_chance_is_tiny():
+    curriculum = Difficulty([Sample(text) for text in "abc"], rate=1, floor=1e-12)
+    for index in range(3):
+        curriculum.observe(index, [0.0, 0.0])
+    assert {Deck(curriculum.samples, curriculum=curriculum).place(count, 0) for count in range(30)} == {0, 1, 2}

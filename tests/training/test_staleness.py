@@ -1,12 +1,14 @@
 """Sampling ahead of training."""
 
 import copy
+import shutil
 
 import pytest
 import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 from rl4text import TextGenEnv, UsageError
+from rl4text.training.decks import Deck
 from rl4text.training.hooks import Hook
 from rl4text.training.schedule import Position
 from tests import tiny
@@ -52,7 +54,7 @@ def test_a_row_records_the_weights_that_sampled_it(ahead, lags):
 
 def test_the_prompts_come_in_the_same_order_and_none_is_drawn_past_the_end():
     trainers = [tiny.trainer("grpo", group_size=4, max_staleness=ahead) for ahead in (0, 2)]
-    in_step, ahead = ([(b.sampled.prompt_ids, b.tasks) for b in watched(one, 4).batches] for one in trainers)
+    in_step, ahead = ([b.sampled.prompt_ids for b in watched(one, 4).batches] for one in trainers)
     assert ahead == in_step and trainers[1].loop.tasks.drawn == 8
 
 
@@ -96,6 +98,20 @@ def test_a_run_evaluates_filters_and_resumes_while_it_samples_ahead(project):  #
     lines = project.read("metrics.jsonl")
     assert [line["step"] for line in lines if "eval/reward" in line] == [0, 2, 3, 4, 5]
     assert [line["sampler/staleness"] > 0 for line in lines[1:]] == [False, True, True, False, True]
+
+
+def test_no_prompt_that_was_in_flight_is_skipped_on_resume(project):  # noqa: F811
+    project.add_code("def half(prompt, completion): return len(completion) * (prompt < 'd')")
+    project.write_rows([{"prompt": f"{a} {b}", "answer": "a"} for a in "abcdef" for b in "abcdefgh"])
+    keys = "algorithm.id=dapo", "algorithm.group_size=4", "algorithm.max_staleness=2", "data.eval=null", "--resume"
+    keys += "rewards=project/mine.py:half", "run.iterations=6", "run.keep_checkpoints=all", "algorithm.filter_rounds=3"
+    project.train(*keys)
+    for step in 4, 6:
+        shutil.rmtree(project.out / f"checkpoints/{step}")
+    project.train(*keys)
+    ids = [row["id"] for step in range(1, 7) for row in project.read(f"rollouts/{step}.jsonl")[::4]]
+    in_order = Deck(range(48))
+    assert len(ids) > 12 and sorted(ids) == sorted(in_order.place(count, 0) + 1 for count in range(len(ids)))
 
 
 def test_a_reward_sees_the_step_that_trains_on_its_completion(project):  # noqa: F811

@@ -1,13 +1,16 @@
 """What one pass over a folder of dumped completions finds."""
 
+import functools
 import itertools
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rl4text.experiment.report.curves import Curve
 from rl4text.experiment.report.examples import Examples
 from rl4text.experiment.report.files import Row, read_dumps, total_reward
+from rl4text.training.diagnosis import TOOL_ERROR
 
 # Any larger text repeats itself more, so diversity is always measured on the same amount.
 DIVERSITY_COMPLETIONS = 64
@@ -17,7 +20,7 @@ DIVERSITY_WORDS = 32
 class Dumps:
     """The summary of `rollouts/` or `evaluations/`. A missing folder is an empty one."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, secrets: Sequence[str] = ()) -> None:
         self.examples = Examples()
         self.diversity = Curve()
         self.standard_error = Curve()
@@ -28,7 +31,7 @@ class Dumps:
             self.last_rows = []
             scores: list[float] = []
             for row in rows:
-                self.examples.add(step, row)
+                self.examples.add(step, _without(row, secrets))
                 if len(self.last_rows) < DIVERSITY_COMPLETIONS:
                     self.last_rows.append(row)
                 if (score := total_reward(row)) is not None:
@@ -37,6 +40,20 @@ class Dumps:
                 self.diversity.add(step, diversity([str(row.get("output") or "") for row in self.last_rows]))
             if len(scores) > 1:
                 self.standard_error.add(step, statistics.stdev(scores) / len(scores) ** 0.5)
+
+
+def _without(row: Row, secrets: Sequence[str]) -> Row:
+    """An error may quote an argument of the code that raised it, such as an address with a key in it."""
+
+    def cleaned(text: Any) -> Any:
+        return functools.reduce(lambda text, secret: text.replace(secret, "<private>"), secrets, str(text))
+
+    if row.get("error"):
+        row["error"] = cleaned(row["error"])
+    for message in row.get("messages") or ():
+        if str(message.get("content")).startswith(TOOL_ERROR):
+            message["content"] = cleaned(message["content"])
+    return row
 
 
 def diversity(texts: Sequence[str]) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rl4text.errors import UsageError
 from rl4text.experiment import yaml_file
+from rl4text.experiment.origin import ORIGIN, Origin, Stored
 from rl4text.experiment.shareable import without_secrets
 
 Row = dict[str, Any]
@@ -38,9 +39,12 @@ def read_config(path: Path) -> tuple[str, dict[str, Any]]:
     """The config's text, without any secrets, and its tree. Both are empty where the file is missing."""
     text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
     tree = yaml_file.load(path, text)
-    if not isinstance(tree, dict):
-        return text, {}
-    return text if (safe := without_secrets(tree)) == tree else yaml_file.dump(safe), tree
+    return (yaml_file.dump(without_secrets(tree)), tree) if isinstance(tree, dict) else ("", {})
+
+
+def read_origin(folder: Path) -> Origin:
+    stored = Stored.read(folder) if (folder / ORIGIN).exists() else None
+    return stored.origin if stored else Origin()
 
 
 def total_reward(row: Row) -> float | None:

@@ -16,6 +16,7 @@ from rl4text.experiment.report.groups import SeedGroup, by_seed
 from rl4text.experiment.report.results import final_results
 from rl4text.experiment.report.run import Run
 from rl4text.experiment.report.stuck import sign_of_no_learning
+from rl4text.support import storage
 
 MAX_BYTES = 9_500_000
 
@@ -34,7 +35,8 @@ def write_report(runs: Sequence[Path], into: Path | None = None) -> Path:
 
     path = Path(into or runs[0]) / "report.html"
     try:
-        path.write_bytes(page)
+        with storage.replacing(path) as scratch:
+            scratch.write_bytes(page)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
     return path

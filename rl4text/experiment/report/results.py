@@ -1,5 +1,6 @@
 """The table of final results, which says where a difference is within the noise."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -26,7 +27,7 @@ class Result:
     """From the best group, which itself has none."""
     others: list[Estimate | None]
     is_comparable: bool
-    """False where the criterion is a loss, and the groups' algorithms differ."""
+    """False where the criterion does not mean the same in all runs."""
 
     @property
     def mean(self) -> Estimate:
@@ -62,7 +63,7 @@ def final_results(groups: Sequence[SeedGroup]) -> Results | None:
         return None
     names = dict.fromkeys(name for run in runs for name in run.curves if name != key and _is_result(name))
     columns = sorted(names, key=lambda name: name.count("/"))[:_MOST_COLUMNS]
-    is_comparable = key != "eval/loss" or len({run.setting("algorithm", "id") for run in runs}) == 1
+    is_comparable = all(run.measures_as(other, key) for run, other in itertools.combinations(runs, 2))
     rows = [
         Result(
             group,

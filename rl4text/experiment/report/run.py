@@ -1,13 +1,18 @@
 """A run's folder, reduced to what a report needs."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from rl4text.errors import UsageError
+from rl4text.experiment.paths import edit_texts
 from rl4text.experiment.report.curves import read_curves
 from rl4text.experiment.report.dumps import Dumps
 from rl4text.experiment.report.excerpts import excerpt
-from rl4text.experiment.report.files import read_config
+from rl4text.experiment.report.files import read_config, read_origin
+from rl4text.experiment.shareable import secrets_in
+from rl4text.models.folders import BASES
+from rl4text.support.settings import listed
 
 DIVERSITY = "report/diversity"
 """The one curve that comes from the dumps and not from `metrics.jsonl`."""
@@ -23,8 +28,10 @@ class Run:
         config_text, self._config = read_config(folder / "config.yaml")
         self.config_text = excerpt(config_text, 20_000)
         self.curves = read_curves(folder / "metrics.jsonl")
-        self.training = Dumps(folder / "rollouts")
-        self.held_out = Dumps(folder / "evaluations")
+        self.origin = read_origin(folder)
+        secrets = sorted({text for text in secrets_in(self._config) if len(text) >= 6}, key=len, reverse=True)
+        self.training = Dumps(folder / "rollouts", secrets)
+        self.held_out = Dumps(folder / "evaluations", secrets)
         self.dumps = self.training if self.training.examples.count else self.held_out
         """The source of the best, worst and failed completions."""
         if self.dumps.diversity:
@@ -37,11 +44,33 @@ class Run:
 
     def differs_only_by_seed(self, other: "Run") -> bool:
         seeds = {self.setting("run", "seed"), other.setting("run", "seed")}
-        return len(seeds - {None}) == 2 and self._unseeded == other._unseeded
+        return len(seeds - {None}) == 2 and self._unseeded == other._unseeded and self._has_code_of(other)
+
+    def measures_as(self, other: "Run", metric: str) -> bool:
+        """Whether the metric means the same in both runs: the same rewards or loss, code and held-out prompts."""
+        questions = {run.origin.samples.get("questions") for run in (self, other)}
+        if metric.startswith("eval/") and len(questions) > 1:
+            return False
+        if metric.endswith("loss"):
+            return self.setting("algorithm", "id") == other.setting("algorithm", "id")
+        return not metric.endswith(("reward", "reward/mean")) or (
+            self._rewards == other._rewards and self._has_code_of(other)
+        )
+
+    def _has_code_of(self, other: "Run") -> bool:
+        return all(other.origin.code.get(file, digest) == digest for file, digest in self.origin.code.items())
+
+    @property
+    def _rewards(self) -> list[Any]:
+        """Without the folders of their files, as each run has its own copy of a reward model."""
+        entries = listed(edit_texts(self._config.get("rewards") or [], lambda _, text: re.sub("^/.*/", "", text)))
+        keys = "id", "args", "weight", "when"
+        return [[entry.get(key) for key in keys] if isinstance(entry, dict) else entry for entry in entries]
 
     @property
     def _unseeded(self) -> dict[str, Any]:
-        return self._config | {"run": self._config["run"] | {"seed": None, "output": None}}
+        config = edit_texts(self._config, lambda _, text: re.sub(f"^/.*/{BASES}/", "", text))
+        return config | {"run": config["run"] | {"seed": None, "output": None}}
 
     @property
     def model(self) -> str:

@@ -32,7 +32,11 @@ def _cause(run: Run) -> str:
         )
         for row in run.training.last_rows
     ]
+    lengths = [row.get("length") or 0 for row in run.training.last_rows]
+    longest = max(lengths or [run.curves["length/mean"].values[-1] if "length/mean" in run.curves else 0])
+    limits = run.setting("env", "max_episode_length") or 0, run.setting("env", "max_turn_length")
+    key = diagnosis.limit_that_cut(int(longest), *limits)
     if completions:
-        return diagnosis.likely_cause(completions, run.setting("algorithm", "group_size") or 1)
+        return diagnosis.likely_cause(completions, run.setting("algorithm", "group_size") or 1, key)
     unfinished = run.curves.get("length/unfinished")
-    return diagnosis.CUT_OFF if unfinished and unfinished.end == 1 else diagnosis.NO_CAUSE_FOUND
+    return diagnosis.CUT_OFF.format(key=key) if unfinished and unfinished.end == 1 else diagnosis.NO_CAUSE_FOUND

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,13 +13,17 @@ from typing import Any
 
 from rl4text.errors import UsageError, printable
 from rl4text.experiment import changes, yaml_file
+from rl4text.experiment.bases import base_name
 from rl4text.experiment.display import say
 from rl4text.experiment.folder import RunFolder
+from rl4text.experiment.origin import Stored
 from rl4text.experiment.source import ConfigSource, key_and_value
 from rl4text.experiment.sweep.unused import unused_keys, without
 from rl4text.support.settings import SettingError
 
+MOST_RUNS = 1000
 _LONGEST_NAME = 120
+_START_ANEW = "Delete that folder, or choose another run.output."
 
 
 @dataclass
@@ -29,24 +34,34 @@ class Job:
     overrides: list[str]
     left_out: list[str]
     """The dotted keys that its algorithm does not take."""
+    first_seed: str | None = None
+    """The folder of the same combination's first run, whose defaults the other seeds share."""
 
     @functools.cached_property
-    def source(self) -> ConfigSource:
+    def _given(self) -> ConfigSource:
         return ConfigSource(self.config, self.overrides, adapt=lambda tree: without(tree, self.left_out))
 
     @property
+    def source(self) -> ConfigSource:
+        first = Stored.read(Path(self.first_seed)) if self.first_seed and not Stored.read(self.folder) else None
+        return self._given.with_defaults(first.origin.defaults) if first else self._given
+
+    @property
     def folder(self) -> Path:
-        return Path(str(self.source.config.run.output))
+        return Path(str(self._given.output))
 
     @property
     def is_finished(self) -> bool:
-        return self._marker.exists() and RunFolder(self.folder).saved_config() == self.source.as_saved()
+        if not self._marker.exists() or (stored := Stored.read(self.folder)) is None:
+            return False
+        source = self.source.continuing(stored)
+        return not any(changes.all_of(stored.config, source.as_saved(), source.config))
 
     @property
     def is_as_planned(self) -> bool:
         """Its process reads the config's file again, which may have been edited since."""
         try:
-            return replace(self).source.as_saved() == self.source.as_saved()
+            return replace(self)._given.tree == self._given.tree
         except UsageError:
             return False
 
@@ -57,13 +72,28 @@ class Job:
         """A resume may change the learning rate and the like. Here that would make a comparison untrue."""
         folder = RunFolder(self.folder)
         folder.check_free(resume=True)
-        if (saved := folder.saved_config()) is None:
+        if (stored := Stored.read(self.folder)) is None:
+            self.source.as_saved()
             return
-        with self.source.locating_errors():
-            changed = changes.allowed(saved, self.source.as_saved(), self.source.config, folder.path)
+        source = self.source.continuing(stored)
+        with source.locating_errors():
+            changed = changes.allowed(stored.config, source.as_saved(), source.config, folder.path)
             for key, before, now in changed if folder.last_saved else ():
                 problem = f"was {before!r} in the run at {folder.path}, and a sweep cannot make it {now!r} halfway."
-                raise SettingError(key, f"{{key}} {problem} Delete that folder, or choose another run.output.")
+                raise SettingError(key, f"{{key}} {problem} {_START_ANEW}")
+
+    def check_inputs(self) -> None:
+        """Refuses to train more runs beside this one, if it has trained on files or models that have changed since."""
+        if not RunFolder(self.folder).last_saved or (stored := Stored.read(self.folder)) is None:
+            return
+        now = {path: base_name(Path(path), key[-1]) for key, path in self.source.models.items()}
+        bases = [path for path, name in stored.origin.bases.items() if now.get(path) not in (None, name)]
+        for path in [*stored.origin.changed_files(), *bases]:
+            problem = (
+                f"has changed since the run at {self.folder} used it, so new runs could not be compared with that."
+            )
+            raise UsageError(f"{path} {problem} {_START_ANEW}")
+        stored.origin.check_weights(stored.config)
 
     @property
     def _marker(self) -> Path:
@@ -76,6 +106,8 @@ def plan_sweep(config: str, arguments: Sequence[str], n_seeds: int | None) -> tu
     axes = {key: values for key, argument in given if (values := _values(argument)) is not None}
     seeds = axes.pop("run.seed", None)
     _check_axes([key for key, _ in given], axes, seeds_twice=seeds is not None and n_seeds is not None)
+    if (count := math.prod(map(len, axes.values())) * (len(seeds) if seeds else n_seeds or 1)) > MOST_RUNS:
+        raise UsageError(f"A sweep may have at most {MOST_RUNS:,} runs, and this would have {count:,}.")
     choices = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     fixed = [(key, argument) for key, argument in given if key != "run.seed" or seeds is None]
     lines = [[f"{key}={json.dumps(each[key])}" if key in each else text for key, text in fixed] for each in choices]
@@ -93,8 +125,11 @@ def plan_sweep(config: str, arguments: Sequence[str], n_seeds: int | None) -> tu
     for seed in seeds or range(first.config.run.seed, first.config.run.seed + (n_seeds or 1)):
         for name, base in by_name.items():
             own = [f"run.seed={json.dumps(seed)}", f"run.output={root / name / f'seed-{seed}'}"]
-            jobs.append(Job(config, [*base.overrides, *own], base.left_out))
+            first_seed = min((str(file.parent) for file in (root / name).glob("seed-*/config.yaml")), default=None)
+            jobs.append(Job(config, [*base.overrides, *own], base.left_out, first_seed))
             jobs[-1].check_folder()
+    for job in jobs if not all(job.is_finished for job in jobs) else ():
+        job.check_inputs()
     return root, jobs
 
 
@@ -106,7 +141,7 @@ def _values(argument: str) -> list[Any] | None:
         if not text.startswith("[") or ("]" in text and not text.endswith("]")):
             return None
         try:
-            value = yaml_file.load(Path(key), text)
+            value = yaml_file.load_within_limits(Path(key), text)
         except UsageError:
             example = f"""'{key}=["a", "b"]'"""
             raise UsageError(

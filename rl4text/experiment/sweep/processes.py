@@ -29,7 +29,7 @@ def sweep(config: str, arguments: Sequence[str], n_seeds: int | None, n_jobs: in
     say(printable(f"{len(jobs) - len(waiting)} of the {len(jobs)} runs in {root} are finished."))
     if n_jobs > 1:
         _check_servers(waiting)
-    failures = _Processes(root, min(n_jobs, len(waiting))).train(waiting)
+    failures = _Processes(root, jobs, min(n_jobs, len(waiting))).train(waiting)
     if begun := [job.folder for job in jobs if (job.folder / "metrics.jsonl").exists()]:
         yield write_report(begun, into=root)
     if failures:
@@ -48,8 +48,8 @@ def _check_servers(jobs: Sequence[Job]) -> None:
 class _Processes:
     """A signal is passed on to the runs, which save and end. It is then raised here."""
 
-    def __init__(self, root: Path, size: int) -> None:
-        self.root, self.size = root, size
+    def __init__(self, root: Path, jobs: Sequence[Job], size: int) -> None:
+        self.root, self.jobs, self.size = root, jobs, size
         self.running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
         self.stopped_by: int | None = None
 
@@ -61,11 +61,11 @@ class _Processes:
                 for slot in range(self.size):
                     if slot not in self.running and waiting and not self.stopped_by:
                         job = waiting.pop(0)
-                        if job.is_as_planned:
+                        if (problem := self._obstacle(job)) is None:
                             say(f"Training {self._name(job)} ({len(jobs) - len(waiting)} of {len(jobs)})")
                             self._start(job, slot)
                         else:
-                            say(f"{self._name(job)} is not trained, as {job.config} has changed since the sweep began.")
+                            say(printable(f"{self._name(job)} is not trained. {problem}"))
                             failures[self._name(job)] = 2
                 time.sleep(0.05)
                 for slot, (job, process) in list(self.running.items()):
@@ -76,6 +76,15 @@ class _Processes:
             raise KeyboardInterrupt(self.stopped_by)
         return failures
 
+    def _obstacle(self, job: Job) -> str | None:
+        """Says why the job could not be compared with the runs before it, if so."""
+        try:
+            for other in self.jobs:
+                other.check_inputs()
+        except UsageError as error:
+            return str(error)
+        return None if job.is_as_planned else f"{job.config} has changed since the sweep began."
+
     def _start(self, job: Job, slot: int) -> None:
         job.folder.mkdir(parents=True, exist_ok=True)
         job.mark(finished=False)
@@ -85,7 +94,7 @@ class _Processes:
             "-P",
             "-m",
             f"{__package__}.child",
-            json.dumps([job.config, job.overrides, job.left_out]),
+            json.dumps([job.config, job.overrides, job.left_out, job.first_seed]),
         ]
         with (job.folder / LOG).open("ab") if self.size > 1 else contextlib.nullcontext() as log:
             process = subprocess.Popen(
