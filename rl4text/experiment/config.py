@@ -37,6 +37,7 @@ class EnvSettings(WorkerSettings):
     """Each a function, `file.py:function`, or the name of a method of `id`."""
     max_turns: Count | None = None
     max_turn_length: Count | None = None
+    stop_at_turn_end: bool = True
     max_tool_output: Count = 256
     tool_timeout: Positive = 10
     tool_concurrency: Count | None = None

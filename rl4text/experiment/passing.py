@@ -26,6 +26,8 @@ def pass_figures(rollouts: Rollouts, config: Config) -> Metrics:
         values = [total if is_scored else None for total, is_scored in totals]
     else:
         values = [as_number(score.extras.get(name)) for score in rollouts.scores]
+    if all(value is None for value in values):  # The name may be misspelt, so 0 could be wrong.
+        return {f"pass@{k}": None for k in config.pass_ks}
     passed, judged = defaultdict[int, int](int), set()
     for group, value, score in zip(rollouts.group_B.tolist(), values, rollouts.scores, strict=True):
         passed[group] += value is not None and value >= settings.pass_threshold - 1e-6

@@ -226,7 +226,7 @@ class Plan:
             return envs.ask("get", [(0, "chat_template_kwargs")])[0]
 
     def _check_template(self, samples: list[Sample], model_config: Any) -> None:
-        """Sampling should stop where the chat template ends a turn. After SFT, which teaches that, it does."""
+        """Makes sampling stop where the chat template ends a turn."""
         config = self.config
         if model_config.is_encoder_decoder or all(isinstance(s.prompt, str) and not s.images for s in samples):
             return
@@ -242,13 +242,8 @@ class Plan:
             return
         if not config.algorithm.writes_text:
             return
-        if not config.algorithm.is_sampled and config.model.eos_token is None:
+        if config.model.eos_token is None and (config.env.stop_at_turn_end or not config.algorithm.is_sampled):
             self._complete_config("model", eos_token=end)
-        elif not (chats.template.tools and chats.template.writes_calls):  # Then the environment stops there.
-            logger.warning(
-                "The chat template ends a turn with %s, and sampling goes on past it. To stop, set model.eos_token.",
-                end,
-            )
 
     def _count_cut_references(self) -> None:
         limit = self.config.env.max_episode_length

@@ -90,8 +90,7 @@ def announce(folder: RunFolder, plan: Plan, step: int, changes: Sequence[Change]
         say(printable(f"From here on {name} is {value!r}. It was {before!r}."))
     for file, before in then.code.items():
         if now.code.get(file, before) != before:
-            message = "%s has changed since this run last used it. The new code runs, unless this process ran the old."
-            logger.warning(message, file)
+            logger.warning("%s has changed since this run last used it. From here on the new version is used.", file)
             folder.append(CHANGES, {"step": step, "file": file, "before": before, "now": now.code[file]} | period)
 
 

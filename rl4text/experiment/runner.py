@@ -12,6 +12,7 @@ from rl4text.experiment.origin import Origin, Past, Stored
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.source import ConfigSource
 from rl4text.parallel import ranks
+from rl4text.support import user_files
 from rl4text.support.imports import keep_tensorflow_out
 from rl4text.support.settings import SettingError
 from rl4text.training.archive import NOT_SHARED
@@ -34,6 +35,7 @@ def train(
 
 def run(source: ConfigSource, *, resume: bool) -> tuple["Trainer", RunFolder]:
     keep_tensorflow_out()
+    user_files.forget_edited()  # In a notebook, the last run may have loaded them.
     with (
         ranks.joined(),
         source.locating_errors(),

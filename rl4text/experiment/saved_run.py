@@ -42,7 +42,9 @@ class SavedRun:
 
     def write_notes(self, folder: Path, step: int) -> None:
         """Writes what a saved model or adapter does not say itself."""
-        notes = {"step": step, "base": self.origin.weights.get("model.name"), **self.prompting()}
+        record = record_of(self.folder.checkpoint(step))
+        base = {"base": record.get("base"), "revision": record["model"]["args"].get("revision")}
+        notes = {"step": step, **base, **self.prompting()}
         (folder / NOTES).write_text(json.dumps(notes, indent=2, sort_keys=True) + "\n")
 
     def step(self, which: str) -> int:

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import json
-import logging
 import os
 import re
 import reprlib
@@ -26,8 +25,6 @@ from rl4text.experiment.paths import absolute, edit_texts, is_path_key, joined, 
 from rl4text.models.folders import BASES
 from rl4text.support.environ import expand
 from rl4text.support.settings import Key, Section, SettingError
-
-logger = logging.getLogger(__name__)
 
 _SHORTHAND = {"model": "name", "algorithm": "id", "rewards": "id", "metrics": "id", "train": "source", "eval": "source"}
 """The key that a section stands for when it is a single text."""
@@ -53,6 +50,7 @@ class ConfigSource:
         tree, self._lines = yaml_file.read(self.path) if self.path else (config or {}, {})
         self._unexpanded: dict[str, str] = {}
         self._overridden: list[Key] = []
+        self._bad_escape: SettingError | None = None
         self.converted: dict[str, Any] | None = None
         with self.locating_errors():
             if not isinstance(tree, Mapping):
@@ -65,7 +63,7 @@ class ConfigSource:
                 self._overridden.append(key)
                 tree = _assign(tree, key, value, ())
             tree = _with_absolute_paths(tree, Path())
-            edit_texts(tree, self._check_escapes)
+            edit_texts(tree, self._note_escape)
             self.tree: dict[str, Any] = adapt(edit_texts(tree, self._expand))
         self._kept: dict[str, Any] = {}
 
@@ -73,6 +71,8 @@ class ConfigSource:
     def config(self) -> Config:
         """It is checked only when it is first needed, since a stored run may yet fill in its own settings."""
         with self.locating_errors():
+            if self._bad_escape is not None:
+                raise self._bad_escape
             edit_texts(self.tree, _refuse_saved_object)
             return Config.parse(self.tree)
 
@@ -98,6 +98,8 @@ class ConfigSource:
         if stored is None:
             return self
         source = self.with_defaults(stored.origin.defaults).with_bases(stored.origin.bases, stored.path)
+        if stored.origin.old_split:  # It may have begun with such a text, when that was only a warning.
+            source._bad_escape = None
         return source._with(migrations.without_outdated_keys(source.tree)) if stored.is_old else source
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
@@ -168,13 +170,11 @@ class ConfigSource:
         known = (key[:length] for length in range(len(key), 0, -1) if key[:length] in self._lines)
         return next((f"{self.path}:{self._lines[start]}: " for start in known), f"{self.path}: ")
 
-    def _check_escapes(self, key: Key, text: str) -> str:
+    def _note_escape(self, key: Key, text: str) -> str:
         """In double quotes, LaTeX's boxed and a pattern's word boundary lose their b to a backspace."""
         if found := _ESCAPED.search(text):
-            message = (
-                "%s%s holds a control character, which is what \\%s means in double quotes. For a backslash, write two."
-            )
-            logger.warning(message, self._place_of(key), ".".join(map(str, key)), _ESCAPES[found[0]])
+            problem = f"holds a control character, which is what \\{_ESCAPES[found[0]]} means in double quotes."
+            self._bad_escape = self._bad_escape or SettingError(key, f"{{key}} {problem} For a backslash, write two.")
         return text
 
     def _expand(self, key: Key, text: str) -> str:

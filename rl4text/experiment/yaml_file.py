@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,8 +12,6 @@ from ruamel.yaml.constructor import SafeConstructor
 
 from rl4text.errors import UsageError
 from rl4text.support.settings import Key
-
-logger = logging.getLogger(__name__)
 
 MAX_BYTES, MAX_DEPTH, MAX_VALUES = 2**20, 50, 200_000
 
@@ -141,10 +138,9 @@ def _check_unquoted(path: Path, lines: list[str], entries: list[tuple[Key, Any, 
         mark = start.end_mark
         where = f"{path}:{mark.line + 1}"
         line = lines[mark.line] if mark.line < len(lines) else ""
-        if value.value == "" and not value.style and _HASHES.match(line, mark.column):
-            logger.warning(
-                "%s: %s is empty, as # begins a comment. If # is its value, put quotes round it.", where, key[-1]
-            )
+        if key[1:] and value.value == "" and not value.style and _HASHES.match(line, mark.column):
+            advice = "If # is its value, put quotes round it. For no value, write null."
+            raise UsageError(f"{where}: {key[-1]} is empty, as # begins a comment. {advice}")
         if key == ("data", "prompt") and isinstance(value, nodes.MappingNode) and value.flow_style:
             raise UsageError(f"{where}: data.prompt begins with a brace, so it needs quotes round it.")
 

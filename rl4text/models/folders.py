@@ -220,8 +220,10 @@ def _of_adapter(settings: ModelSettings, folder: Path) -> ModelSettings:
         raise SettingError(["name"], f"{{key}} {problem}")
     _check_continued(settings, config)
     own = (folder / "tokenizer_config.json").is_file()
-    args = ({"revision": config["revision"]} if config.get("revision") else {}) | settings.args
-    check_base(folder, base, args, notes_of(folder).get("base"))
+    notes = notes_of(folder)
+    revision = config.get("revision") or notes.get("revision")
+    args = ({"revision": revision} if revision else {}) | settings.args
+    check_base(folder, base, args, notes.get("base"))
     return settings.model_copy(
         update={
             "name": base,

@@ -2,11 +2,10 @@
 
 import copy
 import functools
+import itertools
 import logging
 import math
 import tempfile
-import uuid
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,8 @@ from rl4text.models.plain import PlainModel
 from rl4text.models.tokenizer import Vocabulary
 
 logger = logging.getLogger("rl4text")
+
+_BLOCK = 2**14
 
 
 def save_model(model: PlainModel, tokenizer: Any, folder: Path, vocabulary: Vocabulary | None = None) -> None:
@@ -108,7 +109,7 @@ def in_dtype(net: Any, dtype: torch.dtype) -> Any:
 def merged(adapted: Any, dtype: torch.dtype = torch.float32, scratch: Path | None = None) -> Any:
     """Returns a copy on the CPU, which may share the weights that the adapter leaves alone.
 
-    In half precision, most of a small update is rounded away. Weights that grow are kept in files in `scratch`.
+    In half precision, most of a small update is rounded away. With `scratch`, the copy is kept in files there.
     """
     if hasattr(adapted, "merges_in_place"):  # It was gathered for this, and may fill the memory once already.
         return _merge(adapted, dtype, scratch)
@@ -133,20 +134,22 @@ def _on_unquantized_base(adapted: Any) -> Any:
 def _merge(net: Any, dtype: torch.dtype, scratch: Path | None) -> Any:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    store = functools.partial(_stored, dtype=dtype, scratch=scratch)
     # Merging into one of two layers that share a weight would change both.
     if getattr(net.active_peft_config, "layer_replication", None):
         _untie(net)
     elif any(hasattr(layer, "get_base_layer") for layer in (net.get_input_embeddings(), net.get_output_embeddings())):
         _untie(net.get_output_embeddings())
     tied = getattr(net.config, "tie_word_embeddings", False)
-    for layer in net.modules():
-        if isinstance(layer, BaseTunerLayer):
-            vars(layer)["merge"] = functools.partial(_merge_in_float32, layer, store)
+    if scratch is not None:
+        for number, weight in enumerate(net.parameters()):
+            weight.data = _mapped(weight.data, scratch / str(number)) if weight.is_floating_point() else weight.data
+    else:
+        for layer in net.modules():
+            if isinstance(layer, BaseTunerLayer):
+                vars(layer)["merge"] = functools.partial(_merge_in_float32, layer, dtype)
     net = net.merge_and_unload()
     for weight in net.parameters():
-        if weight.dtype != dtype and weight.is_floating_point():
-            weight.data = store(weight.data)
+        weight.data = weight.data.to(dtype) if weight.is_floating_point() else weight.data
     head = net.get_output_embeddings().weight
     if sum(weight is head for _, weight in net.named_parameters(remove_duplicate=False)) == 1:
         net.config.tie_word_embeddings = net.config.get_text_config().tie_word_embeddings = False
@@ -155,24 +158,22 @@ def _merge(net: Any, dtype: torch.dtype, scratch: Path | None) -> Any:
     return net
 
 
-def _merge_in_float32(layer: Any, store: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> None:
-    """Merges on a copy of this layer's weights alone."""
+def _merge_in_float32(layer: Any, dtype: torch.dtype, *args: Any, **kwargs: Any) -> None:
+    """Merges on a copy of this layer's weights alone, and rounds the sum once."""
     weights = list(layer.get_base_layer().parameters())
     for weight in weights:
         weight.data = weight.data.to(torch.float32, copy=True)
     type(layer).merge(layer, *args, **kwargs)
     for weight in weights:
-        weight.data = store(weight.data)
+        weight.data = weight.data.to(dtype)
 
 
-def _stored(weight: Tensor, dtype: torch.dtype, scratch: Path | None) -> Tensor:
-    """Returns the weight in `dtype`. One that is mapped from a file takes no memory that the system cannot reclaim."""
-    weight = weight.to(dtype).contiguous()
-    if scratch is None:
-        return weight
-    file = scratch / uuid.uuid4().hex
-    weight.flatten().view(torch.uint8).numpy().tofile(file)
-    return torch.from_file(str(file), shared=True, size=weight.numel(), dtype=dtype).view(weight.shape)
+def _mapped(weight: Tensor, file: Path) -> Tensor:
+    """Returns a float32 copy in a file, which takes no memory that the system cannot reclaim."""
+    with file.open("wb") as zeros:  # A sparse file would kill the process once the disk is full.
+        zeros.writelines(itertools.repeat(bytes(4 * _BLOCK), math.ceil(weight.numel() / _BLOCK)))
+    on_disk = torch.from_file(str(file), shared=True, size=weight.numel(), dtype=torch.float32)
+    return on_disk.view(weight.shape).copy_(weight)
 
 
 def _untie(module: nn.Module) -> None:

@@ -28,16 +28,30 @@ _by_name: dict[Path, bytes] = {}
 """The source of each module that was named as `package.module:name`."""
 _modules: dict[Path, ModuleType] = {}
 """By file, since one file can be reached by several names."""
+_as_run: dict[Path, bytes] = {}
+"""The source from which each of those was made."""
 
 
 def import_file(file: Path, *, reread: bool = True) -> ModuleType:
-    """The module in `file`, which runs at most once in this process.
+    """Returns the module in `file`, which runs once in this process, or again after `forget_edited`.
 
     With `reread`, pools that start from now on get the file as it is now, as a notebook's next run should.
     """
     file = original(file)
     sources.keep(file, reread=reread)
     return _imported(file) or importlib.import_module(_module_name(file))
+
+
+def forget_edited() -> None:
+    """Has each file run again at its next import if it, or a neighbour that it imports, was edited since it ran."""
+    edited = {file for file, source in _as_run.items() if neighbours.read(located(file)) not in (None, source)}
+    for file in [file for file in _as_run if edited and edited & neighbours.with_imports([file], _as_run.get).keys()]:
+        del _as_run[file]
+        module = _modules.pop(file)
+        for name in [name for name, each in sys.modules.items() if each is module]:
+            parent, _, own = name.rpartition(".")
+            del sys.modules[name]
+            getattr(sys.modules.get(parent), "__dict__", {}).pop(own, None)
 
 
 def import_module(name: str) -> ModuleType:
@@ -141,6 +155,7 @@ class _Loader(sources.KeptSourceLoader):
         except BaseException:
             del _modules[file]
             raise
+        _as_run[file] = sources.source_of(file)
 
 
 def _import(

@@ -110,11 +110,11 @@ def test_a_ground_truth_that_is_no_answer_is_refused(project, truth, message):
     assert status == 2 and message in said
 
 
-def test_rl_warns_where_sampling_would_go_past_the_end_of_a_turn(project, caplog):
-    dry_run(project, "data.chat=true", "model.eos_token=<end>")
-    assert "ends a turn with" not in caplog.text
-    dry_run(project, "data.chat=true")
-    assert "ends a turn with <end>" in caplog.text
+@pytest.mark.parametrize("stops", [True, False])
+def test_rl_stops_where_the_template_ends_a_turn(project, stops):
+    keys = "data.chat=true", "algorithm.id=grpo", "env.n_envs=64", "env.max_prompt_length=12", "run.iterations=1"
+    project.train(*keys, *([] if stops else ["env.stop_at_turn_end=false"]))
+    assert any("<end> " in row["output"] for row in project.read("rollouts/1.jsonl")) != stops
 
 
 BROKEN = """

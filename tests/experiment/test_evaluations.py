@@ -64,8 +64,9 @@ def test_a_named_reward_or_extra_decides_a_pass_where_it_applies(project, name, 
     assert figures["eval/pass@1"] < 1
 
 
-def test_an_extra_that_no_completion_has_is_a_warning(project, caplog):
-    assert project.run("eval", project.config, "rewards=project/mine.py:tidy", "eval.pass_on=tidy/hasa")[0] == 0
+def test_an_extra_that_no_completion_has_gives_no_figure(project, caplog):
+    output = project.run("eval", project.config, "rewards=project/mine.py:tidy", "eval.pass_on=tidy/hasa")[1]
+    assert json.loads(output)["eval/pass@1"] is None
     assert "Did you mean tidy/has_a?" in caplog.text
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+from rl4text import UsageError
 from rl4text.experiment.source import ConfigSource
 
 
@@ -50,8 +51,7 @@ def test_a_list_of_sources_may_hold_only_variables(read, tmp_path, monkeypatch):
     assert read(data="{train: ['${env:PART}']}").data.train[0].source == str(tmp_path / "a.csv")
 
 
-def test_a_backslash_that_double_quotes_swallowed_is_warned_of(read, caplog):
+def test_a_backslash_that_double_quotes_swallowed_is_refused(read):
     read(data=r"{train: a.csv, system: 'Use \boxed{}'}")
-    assert not caplog.text
-    read(data=r'{train: a.csv, system: "Use \boxed{}"}')
-    assert r"config.yaml:2: data.system holds a control character, which is what \b means" in caplog.text
+    with pytest.raises(UsageError, match=r"config.yaml:2: data.system holds a control character, which is what \\b"):
+        read(data=r'{train: a.csv, system: "Use \boxed{}"}')

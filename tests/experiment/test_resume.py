@@ -178,3 +178,11 @@ def test_a_damaged_record_is_named(project, content):
         (project.out / name).write_text(content)
         status, _, errors = project.run("train", project.config, "--resume")
         assert (status, f"{name} is damaged" in errors) == (2, True)
+
+
+def test_the_next_run_in_one_process_uses_edited_code(project):
+    project.add_code("from amounts import AMOUNT\ndef paid(completion): return AMOUNT")
+    for amount in 1, 2:
+        (project.folder / "amounts.py").write_text(f"AMOUNT = {amount}")
+        project.train("rewards=project/mine.py:paid", f"run.iterations={amount}", "--resume")
+    assert [line["reward/mean"] for line in project.read("metrics.jsonl")[1:]] == [1, 2]

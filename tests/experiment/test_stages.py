@@ -129,3 +129,25 @@ def test_an_eval_file_that_is_the_training_file_leaves_nothing_to_train_on(proje
     assert (status, "leaves none to train on" in errors) == (2, True)
     project.train("data.eval=project/train.jsonl", "eval.allow_trained=true", "run.iterations=1")
     assert len(project.read("evaluations/0.jsonl")) == 6
+
+
+def test_a_base_on_the_hub_stays_at_the_commit_that_was_trained_on(project, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    repo = tmp_path / "cache/models--me--base"
+
+    def publish(seed):
+        commit = f"a{seed}" * 20
+        tiny.model(seed=seed).save_pretrained(repo / "snapshots" / commit)
+        tiny.tokenizer().save_pretrained(repo / "snapshots" / commit)
+        (repo / "refs").mkdir(exist_ok=True)
+        (repo / "refs/main").write_text(commit)
+
+    args = json.dumps({"cache_dir": str(tmp_path / "cache"), "local_files_only": True})
+    keys = "model.name=me/base", f"model.args={args}", "model.lora.r=2", "run.iterations=1", "--resume"
+    publish(1)
+    project.train(*keys)
+    publish(2)
+    assert project.run("export", project.out, "made")[0] == 0
+    assert_same("made", project.out / "model")
+    assert "name their revision" in project.run("train", project.config, *keys)[2]
+    project.train(*keys, f"model.args.revision={'a1' * 20}")

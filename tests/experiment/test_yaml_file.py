@@ -33,11 +33,10 @@ def test_a_no_break_space_in_a_text_is_kept(value, tmp_path):
     assert read(tmp_path, f"system: {value}\n") == {"system": "Note:\N{NO-BREAK SPACE}be brief"}
 
 
-def test_a_value_that_yaml_takes_for_a_comment_is_warned_of(tmp_path, caplog):
+def test_a_value_that_yaml_takes_for_a_comment_is_refused(tmp_path):
     read(tmp_path, "eval:  # none\nrun:  ## the run\n  seed: 1\nsystem: ''  ## none\n")
-    assert not caplog.text
-    read(tmp_path, "args:\n  marker: ####\n")
-    assert "config.yaml:2: marker is empty, as # begins a comment" in caplog.text
+    with pytest.raises(UsageError, match=r"config\.yaml:2: marker is empty, as # begins a comment"):
+        read(tmp_path, "args:\n  marker: ####\n")
 
 
 def test_a_template_that_yaml_takes_for_a_mapping_is_refused(tmp_path):
