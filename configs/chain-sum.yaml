@@ -6,7 +6,6 @@ data:
     source: reasoning_gym:chain_sum
     args: {size: 4000, min_terms: 2, max_terms: 2, min_digits: 2, max_digits: 2}
   eval_size: 300
-  eval_seed: 0
   system: Answer with the number only.
 rewards: [reasoning_gym]
 env: {n_envs: 64, max_prompt_length: 64, max_episode_length: 6}

@@ -5,7 +5,6 @@ model: ../runs/e2e-sft/model
 data:
   train: ../e2e-dataset/trainset.csv
   eval_size: 64
-  eval_seed: 0
   prompt: "Describe the restaurant: {mr}"
   ground_truth: ref
   merge_references: true

@@ -4,7 +4,6 @@ model: google/flan-t5-small
 data:
   train: ../e2e-dataset/trainset.csv
   eval_size: 64
-  eval_seed: 0
   prompt: "Describe the restaurant: {mr}"
   ground_truth: ref
   merge_references: true

@@ -1,6 +1,5 @@
 # distilgpt2 finishes the opening of a film review so that a classifier finds it positive.
 # Any RL algorithm trains on it: rl4text train configs/sentiment.yaml algorithm.id=grpo
-# With dapo, add algorithm.overlong_buffer=0. The completions are meant to reach the length limit, which dapo penalises.
 model: distilbert/distilgpt2
 data:
   train: hf:stanfordnlp/sst2

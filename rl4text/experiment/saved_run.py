@@ -13,6 +13,9 @@ from rl4text.models.folders import NOTES, is_run, record_of
 from rl4text.models.settings import SERVER_KEYS, Sampling
 from rl4text.types import Sample, content_text
 
+_SIZES = ("max_batch", "max_cache_tokens")
+"""These suit the machine that trained, and not the one that generates."""
+
 
 class SavedRun:
     def __init__(self, path: Path) -> None:
@@ -67,7 +70,7 @@ def prompting_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     data = _keys(config, "data", "prompt", "chat", "system", "chat_template_kwargs")
     return {
         "data": {key: value for key, value in data.items() if value},
-        "sampling": _keys(config, "sampling", *Sampling.model_fields.keys() - SERVER_KEYS),
+        "sampling": _keys(config, "sampling", *Sampling.model_fields.keys() - {*SERVER_KEYS, *_SIZES}),
         "env": _keys(config, "env", "max_episode_length"),
     }
 

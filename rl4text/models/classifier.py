@@ -9,7 +9,7 @@ from torch import nn
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, AutoModelForSequenceClassification
 
 from rl4text.models.model import Policy
-from rl4text.models.save import merged
+from rl4text.models.save import without_adapter
 from rl4text.parallel import shards
 from rl4text.support.environ import expand
 from rl4text.support.settings import SettingError
@@ -40,14 +40,15 @@ def load_head(policy: Policy) -> None:
 def save_classifier(policy: Policy, folder: Path) -> None:
     """Any adapter is merged in. The config and the tokenizer tell the `classifier` reward how texts were read."""
     assert policy.value_head is not None
-    net, tokenizer = merged(policy.lm.net) if policy.lm.has_adapter else policy.lm.net, copy.deepcopy(policy.tokenizer)
-    classifier = empty_classifier(net.config)
-    setattr(classifier, classifier.base_model_prefix, net.base_model)
-    classifier.score.weight = nn.Parameter(policy.value_head.weight.detach().clone())
-    classifier.config.rl4text_reward_model = True
-    # transformers scores the last token that is not padding, which must not pass over an EOS.
-    pads_with_eos = tokenizer.pad_token_id in policy.vocabulary.eos_ids
-    classifier.config.get_text_config().pad_token_id = None if pads_with_eos else tokenizer.pad_token_id
-    classifier.save_pretrained(folder)
+    tokenizer = copy.deepcopy(policy.tokenizer)
+    with without_adapter(policy.lm, folder) as net:
+        classifier = empty_classifier(net.config)
+        setattr(classifier, classifier.base_model_prefix, net.base_model)
+        classifier.score.weight = nn.Parameter(policy.value_head.weight.detach().clone())
+        classifier.config.rl4text_reward_model = True
+        # transformers scores the last token that is not padding, which must not pass over an EOS.
+        pads_with_eos = tokenizer.pad_token_id in policy.vocabulary.eos_ids
+        classifier.config.get_text_config().pad_token_id = None if pads_with_eos else tokenizer.pad_token_id
+        classifier.save_pretrained(folder)
     tokenizer.model_max_length = policy.max_prompt_length + policy.max_episode_length
     tokenizer.save_pretrained(folder)

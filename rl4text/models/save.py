@@ -1,11 +1,13 @@
 """A trained model as folders that transformers and peft load without rl4text."""
 
+import contextlib
 import copy
 import functools
 import itertools
 import logging
 import math
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +27,7 @@ _BLOCK = 2**14
 
 def save_model(model: PlainModel, tokenizer: Any, folder: Path, vocabulary: Vocabulary | None = None) -> None:
     """Any adapter is merged in, in float32. `generate` then stops at the vocabulary's EOS ids."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=folder, ignore_cleanup_errors=True) as scratch:
-        net = merged(model.net, scratch=Path(scratch)) if model.has_adapter else model.net
+    with without_adapter(model, folder) as net:
         own, net.generation_config = net.generation_config, GenerationConfig()
         try:
             net.save_pretrained(folder)
@@ -36,6 +36,14 @@ def save_model(model: PlainModel, tokenizer: Any, folder: Path, vocabulary: Voca
     save_generation_config(own if vocabulary is None else _stopping(own, vocabulary), folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+
+
+@contextlib.contextmanager
+def without_adapter(model: PlainModel, folder: Path) -> Iterator[Any]:
+    """Yields the network with any adapter merged in, in float32, to be saved to `folder`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder, ignore_cleanup_errors=True) as scratch:
+        yield merged(model.net, scratch=Path(scratch)) if model.has_adapter else model.net
 
 
 def save_generation_config(config: GenerationConfig, folder: Path) -> None:

@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 from rl4text.errors import RunError
 from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts
+from rl4text.models.save import merged
 from rl4text.parallel import ranks
 from rl4text.sampling.tokens import check_finite
 from rl4text.support.settings import SettingError
@@ -82,6 +83,8 @@ def export(policy: Policy, folder: Path, *, as_adapter: bool) -> None:
     """Every rank calls this, as a sharded policy is gathered."""
     whole = policy.for_saving(with_frozen=not as_adapter, rounded=not as_adapter)
     if ranks.is_first():
+        if whole.lm.has_adapter and not as_adapter:  # A server rounds the weights anyway, so send half the bytes.
+            whole.lm = whole.lm._around(merged(whole.lm.net, policy.lm.dtype))
         (_save_adapter if as_adapter else Policy.save_pretrained)(whole, folder)
 
 
