@@ -1,6 +1,9 @@
 import json
 import shutil
 import struct
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -120,3 +123,14 @@ def test_weights_and_biases_has_a_resumed_run_as_one(train_in_two_parts, project
     sent = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in items} for items in histories]
     for key in "reward/mean", "eval/pass@2":
         assert curve(sent, key) == curve(lines, key)
+
+
+@pytest.mark.slow
+@pytest.mark.cluster
+def test_weights_and_biases_gets_no_secret_from_the_command_line_or_the_console(train_in_two_parts, project):
+    project.add_code("def asking(completion, login):\n    print(login)\n    return 1\n")
+    keys = "rewards.0.id=project/mine.py:asking", "rewards.0.args.login=hunter2", "run.iterations=1"
+    subprocess.run([sys.executable, "-m", "rl4text", "train", project.config, "run.trackers=wandb", *keys], check=True)
+    [folder] = project.out.glob("wandb/offline-*")
+    uploaded = [*folder.glob("*.wandb"), *filter(Path.is_file, folder.glob("files/**/*"))]
+    assert uploaded and not [file for file in uploaded if b"hunter2" in file.read_bytes()]

@@ -14,6 +14,7 @@ from rl4text import UsageError
 from rl4text.models.load import auto_class_for
 from rl4text.models.save import save_adapter, save_model
 from rl4text.models.tokenizer import Vocabulary
+from rl4text.sampling.vllm.weights import export
 from tests import tiny
 from tests.models.test_lm import SHARED, TOKENS, load, logp_of
 
@@ -226,3 +227,11 @@ def test_where_the_products_are_bfloat16_so_is_the_base_and_the_merged_model_kee
 def test_weights_stay_float32_where_they_are_trained_or_computed_or_the_user_says_so(keys, tmp_path):
     model = load(base_at(tmp_path), precision="bfloat16", **keys)
     assert {weight.dtype for weight in model.parameters()} == {torch.float32}
+
+
+def test_merged_weights_for_a_server_are_in_the_products_type(tmp_path):
+    keys = {"lora": True, "precision": "bfloat16"}
+    policy = tiny.trainer(net=base_at(tmp_path / "base"), model_keys=keys).loop.policy
+    export(policy, tmp_path / "sent", as_adapter=False)
+    assert {weight.dtype for weight in load_file(tmp_path / "sent/model.safetensors").values()} == {torch.bfloat16}
+    assert policy.lm.has_adapter

@@ -84,7 +84,7 @@ def export(policy: Policy, folder: Path, *, as_adapter: bool) -> None:
     whole = policy.for_saving(with_frozen=not as_adapter, rounded=not as_adapter)
     if ranks.is_first():
         if whole.lm.has_adapter and not as_adapter:  # A server rounds the weights anyway, so send half the bytes.
-            whole.lm = whole.lm._around(merged(whole.lm.net, policy.lm.dtype))
+            whole.lm = whole.lm.around(merged(whole.lm.net, policy.lm.dtype))
         (_save_adapter if as_adapter else Policy.save_pretrained)(whole, folder)
 
 
