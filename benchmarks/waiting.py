@@ -99,7 +99,7 @@ def slow_tools(tiny: bool) -> None:
         "data": {"train": [f"Wait for job {number}." for number in range(64)], "chat": True},
         "algorithm": {"id": "grpo", "group_size": 8},
         "rewards": [lambda completion: random.random()],
-        "env": {"tools": [now, block, wait], **limits},
+        "env": {"tools": [now, block, wait], "tool_concurrency": N_EPISODES, **limits},
     }
     with mock.patch.object(BuiltinSampler, "submit", lambda *args: calls.submit(*args)):
         metrics = train(config, len(tools))
@@ -113,7 +113,8 @@ def slow_tools(tiny: bool) -> None:
     instant, slowest = seconds("now"), max(map(sum, calls.waits))
     print(f"slow-tools: {instant:.1f} s with instant tools")
     print(f"  the slowest episode waits {slowest:.1f} s, and all of them {sum(map(sum, calls.waits)):.0f} s")
-    for kind, tool in ("def", "block"), ("async def", "wait"):
+    print(f"  in waves, the turns' slowest calls wait {sum(map(max, zip(*calls.waits, strict=True))):.1f} s")
+    for kind, tool in (f"def, with tool_concurrency: {N_EPISODES}", "block"), ("async def", "wait"):
         print(f"  {kind}: {seconds(tool):.1f} s, {seconds(tool) / (instant + slowest):.2f} of the target (at most 1)")
 
 

@@ -13,8 +13,7 @@ def cluster():
     from ray.cluster_utils import Cluster
 
     checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 4}
-    fair = {"worker_niceness": 0}  # At Ray's 15, other tests would leave its workers next to no CPU.
-    head = {"num_cpus": HEAD_CPUS, "include_dashboard": False, "_system_config": checks | fair}
+    head = {"num_cpus": HEAD_CPUS, "include_dashboard": False, "_system_config": checks}
     return Cluster(initialize_head=True, head_node_args=head)
 
 

@@ -1,12 +1,13 @@
 """One episode, from the trainer's side: it asks for a turn, takes the environment's answer, and ends with a score."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rl4text.data.images import followed_by
-from rl4text.envs.turns import Task, TurnResult, add_score
+from rl4text.envs.turns import Replaced, Task, TurnResult, add_score
 from rl4text.errors import RunError, UsageError
 from rl4text.rewards.base import fits_float32
 from rl4text.sampling.sampler import Request, SamplingParams, Turn
@@ -64,8 +65,12 @@ class Episode:
         prompt = followed_by(self.prompt, self.tokens.tolist()) if len(self.tokens) else self.prompt
         return Request(prompt, min(room, max_turn_length), seed, self.params, self if continues else None)
 
-    def extend(self, turn: Turn, result: TurnResult | Failure) -> None:
+    def extend(self, turn: Turn, result: TurnResult | Replaced | Failure) -> None:
         """Whatever the environment appended after the model's tokens is not trained on."""
+        if isinstance(result, Replaced):  # With the old seed, the model would repeat the calls that have been made.
+            self.seed, self.tokens, self.turns = derive_seed(self.seed, "replacement", 0), self.tokens[:0], []
+            self.prompt = self.prompt if list(self.prompt) == list(result.prompt) else result.prompt
+            return
         rewards = np.zeros(len(turn.tokens)) if isinstance(result, Failure) else result.rewards
         columns = {name: _small(column) if name == "allowed" else column for name, column in turn.columns.items()}
         self.turns.append(PlayedTurn(len(self.tokens), rewards, columns, turn.version))
@@ -83,11 +88,19 @@ class Episode:
             completion.episode_ids = completion.episode_ids and _shared(completion.episode_ids)
             self.info = result.info
 
-    def finish(self, score: Score | None = None) -> None:
-        paid = [turn.rewards for turn in self.turns]
+    @property
+    def was_paid(self) -> bool:
+        """Whether the environment has paid it a reward."""
+        return any(turn.rewards.any() for turn in self.turns)
+
+    def finish(self, score: Score | None = None, *, environment_pays: bool = False) -> None:
+        """Where the `environment_pays`, an episode to which no reward applies is trained on what it got, even on 0."""
+        paid, environment_pays = [turn.rewards for turn in self.turns], environment_pays or self.was_paid
         if score is not None:
             add_score(self.info, score)
             paid[-1][-1] += score.value or 0.0
+        if environment_pays and (own := self.info["score"]).value is None and own.error is None:
+            self.info["score"] = replace(own, value=0.0)
         if not fits_float32(sum(float(abs(rewards).sum()) for rewards in paid)):
             total = sum(sum(rewards.tolist()) for rewards in paid)
             self.info["score"] = Score(

@@ -14,9 +14,8 @@ import numpy as np
 from rl4text.envs.registry import find_env, game_maker
 from rl4text.envs.text_gen import TextGenEnv
 from rl4text.errors import UsageError
-from rl4text.support.seeds import derive_seed
+from rl4text.support.seeds import derive_seed, seeded
 from rl4text.types import Message, Reply, Sample, content_text
-from rl4text.workers.main_thread import seeded_here
 
 FIRST_HELD_OUT_SEED = 2**30
 """Training draws its games' seeds below this."""
@@ -86,7 +85,7 @@ class GameEnv(TextGenEnv):
 
     def _seeded(self, step: int) -> contextlib.AbstractContextManager[None]:
         """Many games draw from the global generators, which would tie each episode to the others in flight."""
-        return seeded_here(derive_seed(self.sample.meta["seed"], "game", step))
+        return seeded(derive_seed(self.sample.meta["seed"], "game", step))
 
     def _unpacked(self, method: str, result: Any, *others: str) -> Any:
         name = f"{type(self.game.unwrapped).__name__}.{method}"

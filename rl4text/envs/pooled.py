@@ -3,31 +3,56 @@
 import asyncio
 import contextlib
 import functools
+import logging
 import pickle
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
 
-from rl4text.envs.history import History, env_of
-from rl4text.envs.threads import ThreadedHost
-from rl4text.envs.turns import Rules, Task, TurnResult
+from rl4text.envs.history import History, Started, env_of
+from rl4text.envs.host import Host
+from rl4text.envs.turns import Replaced, Rules, Task, TurnResult
 from rl4text.errors import RunError, UsageError
 from rl4text.rewards.base import Progress
 from rl4text.rewards.scoring import Scorer
 from rl4text.support.event_loop import on_caller, together
+from rl4text.support.seeds import derive_seed
 from rl4text.types import Completion, Score
-from rl4text.workers.jobs import Call, Failure, Service
+from rl4text.workers.jobs import Call, Failure, Interrupted, Service
 from rl4text.workers.pool import Pool
 from rl4text.workers.settings import WorkerSettings
 from rl4text.workers.threads import default_workers
+
+logger = logging.getLogger("rl4text")
+
+_MOST_REPLACEMENTS = 10
+"""An episode that is lost more often than this fails."""
+_NOTABLE_WAIT = 5.0
+"""Seconds for which `def` calls must have kept a worker waiting before the user is told."""
+
+
+@dataclass
+class _Playing:
+    """The episode that an environment is playing for a trainer."""
+
+    task: Task
+    seed: int
+    now: Progress
+    n_lost: int = 0
+    is_suspect: bool = False
+    """Whether it may have brought its worker down. It then takes its turns alone, so that the next time will tell."""
 
 
 class PooledEnvironments:
     """Environment `i` lives in worker `i % n_workers`. A batch of completions is scored by whichever is free."""
 
     plays_unattended = True
+    scores_by_prompt = False
+    """Whether a completion that comes in no group is a group by itself, as in a group algorithm's evaluation."""
 
     def __init__(
         self,
@@ -42,28 +67,51 @@ class PooledEnvironments:
         self.pool = Pool(min(self.n_envs, default_workers()) if n_workers is None else n_workers, settings)
         self._n_slots = max(1, self.pool.n_workers)
         self._histories = defaultdict[int, History](History)
-        build = functools.partial(ThreadedHost, list(env_fns), self._histories, self._n_slots)
+        build = functools.partial(Host, list(env_fns), self._histories, self._n_slots)
         self._hosts = Service(build, "The environment")
         self._scorers: dict[bytes, Scorer] = {}
         self._env_scorers: list[Scorer | None] | None = None
+        self._playing: dict[int, _Playing] = {}
+        self._blocked_seconds, self._began_at = defaultdict[int, float](float), 0.0
+        self._said: set[str] = set()
 
     def ask(self, method: str, items: Sequence[Any]) -> list[Any]:
-        """Each item's answer from the `Host` of its environment. Any failure is raised."""
-        results = self._send(self.pool.map, method, items)
-        for item, result in zip(items, results, strict=True):
-            if isinstance(result, Failure):
-                where = f"Environment {env_of(item)} failed: " if result.kind is RunError else ""
-                raise result.kind(where + result.message)
-        return results
+        """Returns each item's answer from the `Host` of its environment. Any failure is raised."""
+        return list(map(_raising, items, self._send(self.pool.map, Call(method), items)))
+
+    def step(self, actions: Sequence[int]) -> list[Any]:
+        """Returns what `Host.step` does for each environment, or None if its episode was lost with its worker."""
+        items, styles = list(enumerate(actions)), [self._histories[env].style for env in range(self.n_envs)]
+        call = Call("step", is_repeatable=all(style.is_repeatable for style in styles))
+        timeout = self.timeout and self.timeout + max(style.tool_seconds for style in styles)
+        results = self._send(self.pool.map, call, items, timeout=timeout)
+        return [
+            None if self._is_lost(result) else _raising(item, result)
+            for item, result in zip(items, results, strict=True)
+        ]
 
     def rules(self, eos_ids: Iterable[int], stop: Iterable[str]) -> Rules:
         return Rules.of_all(self.ask("rules", [(env, tuple(eos_ids), tuple(stop)) for env in range(self.n_envs)]))
 
     async def start(self, env: int, task: Task, seed: int, now: Progress) -> list[int] | Failure:
-        return (await self._send(self.pool.submit, "start", [(env, task, seed, now)]))[0]
+        self._playing[env], self._began_at = _Playing(task, seed, now), self._began_at or time.monotonic()
+        return await self._start(env)
 
-    async def play(self, env: int, tokens: Sequence[int]) -> TurnResult | Failure:
-        return (await self._send(self.pool.submit, "play", [(env, tokens)]))[0]
+    async def play(self, env: int, tokens: Sequence[int]) -> TurnResult | Replaced | Failure:
+        playing, style = self._playing[env], self._histories[env].style
+        overlaps = style.on == "loop" and self.pool.n_workers > 0
+        on = "main" if style.on == "loop" and not overlaps else style.on
+        call = Call("play_async" if overlaps else "play", on=on, is_repeatable=style.is_repeatable)
+        timeout = self.timeout and self.timeout + style.tool_seconds
+        [result] = await self._send(self.pool.submit, call, [(env, tokens)], timeout=timeout, alone=playing.is_suspect)
+        if isinstance(result, TurnResult):
+            self._note_blocking(env, result.blocked_seconds)
+        if not self._is_lost(result) or playing.n_lost == _MOST_REPLACEMENTS:
+            return result
+        playing.n_lost, playing.seed = playing.n_lost + 1, derive_seed(playing.seed, "replacement", 0)
+        playing.is_suspect |= result.is_suspect
+        prompt = await self._start(env)
+        return prompt if isinstance(prompt, Failure) else Replaced(prompt)
 
     async def score(
         self,
@@ -79,6 +127,7 @@ class PooledEnvironments:
             )
 
         scores: dict[int, Score | None] = {}
+        groups = groups or (range(len(envs)) if self.scores_by_prompt else None)
         scorers = self._env_scorers or await on_caller(self.scorers)
         await together(*(score(*share) for share in _rows_by_scorer(scorers, envs).items()))
         for row, coming in enumerate(completions):
@@ -109,24 +158,59 @@ class PooledEnvironments:
         holders = self.pool.holders(self._hosts)  # No worker is started only to be closed.
         envs = [env for env in range(self.n_envs) if env % self._n_slots in holders]
         with contextlib.suppress(RunError, UsageError):
-            self._send(self.pool.map, "close", envs, timeout=2)
+            self._send(self.pool.map, Call("close"), envs, timeout=2)
         self.pool.close()
         self._scorers.clear()
         self._env_scorers = None
 
-    def _send(self, send: Callable[..., Any], method: str, items: Sequence[Any], timeout: float | None = None) -> Any:
-        """By the pool's `map` or `submit`. Each answer is remembered as it comes, since the next may end its worker."""
+    async def _start(self, env: int) -> list[int] | Failure:
+        playing, style = self._playing[env], self._histories[env % self.n_envs].style
+        call = Call("start", on="side" if style.on == "side" else "main")
+        [started] = await self._send(self.pool.submit, call, [(env, playing.task, playing.seed, playing.now)])
+        return started.prompt if isinstance(started, Started) else started
+
+    def _send(self, send: Callable[..., Any], call: Call, items: Sequence[Any], **how: Any) -> Any:
+        """Sends by the pool's `map` or `submit`. Each answer is noted at once, as the next may end its worker."""
 
         def remember(position: int, result: Any) -> None:
-            self._histories[env_of(items[position])].remember(method, items[position], result)
+            env = env_of(items[position])
+            self._histories[env].remember(call.method, items[position], result)
+            pins = self.pool.pins[self._slot_of(env)]
+            pins.add(env) if self._histories[env].episode is None else pins.discard(env)
 
-        if method in ("assign", "call"):
+        if call.method in ("assign", "call"):
             self._env_scorers = None
-        call, slots = (
-            Call("do", (method,), on="threads"),
-            [env_of(item) % self.n_envs % self._n_slots for item in items],
-        )
-        return send(self._hosts, call, items, timeout=timeout or self.timeout, slots=slots, on_result=remember)
+        slots = [self._slot_of(env_of(item)) for item in items]
+        return send(self._hosts, call, items, slots=slots, on_result=remember, **{"timeout": self.timeout} | how)
+
+    def _slot_of(self, env: int) -> int:
+        return env % self.n_envs % self._n_slots
+
+    def _is_lost(self, result: Any) -> bool:
+        if isinstance(result, Interrupted):
+            self._say_once("An episode was lost with its worker, and a new one takes its place (%s).", result.message)
+        return isinstance(result, Interrupted)
+
+    def _note_blocking(self, env: int, seconds: float) -> None:
+        self._blocked_seconds[slot := self._slot_of(env)] += seconds
+        is_long = self._blocked_seconds[slot] > max(_NOTABLE_WAIT, (time.monotonic() - self._began_at) / 2)
+        if is_long and len(self._playing) > self._n_slots:
+            self._say_once(
+                "Most of the time goes to waiting for `def` tools or replies, which a worker runs one at a time. "
+                "Write them as `async def`, or set env.tool_concurrency above 1 if the tools may run on threads."
+            )
+
+    def _say_once(self, message: str, *args: Any) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            logger.warning(message, *args)
+
+
+def _raising(item: Any, result: Any) -> Any:
+    if isinstance(result, Failure):
+        where = f"Environment {env_of(item)} failed: " if result.kind is RunError else ""
+        raise result.kind(where + result.message)
+    return result
 
 
 def _rows_by_scorer(scorers: Sequence[Scorer | None], envs: Sequence[int]) -> dict[Scorer, list[int]]:

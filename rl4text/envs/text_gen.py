@@ -1,36 +1,43 @@
 """The environment."""
 
 import contextlib
+import copy
 import functools
 import math
 import numbers
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
 
+from rl4text.data.completeness import check_messages
 from rl4text.data.images import Pictured
 from rl4text.data.overlong import fit
 from rl4text.data.prompts import PromptEncoder
+from rl4text.envs.isolation import deep_copy, sample_copy
 from rl4text.envs.raw_turns import decoded_alone, raw_turns, trl_parses_thinking
 from rl4text.envs.spaces import spaces_for
 from rl4text.envs.tokenizer import is_for_encoder_decoder, open_tokenizer
-from rl4text.envs.tools import CONCURRENCY, Toolbox, with_methods_of
+from rl4text.envs.tools import Toolbox, with_methods_of
 from rl4text.envs.transcript import Transcript, shortened
 from rl4text.envs.turns import ONE_TURN_ONLY, PIXELS, Rules
 from rl4text.errors import UsageError
 from rl4text.models.tokenizer import Vocabulary, processor_from
 from rl4text.rewards.base import Reward
+from rl4text.rewards.builtin._thinking import reasoning_starts
 from rl4text.rewards.load import load_reward
 from rl4text.rewards.scoring import Scorer, number
+from rl4text.support import event_loop
+from rl4text.support.seeds import seeded
 from rl4text.support.settings import Count, Positive, Section, listed
+from rl4text.support.surroundings import Surroundings
 from rl4text.types import Completion, Message, Prompt, Reply, Sample, Score
-from rl4text.workers.main_thread import on_main
 from rl4text.workers.pool import Pool
 
+T = TypeVar("T")
 Observation = dict[str, np.ndarray]
 Step = tuple[Observation, float, bool, bool, dict[str, Any]]
 
@@ -42,7 +49,7 @@ class _Limits(Section):
     max_turn_length: Count | None
     max_tool_output: Count
     tool_timeout: Positive
-    tool_concurrency: Count
+    tool_concurrency: Count | None
 
 
 class TextGenEnv(gymnasium.Env[Observation, int]):
@@ -54,11 +61,12 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
     `tokenizer` is a name, a folder, or a Hugging Face tokenizer or processor. Without the last, images go through the
     processor of that name, loaded with `processor_args`. `reward_function` is anything that `load_reward` takes.
 
-    A turn ends on the tokenizer's or its model's EOS ids, on `eos_token_ids`, or on a `stop` text. If it calls
-    `tools`, it gets their results, each within `tool_timeout` seconds and cut to `max_tool_output` tokens. Any other
-    turn goes to `reply`, which by default ends the episode. So do `max_turns` turns, and `max_episode_length` tokens
-    after the prompt, whoever wrote them. In a worker, up to `tool_concurrency` calls overlap. With 1, tools and replies
-    stay on its main thread. A turn is cut at `max_turn_length` tokens, and answered like any other.
+    A turn ends on the tokenizer's or its model's EOS ids, on `eos_token_ids`, on a `stop` text, and with
+    `stop_at_turn_end` on the token with which the chat template ends a turn. If it calls `tools`, it gets their
+    results, each within `tool_timeout` seconds and cut to `max_tool_output` tokens. Any other turn goes to `reply`,
+    which by default ends the episode. So do `max_turns` turns, and `max_episode_length` tokens after the prompt,
+    whoever wrote them. A turn is cut at `max_turn_length` tokens, and answered like any other. In a worker, `async def`
+    tools and replies overlap. So do `def` tools, on threads, if `tool_concurrency` is above 1.
 
     A subclass may override `make_sample`, `begin_episode`, `reply` and `end_episode`, keep an episode's notes in
     `state`, and have its methods named among the `tools`.
@@ -82,8 +90,9 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         max_turns: int | None = None,
         max_tool_output: int = 256,
         tool_timeout: float = 10,
-        tool_concurrency: int = CONCURRENCY,
+        tool_concurrency: int | None = None,
         max_turn_length: int | None = None,
+        stop_at_turn_end: bool = True,
     ) -> None:
         limits = _Limits.parse(
             {
@@ -119,12 +128,13 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         )
         self.samples = [sample if isinstance(sample, Sample) else Sample(sample) for sample in samples]
         self._turns_checked = False
-        if self._converses:
-            self._adopt_template()
+        if self.tokenizer is not None:
+            self._adopt_template(stop_at_turn_end)
         self._encoded: dict[str, list[int]] = {}
         self.reward_function = load_reward(reward_function)
         self.reward_function._bind(self.vocabulary)
         if self.samples:
+            check_messages(self.samples, self._encoder)
             self.reward_function.prepare(self.samples)
             self._warn_of_cuts()
 
@@ -134,6 +144,13 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self._raises_failures = True  # Our trainers leave a failed completion out instead.
         self._over, self._is_begun = True, False
         self._scorer: tuple[Reward, Scorer] | None = None
+        self._surroundings = Surroundings()
+        self._paid_ahead: float | None = None
+        """The reward of a turn that was answered before its last `step`."""
+
+    @property
+    def _has_users_code(self) -> bool:
+        return type(self) is not TextGenEnv or bool(self._toolbox.tools)
 
     @property
     def _tool_schemas(self) -> list[dict[str, Any]]:
@@ -151,8 +168,8 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
     def end_episode(self) -> None:
         """Runs once for each `begin_episode`, also after an error. The reward sees what it leaves in `state`."""
 
-    def reply(self, messages: Sequence[Message]) -> Reply:
-        """Answers a turn that calls no tool. `messages` is the chat so far, and ends with that turn."""
+    def reply(self, messages: Sequence[Message]) -> Reply | Awaitable[Reply]:
+        """Answers a turn that calls no tool. `messages` is the chat so far, with that turn. It may be `async`."""
         return Reply("", done=True)
 
     def reset(
@@ -161,21 +178,24 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         """Starts an episode, on `options["sample"]` if there is one."""
         super().reset(seed=seed)
         self._end_once()
-        options = options or {}
-        self.state = {}
-        self.sample: Sample = options.get("sample") or self.make_sample(self.np_random)
-        with self._ending_on_error():
-            self._is_begun, prompt = True, self.sample.prompt
-            self.begin_episode()
-            self._begin(options.get("prompt_ids") if self.sample.prompt is prompt else None)
+        with seeded(seed if self._has_users_code else None):  # A group shares the seed, and so gets one prompt.
+            self._apart(functools.partial(self._reset, options or {}))
         return self._observe(), {PIXELS: self._prompt.arrays} if isinstance(self._prompt, Pictured) else {}
+
+    def _reset(self, options: Mapping[str, Any]) -> None:
+        self.state, self._paid_ahead = {}, None
+        given = options.get("sample") or self.make_sample(self.np_random)
+        self.sample: Sample = given if type(self) is TextGenEnv else sample_copy(given)
+        with self._ending_on_error():
+            self._is_begun = True
+            _call_user(self.begin_episode)
+            self._begin(options.get("prompt_ids") if self.sample.prompt == given.prompt else None)
 
     def _begin(self, prompt_ids: Sequence[int] | None) -> None:
         # Whoever encoded the prompt may not know a subclass's tools. But only they can encode images.
         given = None if self._toolbox.tools and not self.sample.images else prompt_ids
         self._prompt: Sequence[int] = given or self._encode(self.sample)
         self._transcript = self._new_transcript()
-        self._answers: dict[int, Any] = {}
         self._tokens: list[int] = []  # Of the turn under way.
         self._end = len(self._prompt)
         self._edges = [self._end]  # Where each turn so far starts and ends.
@@ -190,6 +210,23 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self._failure: Score | None = None
 
     def step(self, action: int) -> Step:
+        reward, self._paid_ahead = self._paid_ahead, None
+        if reward is None:
+            self._take(action)
+        if not (self._over or self._shaped):
+            return self._observe(), reward or 0.0, False, False, {}
+        with self._ending_on_error():
+            return self._apart(functools.partial(self._settle, reward))
+
+    def close(self) -> None:
+        self._end_once()
+
+    def _apart(self, function: Callable[[], T]) -> T:
+        """Calls it in the episode's own working directory."""
+        return self._surroundings.run(function) if self._has_users_code else function()
+
+    def _take(self, action: int) -> None:
+        """Appends a token, and notes whether it ends the turn."""
         if self._over:
             raise gymnasium.error.ResetNeeded("No episode is under way. Call reset first.")
         token, vocabulary, tokens = int(action), self.vocabulary, self._tokens
@@ -203,17 +240,20 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self._is_cut = not self._ended and len(tokens) == self.max_turn_length
         # SB3 adds a value estimate to truncated episodes, and one at the limit already has its final score.
         self._over = self._ended or self._is_cut or self._end == self._limit
-        if not (self._over or self._shaped):
-            return self._observe(), 0.0, False, False, {}
-        with self._ending_on_error():
-            return self._settle()
 
-    def close(self) -> None:
-        self._end_once()
+    async def _answer_ahead(self) -> None:
+        """Answers the turn that `_take` has ended, on a worker's event loop. The `step` for that token must follow."""
+        try:
+            self._paid_ahead = await self._answer_turn(threads=self._surroundings.folder is None)
+        except BaseException:
+            with contextlib.suppress(Exception):
+                await event_loop.call_user(self._end_once)
+            raise
 
-    def _settle(self) -> Step:
-        """The rest of a step that ends a turn, or whose token is paid for."""
-        reward = self._answer_turn() if (self._ended or self._is_cut) and self._converses else 0.0
+    def _settle(self, reward: float | None) -> Step:
+        """Does the rest of a step that ends a turn, or whose token is paid for. `reward` is from `_answer_ahead`."""
+        if reward is None:
+            reward = event_loop.run_inline(self._answer_turn(threads=False))
         if not (self._over or self._shaped):
             return self._observe(), reward, False, False, {}
         if self._over:
@@ -229,9 +269,15 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         return self._observe(), reward, True, False, info
 
     def _end_once(self) -> None:
+        def end() -> None:
+            try:
+                _call_user(self.end_episode)
+            finally:
+                self._surroundings.go_home()
+
         if self._is_begun:
             self._is_begun, self._over = False, True
-            self.end_episode()
+            self._apart(end)
 
     @contextlib.contextmanager
     def _ending_on_error(self) -> Iterator[None]:
@@ -246,7 +292,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         """The episode, which a wrapper has ended."""
         completion = self._completion()
         self._end_once()
-        return replace(completion, state=dict(self.state))
+        return replace(completion, state=deep_copy(self.state))
 
     def _write(self, tokens: Sequence[int]) -> bool:
         """Does what a `step` for each would, if none would pay, end the turn or raise. Returns whether it did."""
@@ -276,35 +322,33 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             ids, mask, prompt_length = ids.copy(), mask.copy(), prompt_length.copy()
         return {"input_ids": ids, "attention_mask": mask, "prompt_length": prompt_length}
 
-    def _answer_turn(self) -> float:
-        """Records the turn that has ended, appends the answer to it if the episode goes on, and returns its reward."""
+    async def _answer_turn(self, *, threads: bool) -> float:
+        """If a turn has ended, records it, appends the answer if the episode goes on, and returns the turn's reward."""
+        if not (self._converses and (self._ended or self._is_cut)):
+            return 0.0
         transcript, chats, turn = self._transcript, self._encoder.chats, self._tokens
         text, plain = self._turn_text()
         before, written = self._ids[: self._end - len(turn)].tolist(), turn[:-1] if self._closed() else turn
-        parsed = chats.parser(text, written, before, begun=transcript.begun(chats), in_chat=transcript.is_chat)
+        parsed = transcript.parse(text, written, before, chats, is_cut=self._is_cut)
         calls = parsed.calls if self._toolbox.tools else []
         transcript.add_turn(turn, text, plain, parsed.message())
         self._tokens = []
         last, reward, answers = len(transcript.texts) == self.max_turns, 0.0, []
 
         if not calls:
-            reply = self._as_before(_checked(self.reply(list(transcript.messages))))
+            reply = _checked(await event_loop.call_user(self.reply, list(transcript.messages)))
             last, reward = last or reply.done, float(reply.reward)
             answers = [{"role": "user", "content": reply.content}] if reply.content or not last else []
         elif not last and self._end < self._limit:
             transcript.tool_calls += sum(call is not None for call in calls)
-            for answer in self._toolbox.answer(calls, chats.parser.advice(in_chat=transcript.is_chat)):
+            advice = chats.parser.advice(in_chat=transcript.is_chat)
+            for answer in await self._toolbox.answer(calls, advice, threads=threads):
                 content = shortened(answer["content"], self.max_tool_output, chats, self.vocabulary)
                 answers.append({**answer, "content": content})
-            answers = self._as_before(answers)
         if not last:
             self._open_turn(transcript.bridge(turn, answers, chats) if answers else [])
         transcript.messages += answers
         return reward
-
-    def _as_before(self, answer: Any) -> Any:
-        """Where a new worker plays the episode again, the turn keeps the answer that the model has seen."""
-        return self._answers.setdefault(len(self._transcript.texts), answer)
 
     def _open_turn(self, bridge: Sequence[int]) -> None:
         """Where the bridge leaves no room for a token, the episode is over, and was cut by the limit."""
@@ -338,6 +382,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             texts, plain_texts = [*texts, text], [*plain_texts, plain]
             messages = [*messages, {"role": "assistant", "content": text}]
         sampled = (*past.token_ids, *self._tokens)
+        prompt_ends = (self.vocabulary.decode(self._ids[:start][-16:].tolist()) for start in self._edges[::2])
         return Completion(
             self.sample,
             "\n".join(texts),
@@ -345,9 +390,10 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             finished=self._ended or self._closed(),
             messages=tuple(messages) if past.is_chat or self._converses else (),
             tool_calls=past.tool_calls,
-            state=dict(self.state),
+            state=deep_copy(self.state) if self._over else dict(self.state),
             plain_text="\n".join(plain_texts),
             done=self._over,
+            reasoning_starts=reasoning_starts(prompt_ends, texts),
             **(self._for_other_frameworks(sampled, plain_texts[0]) if self._over else {}),
         )
 
@@ -368,7 +414,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         """Once it has failed it pays nothing more, and that failure is the completion's score."""
         if self._failure is not None:
             return 0.0
-        score = on_main(self.reward_function._per_token, completion)
+        score = self.reward_function._per_token(completion)
         if score.error is None:
             return number(completion, score)
         self._failure = Score(score.value, error=score.error)
@@ -379,7 +425,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
     def _score(self, completion: Completion) -> Score:
         if self._scorer is None or self._scorer[0] is not self.reward_function:
             self._scorer = self.reward_function, Scorer.of(Pool(0), self.reward_function, None)
-        return on_main(self._scorer[1].score, [completion])[0]
+        return self._scorer[1].score([completion])[0]
 
     def _encode(self, sample: Sample) -> list[int]:
         """Prompts are encoded once, up to as many as the environment has samples of its own."""
@@ -391,15 +437,19 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             self._encoded[key] = ids
         return ids
 
-    def _adopt_template(self) -> None:
-        """Ends a turn where a chat template that writes tool calls does."""
+    def _adopt_template(self, stop_at_turn_end: bool) -> None:
+        """Ends a turn where the chat template does, unless the prompts are known to be texts."""
         chats = self._encoder.chats
         only_texts = self.samples and all(isinstance(s.prompt, str) and not s.images for s in self.samples)
-        if chats.template.source and not only_texts:
-            if self.samples:
-                self._check_turns()
-            if chats.template.tools and chats.template.writes_calls:
-                self.vocabulary = self.vocabulary.ending_on(chats.end_ids())
+        if not chats.template.source or only_texts:
+            return
+        if self.samples and self._converses:
+            self._check_turns()
+        # With neither samples nor make_sample, the runner deals the prompts out, and sets the policy's EOS for chats.
+        has_own_prompts = self.samples or type(self).make_sample is not TextGenEnv.make_sample
+        ends_on_calls = self._converses and chats.template.tools and chats.template.writes_calls
+        if (stop_at_turn_end and has_own_prompts) or ends_on_calls:
+            self.vocabulary = self.vocabulary.ending_on(chats.end_ids())
 
     def _new_transcript(self) -> Transcript:
         prompt = self.sample.prompt
@@ -431,12 +481,20 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         limits = self.max_episode_length, self.max_turn_length or self.max_episode_length
         return Rules(*limits, ends, self.vocabulary.stop, self._converses, can_be_copied=False)
 
+    def _skip_tools(self) -> None:
+        """From now on a call is only checked, as a dry run makes up its arguments."""
+        self._toolbox.is_dry = True
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_scorer": None}
+        return {**vars(self), "_scorer": None, "_surroundings": copy.copy(self._surroundings)}
 
 
 def has_replies(env_class: type[TextGenEnv]) -> bool:
     return env_class.reply is not TextGenEnv.reply
+
+
+def _call_user(function: Callable[[], Any]) -> None:
+    event_loop.run_inline(event_loop.call_user(function))
 
 
 def _checked(reply: Any) -> Reply:

@@ -3,7 +3,6 @@
 import copy
 import importlib.util
 import re
-import threading
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -12,12 +11,11 @@ import gymnasium
 
 from rl4text.errors import UsageError, suggestion
 from rl4text.support.imports import require
+from rl4text.support.seeds import seeded
 from rl4text.support.settings import listed
-from rl4text.workers.main_thread import seeded_here
 
 TEXTARENA = "textarena:"
 
-_making = threading.Lock()
 _tried: set[str] = set()
 
 
@@ -37,7 +35,7 @@ class TextArenaGame(gymnasium.Env[str, str]):
 
         super().reset(seed=seed)
         args = copy.deepcopy(_spec(self._id).kwargs | self._args)
-        with _making, mock.patch("nltk.download", _installed):
+        with mock.patch("nltk.download", _installed):
             self._game = self._bare = textarena.make(self._id, **args)
         while isinstance(self._bare, textarena.Wrapper):
             self._bare = self._bare.env
@@ -65,7 +63,7 @@ class TextArenaGame(gymnasium.Env[str, str]):
         if _is_for_several(_spec(self._id).entry_point):
             raise UsageError(f"{name} is a multi-player game, and rl4text supports only single-player games.")
         try:
-            with seeded_here(0):
+            with seeded(0):
                 self.reset(seed=0)
         except UsageError as error:
             raise UsageError(f"{name} {error}") from None

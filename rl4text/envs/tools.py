@@ -1,38 +1,31 @@
 """Plain functions as tools: their schemas, and running the model's calls. No call ever raises."""
 
+import asyncio
 import contextlib
 import functools
 import inspect
 import json
-import math
-import threading
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, wait
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
 
 from rl4text.data.chats.calls import ToolCall
 from rl4text.envs.python import python_tool
+from rl4text.envs.tool_schemas import adapter_for, schema_of, signature_of
 from rl4text.errors import UsageError, suggestion
 from rl4text.rewards.functions import name_of
-from rl4text.support.seeds import undone_by
+from rl4text.support import steps
+from rl4text.support.event_loop import on_caller, on_callers_loop
 from rl4text.support.user_code import load_object, make_portable
 from rl4text.types import Message
-from rl4text.workers.deadlines import Overdue, Starved, call_within
-from rl4text.workers.main_thread import NeedsMainThread, ThreadedCall, call_aside, on_main, on_trial
+from rl4text.workers.deadlines import Overdue, Timer, queueing
 from rl4text.workers.threads import own_cores
 
-CONCURRENCY = 64
-
-_kept_on_main: set[str] = set()
-"""The names of the tools that have shown, in this worker, that they cannot leave its main thread."""
-_calls_aside = defaultdict[str, set[Future[None]]](set)
-"""By tool, the calls that are under way on other threads."""
-_semaphores: dict[int, threading.Semaphore] = {}
+_ASYNC_CALLS = 64
+"""How many `async def` calls overlap in a worker, unless `tool_concurrency` says otherwise."""
 
 
 class Tool:
@@ -45,8 +38,8 @@ class Tool:
             raise UsageError(f"A tool should be a function or file.py:function, not {source!r}.")
         if not self.is_method:
             make_portable(self.function)
-        self.name, self.signature = name_of(self.function), _signature(self.function)
-        self.types = {name: _adapter(p.annotation) for name, p in self.signature.parameters.items()}
+        self.name, self.signature = name_of(self.function), signature_of(self.function)
+        self.types = {name: adapter_for(p) for name, p in self.signature.parameters.items()}
 
     @property
     def takes_a_core(self) -> bool:
@@ -54,30 +47,9 @@ class Tool:
 
     @property
     def is_method(self) -> bool:
-        """Of an environment, on whose thread it must then run."""
+        """Whether it is bound to an environment."""
         function = self.function.func if isinstance(self.function, functools.partial) else self.function
         return isinstance(getattr(function, "__self__", None), gymnasium.Env)
-
-    @property
-    def schema(self) -> dict[str, Any]:
-        """What transformers makes of the function, or else as much as its hints and docstring say."""
-        from transformers.utils import chat_template_utils as hf
-
-        with contextlib.suppress(hf.DocstringParsingException, hf.TypeHintParsingException, NameError, TypeError):
-            if inspect.isroutine(self.function):
-                return hf.get_json_schema(self.function)
-        described = self.function.func if isinstance(self.function, functools.partial) else self.function
-        summary, notes, _ = hf.parse_google_format_docstring(inspect.getdoc(described) or "")
-        named = [p for p in self.signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        properties = {
-            p.name: self.types[p.name].json_schema() | {"description": (notes or {}).get(p.name, p.name)} for p in named
-        }
-        required = [p.name for p in named if p.default is p.empty]
-        parameters = {"type": "object", "properties": properties, "required": required}
-        return {
-            "type": "function",
-            "function": {"name": self.name, "description": summary or self.name, "parameters": parameters},
-        }
 
     def bind(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
         """Raises TypeError for arguments that do not fit."""
@@ -89,6 +61,11 @@ class Tool:
                 bound.arguments[name] = self.types[name].validate_python(str(value) if as_text else value)
             except ValidationError as error:
                 raise TypeError(f"{name}: {error.errors()[0]['msg']}") from None
+        for name, parameter in self.signature.parameters.items():
+            if name not in arguments and isinstance(parameter.default, FieldInfo):
+                if parameter.default.is_required():
+                    raise TypeError(f"missing a required argument: {name!r}")
+                bound.arguments[name] = parameter.default.get_default(call_default_factory=True)
         return functools.partial(self.function, *bound.args, **bound.kwargs)
 
 
@@ -113,135 +90,114 @@ def with_methods_of(env: gymnasium.Env, sources: Iterable[Any]) -> list[Any]:
     return list(map(bound, sources))
 
 
-def _signature(function: Callable[..., Any]) -> inspect.Signature:
-    """What the model may give, by name. A partial's keywords are the user's, and may be secrets."""
-    try:
-        signature = inspect.signature(function)
-    except ValueError:
-        raise UsageError(f"The tool {name_of(function)} has no signature. Wrap it in a function.") from None
-    with contextlib.suppress(NameError):
-        signature = inspect.signature(function, eval_str=True)
-    fixed = function.keywords if isinstance(function, functools.partial) else {}
-    free = [p for p in signature.parameters.values() if p.name not in fixed and not (fixed and p.kind is p.VAR_KEYWORD)]
-    by_name = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) if p.kind is p.POSITIONAL_ONLY else p for p in free]
-    return signature.replace(parameters=by_name)
-
-
-def _adapter(hint: Any) -> TypeAdapter[Any]:
-    """One that takes anything, where the hint is missing or has no form in JSON."""
-    with contextlib.suppress(PydanticUserError):
-        adapter: TypeAdapter[Any] = TypeAdapter(hint)
-        adapter.json_schema()
-        return adapter
-    return TypeAdapter(Any)
-
-
 class Toolbox:
-    def __init__(self, sources: Iterable[Any], timeout: float, concurrency: int = CONCURRENCY) -> None:
+    def __init__(self, sources: Iterable[Any], timeout: float, concurrency: int | None = None) -> None:
         self.timeout, self.concurrency = timeout, concurrency
+        self.is_dry = False
+        """Whether calls are only checked, and get a made-up result."""
+        self.has_left_a_thread = False
+        """Whether a call on a thread has timed out, and may still be running."""
         self.tools: dict[str, Tool] = {}
         for tool in map(Tool, sources):
             if self.tools.setdefault(tool.name, tool) is not tool:
                 raise UsageError(f"Two tools are called {tool.name}, and the model could not tell them apart.")
-        self.schemas = [tool.schema for tool in self.tools.values()]
+        self.schemas = [schema_of(tool.function, tool.name, tool.signature) for tool in self.tools.values()]
 
     def described_in(self, template_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
         """A chat template's keyword arguments, with these tools among them."""
         return {**(template_kwargs or {}), **({"tools": self.schemas} if self.schemas else {})}
 
-    def answer(self, calls: Sequence[ToolCall | None], advice: str) -> list[Message]:
-        """A message for each call. None starts once a timeout has passed, so a turn waits for two at most."""
-        messages: list[Message] = []
-        seconds: list[float] = []
+    async def answer(self, calls: Sequence[ToolCall | None], advice: str, *, threads: bool) -> list[Message]:
+        """Returns a message for each call. None starts once a timeout has passed, so a turn waits for two at most.
+
+        Without `threads`, every `def` tool runs on the caller's thread.
+        """
+        messages, seconds = list[Message](), 0.0
         for call in calls:
             if call is None:
                 messages.append({"role": "tool", "name": "error", "content": f"Error: malformed call.{advice}"})
-            elif sum(seconds) >= self.timeout:
+            elif seconds >= self.timeout:
                 messages.append(call.result("Error: not run, as earlier calls took too long."))
             else:
-                messages.append(call.result(self._run(call, seconds)))
+                timer = Timer(self.timeout, alarm=True)
+                messages.append(call.result(await self._run(call, timer, threads)))
+                seconds += self.timeout - timer.left
         return messages
 
-    def _run(self, call: ToolCall, seconds: list[float]) -> str:
-        """It adds the time that it ran for, without queueing, to `seconds`."""
-        if call.name not in self.tools:
+    async def _run(self, call: ToolCall, timer: Timer, threads: bool) -> str:
+        if (tool := self.tools.get(call.name)) is None:
             return f"Error: there is no tool {call.name}. Choose from: {', '.join(self.tools)}."
         try:
-            bound = self.tools[call.name].bind(call.arguments)
+            bound = functools.partial(_result_of, call.name, tool.bind(call.arguments))
         except Exception as error:  # A hint's own validator may raise anything.
             return f"Error: bad arguments for {call.name}: {error}."
-
-        n_before = len(seconds)
-
-        def timed(*how: Any, **more: Any) -> str:
-            start = time.monotonic()
-            try:
-                result = call_within(self.timeout, bound, *how, **more)
-                return result if isinstance(result, str) else _as_text(result)
-            finally:
-                seconds[n_before:] = [time.monotonic() - start]  # A second try takes the place of the first.
-
+        if self.is_dry:
+            return "(A dry run calls no tool.)"
         try:
-            return timed() if (aside := call_aside()) is None else self._overlap(self.tools[call.name], timed, aside)
+            if threads and (limit := self._most_threads(tool)):
+                result = await self._on_thread(bound, timer, limit)
+            else:
+                result = await on_caller(steps.step, functools.partial(timer.call, bound))
+            return result if isinstance(result, str) else await on_callers_loop(self._on_loop, result, timer)
         except Overdue:
-            seconds.append(self.timeout)
+            timer.left = 0
             return f"Error: {call.name} timed out after {self.timeout:g} s."
-        except (KeyboardInterrupt, NeedsMainThread):
-            raise
-        except BaseException as error:
-            return f"Error: {call.name} raised {type(error).__name__}: {error}"
+        except Exception as error:
+            return _error(call.name, error)
 
-    def _overlap(self, tool: Tool, timed: Callable[..., str], aside: ThreadedCall) -> str:
-        """Off the main thread nothing stops a tool that holds the GIL. The pool then tries the turn again, alone."""
+    def _most_threads(self, tool: Tool) -> int:
+        """Returns 0 for a tool that stays on the main thread. The `python` tool is ours, and is safe on threads."""
+        if self.concurrency == 1 or inspect.iscoroutinefunction(tool.function):
+            return 0
+        return min(self.concurrency or own_cores(), own_cores()) if tool.takes_a_core else self.concurrency or 0
 
-        def under_alarm() -> str:
-            start = time.thread_time()
+    async def _on_thread(self, function: Callable[[], Any], timer: Timer, limit: int) -> Any:
+        async with _one_of(limit):
             try:
-                return timed()
+                return await timer.call_on_thread(function)
             except Overdue:
-                if time.thread_time() - start > self.timeout / 4:  # It computes, and would cost another worker.
-                    _kept_on_main.add(tool.name)
+                self.has_left_a_thread = True
                 raise
 
-        with contextlib.ExitStack() as stack:
-            for limit in sorted({self.concurrency, own_cores() if tool.takes_a_core else self.concurrency}):
-                if not _slots(limit).acquire(blocking=False):
-                    with aside.deadline.replaced(math.inf):
-                        _slots(limit).acquire()
-                stack.callback(_slots(limit).release)
-            if not aside.is_alone and tool.name not in _kept_on_main:
-                with (
-                    _running_aside(tool.name),
-                    contextlib.suppress(NeedsMainThread, Starved),
-                    undone_by(NeedsMainThread, Starved),
-                    aside.deadline.replaced(self.timeout),
-                    on_trial(keeps_its_thread=tool.is_method),
-                ):
-                    return timed(aside.deadline, stays=tool.is_method)
-                _kept_on_main.add(tool.name)
-            if tool.is_method and not aside.is_alone:
-                raise NeedsMainThread(tool.name)  # Its environment moves with it.
-            with aside.deadline.replaced(math.inf):  # Or the tool's other calls would starve this one again.
-                wait(_calls_aside[tool.name].copy())
-            return on_main(under_alarm)
+    async def _on_loop(self, awaitable: Awaitable[Any], timer: Timer) -> str:
+        async with _one_of(self.concurrency or _ASYNC_CALLS):
+            return _as_text(await timer.wait(awaitable))
 
 
-@contextlib.contextmanager
-def _running_aside(name: str) -> Iterator[None]:
-    _calls_aside[name].add(over := Future[None]())
+@contextlib.asynccontextmanager
+async def _one_of(limit: int) -> AsyncIterator[None]:
+    """Waits until fewer than `limit` calls are under way, in all the environments of a worker."""
+    semaphore = _semaphore(asyncio.get_running_loop(), limit)
+    with queueing():
+        await semaphore.acquire()
     try:
         yield
     finally:
-        _calls_aside[name].remove(over)
-        over.set_result(None)
+        semaphore.release()
 
 
-def _slots(limit: int) -> threading.Semaphore:
-    """For all of a worker's environments."""
-    return _semaphores.setdefault(limit, threading.Semaphore(limit))
+@functools.cache
+def _semaphore(loop: asyncio.AbstractEventLoop, limit: int) -> asyncio.Semaphore:
+    return asyncio.Semaphore(limit)
+
+
+def _result_of(name: str, function: Callable[[], Any]) -> str | Awaitable[Any]:
+    try:
+        result = function()
+        return result if inspect.isawaitable(result) else _as_text(result)
+    except (KeyboardInterrupt, Overdue):
+        raise
+    except BaseException as error:
+        return _error(name, error)
+
+
+def _error(name: str, error: BaseException) -> str:
+    return f"Error: {name} raised {type(error).__name__}: {error}"
 
 
 def _as_text(result: Any) -> str:
+    if isinstance(result, str):
+        return result
     with contextlib.suppress(TypeError, ValueError):
         return json.dumps(result, ensure_ascii=False)
     return str(result)

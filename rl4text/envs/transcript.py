@@ -1,11 +1,15 @@
 """An episode of several turns. Its tokens are only ever appended, so the model learns from the ids that it sampled."""
 
+import functools
 from collections.abc import Sequence
 
+from rl4text.data.chats.calls import Parsed
 from rl4text.data.chats.encoder import ChatEncoder
 from rl4text.data.chats.template import text_of
 from rl4text.models.tokenizer import Vocabulary
 from rl4text.types import Message, Prompt
+
+_MORE_TEXT = "\nxyzzy"
 
 
 class Transcript:
@@ -29,6 +33,20 @@ class Transcript:
         """What the prompt has already written of the turn under way."""
         continued = self.is_chat and not self.texts and chats.template.continues(self.messages)
         return text_of(self.messages[-1]) if continued else ""
+
+    def parse(
+        self, text: str, ids: Sequence[int], before: Sequence[int], chats: ChatEncoder, *, is_cut: bool
+    ) -> Parsed:
+        """Reads the turn under way. A call that `is_cut` short is malformed, though a parser would take what it has."""
+        parse = functools.partial(chats.parser, before=before, begun=self.begun(chats), in_chat=self.is_chat)
+        parsed = parse(text, ids)
+        if not (is_cut and parsed.calls and parsed.calls[-1]):
+            return parsed
+        longer = parse(text + _MORE_TEXT, [*ids, *chats.as_text(_MORE_TEXT)])
+        if longer.calls == parsed.calls and _MORE_TEXT.strip() in longer.content + longer.reasoning:
+            return parsed  # More text would stand outside the last call, so that call is whole.
+        calls = [*parsed.calls[:-1], None]
+        return parsed._replace(calls=calls) if any(calls) else Parsed(text, calls)
 
     def bridge(self, turn: Sequence[int], answers: Sequence[Message], chats: ChatEncoder) -> list[int]:
         """The ids that close the last turn, show the answers to it, and open the next."""

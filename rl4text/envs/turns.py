@@ -60,8 +60,17 @@ class TurnResult:
     """The prompt and all since."""
     info: dict[str, Any] | None
     """The last `info`, if the episode is over. It lacks `score` where scoring was left to a batch."""
-    answers: Mapping[int, Any] | None = None
-    """What tools and `reply` have said, by turn, for a worker that has to play the episode again."""
+    blocked_seconds: float = 0
+    """How long the turn kept its worker's main thread waiting, as a `def` tool does that asks a server."""
+    lingers: bool = False
+    """Whether a tool that timed out may still be running, so that the worker must be replaced once it is idle."""
+
+
+@dataclass(frozen=True)
+class Replaced:
+    """The episode was lost with its worker, and a new one of the same task has begun."""
+
+    prompt: list[int]
 
 
 class Environments(Protocol):
@@ -80,7 +89,7 @@ class Environments(Protocol):
         `seed` is for the global random generators of users' code in this episode.
         """
 
-    async def play(self, env: int, tokens: Sequence[int]) -> TurnResult | Failure:
+    async def play(self, env: int, tokens: Sequence[int]) -> TurnResult | Replaced | Failure:
         """Plays a turn. An environment that fails has lost its episode."""
 
     async def score(

@@ -11,6 +11,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, RecordEpisodeS
 
 from rl4text.envs.text_gen import TextGenEnv
 from rl4text.envs.turns import TurnResult, replay
+from rl4text.support.event_loop import call_user
 
 _BLIND_STEPS = {
     kind.step
@@ -28,9 +29,31 @@ def play_turn(env: gymnasium.Env, tokens: Sequence[int]) -> TurnResult:
     core: Any = env.unwrapped
     core._copies_observations = not _ignores_observations(env)
     try:
-        return _play(env, core, tokens)
+        played = _play(env, core, tokens)
     finally:
         core._copies_observations = True
+    if played.info and is_plain(env):
+        core._drop_tokens()
+    return played
+
+
+async def play_turn_async(env: gymnasium.Env, tokens: Sequence[int]) -> TurnResult:
+    """Plays a turn in an environment that `is_plain`. It is answered before the last `step`, which cannot await."""
+
+    def up_to_the_answer() -> TurnResult | None:
+        played = play_turn(env, tokens[:-1]) if tokens[:-1] else None
+        if not (played and played.info):
+            core._take(tokens[-1])
+        return played
+
+    core: Any = env.unwrapped
+    first = await call_user(up_to_the_answer) if core._shaped else up_to_the_answer()
+    if first and first.info:
+        return first
+    await core._answer_ahead()
+    runs_users_code = core._shaped or core._over
+    last = await call_user(play_turn, env, tokens[-1:]) if runs_users_code else play_turn(env, tokens[-1:])
+    return replace(last, rewards=np.concatenate([first.rewards, last.rewards])) if first else last
 
 
 def _play(env: gymnasium.Env, core: TextGenEnv, tokens: Sequence[int]) -> TurnResult:
@@ -40,8 +63,6 @@ def _play(env: gymnasium.Env, core: TextGenEnv, tokens: Sequence[int]) -> TurnRe
         monitor.rewards += [0.0] * (len(tokens) - 1)
         monitor.total_steps += len(tokens) - 1
     last = replay(env.step, core._ended_early, tokens[-1:])
-    if last.info:
-        core._drop_tokens()
     return replace(last, rewards=np.pad(last.rewards, (len(tokens) - 1, 0)))
 
 

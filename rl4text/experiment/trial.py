@@ -39,7 +39,8 @@ class _WithoutWeights(NamedTuple):
 
 
 def play(plan: Plan, envs: PooledEnvironments, task: Task) -> Rollouts:
-    """The task in each environment, played and scored by the code that training uses."""
+    """Plays and scores the task in each environment, by the code that training uses. No tool is called."""
+    envs.ask("call", [(env, "_skip_tools", (), {}) for env in range(envs.n_envs)])
     policy = _WithoutWeights(Vocabulary.of(plan.tokenizer), plan.config.sampling)
     with contextlib.closing(Collector(envs, cast(Policy, policy), _Script(plan.tokenizer, envs))) as collector:
         round = collector.start([task], envs.n_envs, collector.params(policy.sampling))
@@ -54,7 +55,7 @@ def reference_text(sample: Sample) -> str:
 
 
 class _Script(Sampler):
-    """Calls the first tool, if there is one, and from then on gives the sample's reference."""
+    """The script writes a call of the first tool, if there is one, and from then on gives the sample's reference."""
 
     def __init__(self, tokenizer: Any, envs: PooledEnvironments) -> None:
         self.tokenizer, self.envs = tokenizer, envs

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import Sequence
 
 from rl4text.rewards.base import Reward, seed_of
-from rl4text.support import event_loop
-from rl4text.support.seeds import seeded_coroutine
+from rl4text.support import event_loop, steps
+from rl4text.support.surroundings import Surroundings
 from rl4text.types import Completion, Score
-from rl4text.workers.deadlines import Overdue, await_within
+from rl4text.workers.deadlines import Overdue, Timer
 
 
 class AsyncReward(Reward):
-    """A subclass defines `call`. All calls of a process run on one event loop, so they may share a client."""
+    """A subclass defines `call`. All calls of a worker run on one event loop, so they may share a client."""
 
     batch_size = 1
 
@@ -20,20 +20,20 @@ class AsyncReward(Reward):
         raise NotImplementedError
 
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
-        return event_loop.run(self._call_all(completions))
+        return event_loop.run(self._call_all(completions), here=True)
 
     async def _call_all(self, completions: Sequence[Completion]) -> list[Score]:
         async def call(own: Sequence[Completion]) -> list[Score]:
             try:
                 async with slots:
-                    return await await_within(self.timeout, self._seeded_call(own))
+                    return await Timer(self.timeout).wait(self._seeded_call(own))
             except Overdue:
                 raise TimeoutError(f"timed out after {self.timeout:g} s") from None
 
         alone, slots = self.batch_size == 1 and self.scope == "completion", asyncio.Semaphore(self.concurrency)
         calls = [[completion] for completion in completions] if alone else [completions]
-        async with event_loop.attended():
-            return [score for scores in await event_loop.together(*map(call, calls)) for score in scores]
+        return [score for scores in await event_loop.together(*map(call, calls)) for score in scores]
 
     async def _seeded_call(self, completions: Sequence[Completion]) -> list[Score]:
-        return await seeded_coroutine(self.call(completions), seed_of(completions))
+        with steps.wrapped_in(Surroundings(seed_of(completions)).run):
+            return await steps.in_steps(self.call(completions))

@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rl4text.errors import UsageError, suggestion
@@ -123,7 +125,7 @@ class ListFunction(_Function):
         if not completions:
             return []
         log = trl.Log()
-        return log.attach(as_scores(self._invoke(completions, log), len(completions), self))
+        return log.attach(self._scores(self._invoke(completions, log), len(completions)))
 
     def prepare(self, samples: Sequence[Sample]) -> None:
         if self.bound.convention is not TRL:
@@ -145,6 +147,13 @@ class ListFunction(_Function):
             values |= {key: hook for key, hook in log.hooks().items() if self.bound.takes(key)}
         return self.bound.call(**values)
 
+    def _scores(self, results: Any, count: int) -> list[Score]:
+        """In TRL, NaN says that the reward does not apply, as None does."""
+        scores = as_scores(results, count, self)
+        if self.bound.convention is not TRL:
+            return scores
+        return [replace(score, value=None) if math.isnan(score.value or 0) else score for score in scores]
+
     def _from_the_data(self, samples: Sequence[Sample]) -> dict[str, list[Any]]:
         """A column replaces none of TRL's own three lists, and anything else of its name."""
         columns = {*self._columns, *trl.column_names(samples)}
@@ -163,4 +172,4 @@ class AsyncListFunction(AsyncReward, ListFunction):
         if not completions:
             return []
         log = trl.Log()
-        return log.attach(as_scores(await self._invoke(completions, log), len(completions), self))
+        return log.attach(self._scores(await self._invoke(completions, log), len(completions)))

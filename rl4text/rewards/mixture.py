@@ -1,7 +1,7 @@
 """Several rewards as one."""
 
-import logging
 import os
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -87,21 +87,17 @@ class Mixture(Reward):
         }
         results = {part: reward(shown[part]) for part, reward in rewards.items() if part not in waiting}
         if waiting:
-            results.update(zip(waiting, event_loop.run(score_async()), strict=True))
+            results.update(zip(waiting, event_loop.run(score_async(), here=True), strict=True))
         scores = {part: iter(as_scores(results[part], len(shown[part]), rewards[part])) for part in shown}
         by_part = [[None if one is None else next(scores[part]) for one in view] for part, view in enumerate(views)]
         return [self._total_of([own[row] for own in by_part]) for row in range(len(completions))]
 
-    def prepare(self, samples: Sequence[Sample]) -> None:
+    def prepare(self, samples: Sequence[Sample], *, others: Sequence[Sample] = (), check_when: bool = True) -> None:
+        """Refuses a `when` that matches none of the samples, nor of the `others` that the run has."""
         for part in self._parts:
-            for column in part.when:
-                if samples and not any(column in sample.meta for sample in samples):
-                    raise UsageError(f"The reward {part.reward.name} has `when` on {column}, which no sample has.")
             own = [sample for sample in samples if part.applies(sample)] if part.when else samples
-            if samples and not own:
-                found = {column: samples[0].meta.get(column) for column in part.when}
-                message = "The reward %s applies to no sample: its `when` is %r, and the first sample has %r."
-                logging.getLogger("rl4text").warning(message, part.reward.name, dict(part.when), found)
+            if check_when and samples and not own and not any(map(part.applies, others)):
+                raise UsageError(_why_none_applies(part, samples))
             part.reward.prepare(own)
 
     def per_token(self, completion: Completion) -> float:
@@ -151,6 +147,19 @@ class Mixture(Reward):
     def _bind(self, vocabulary: Vocabulary) -> None:
         for part in self._parts:
             part.reward._bind(vocabulary)
+
+
+def _why_none_applies(part: Part, samples: Sequence[Sample]) -> str:
+    for column, wanted in part.when.items():
+        if not any(column in sample.meta for sample in samples):
+            return f"The reward {part.reward.name} has `when` on {column}, which no sample has."
+        found = set().union(*(_texts(sample.meta[column]) for sample in samples if column in sample.meta))
+        if found.isdisjoint(_texts(wanted)):
+            return (
+                f"The reward {part.reward.name} would never be used: its `when` asks for {column}: {wanted!r}, and the "
+                f"samples have only {reprlib.repr(sorted(found))}."
+            )
+    return f"The reward {part.reward.name} would never be used: no sample matches all of its `when`, {dict(part.when)}."
 
 
 def _total(verdicts: Sequence[tuple[Part, Score]]) -> Score:

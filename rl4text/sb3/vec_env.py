@@ -75,14 +75,17 @@ class TextVecEnv(SubprocVecEnv):
         self.reset_infos = [reset.info for reset in resets]
         self._reset_seeds()
         self._reset_options()
-        return _stack([reset.observation for reset in resets])
+        self._observations = [reset.observation for reset in resets]
+        return _stack(self._observations)
 
     def step_async(self, actions: np.ndarray) -> None:
         self._actions = np.asarray(actions).reshape(self.num_envs).tolist()
 
     def step_wait(self) -> VecEnvStepReturn:
-        results = self.environments.ask("step", list(enumerate(self._actions)))
-        observations, rewards, infos, resets = map(list, zip(*results, strict=True))
+        results = [
+            result or self._replace_episode(env) for env, result in enumerate(self.environments.step(self._actions))
+        ]
+        self._observations, rewards, infos, resets = map(list, zip(*results, strict=True))
         self.reset_infos = [reset.info if reset else old for old, reset in zip(self.reset_infos, resets, strict=True)]
         envs = [env for env, info in enumerate(infos) if "completion" in info and "score" not in info]
         completions = [infos[env]["completion"] for env in envs]
@@ -92,7 +95,7 @@ class TextVecEnv(SubprocVecEnv):
             rewards[env] += number(completion, score)
             add_score(infos[env], score)
         return (
-            _stack(observations),
+            _stack(self._observations),
             np.array(rewards, np.float32),
             np.array([reset is not None for reset in resets]),
             infos,
@@ -122,6 +125,12 @@ class TextVecEnv(SubprocVecEnv):
 
     def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         return self._ask("is_wrapped", indices, wrapper_class)
+
+    def _replace_episode(self, env: int) -> tuple[Any, float, dict[str, Any], Any]:
+        """An episode that was lost with its worker counts as truncated."""
+        [reset] = self.environments.ask("reset", [(env, None, {}, None)])
+        info = {"TimeLimit.truncated": True, "terminal_observation": self._observations[env]}
+        return reset.observation, 0.0, info, reset
 
     def _ask(self, method: str, indices: VecEnvIndices, *args: Any) -> list[Any]:
         return self.environments.ask(

@@ -7,16 +7,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from rl4text.workers import pickling
-from rl4text.workers.jobs import Failure, Order
+from rl4text.workers.jobs import Failure, Order, RawResult
 
 _LENGTH = struct.Struct("<Q")
-_HEADER = struct.Struct("<qqd?Q")
-"""An order's id, an item's position, its deadline in seconds, whether that is final, and the length of its result.
-
-With no result, the frame says that the item has started, or moves its deadline.
-"""
-
-Frame = tuple[int, int, float, bool, bytes]
+_HEADER = struct.Struct("<qqQ")
+"""An order's id, an item's position, and the length of its result. With no result, the item has just started."""
 
 
 def pack_order(order: Order, sources: Mapping[Path, bytes] | None) -> bytes:
@@ -31,8 +26,8 @@ def read_orders(file: BinaryIO) -> Iterator[tuple[Order, Mapping[Path, bytes] | 
         yield Order(*fields), sources
 
 
-def pack_deadline(order: int, position: int, seconds: float, is_final: bool) -> bytes:
-    return _HEADER.pack(order, position, seconds, is_final, 0)
+def pack_start(order: int, position: int) -> bytes:
+    return _HEADER.pack(order, position, 0)
 
 
 def pack_result(order: int, position: int, result: Any) -> bytes:
@@ -43,16 +38,16 @@ def pack_result(order: int, position: int, result: Any) -> bytes:
             body = pickling.dumps(result, "The result")
         except Exception as error:
             body = pickle.dumps(Failure.of(error))
-    return _HEADER.pack(order, position, 0, False, len(body)) + body
+    return _HEADER.pack(order, position, len(body)) + body
 
 
-def take(buffer: bytearray) -> Iterator[Frame]:
+def take(buffer: bytearray) -> Iterator[RawResult]:
     """Removes the whole frames from the front of `buffer`."""
     while len(buffer) >= _HEADER.size:
-        order, position, seconds, is_final, length = _HEADER.unpack_from(buffer)
+        order, position, length = _HEADER.unpack_from(buffer)
         end = _HEADER.size + length
         if len(buffer) < end:
             return
         body = bytes(buffer[_HEADER.size : end]) if length else b""
         del buffer[:end]
-        yield order, position, seconds, is_final, body
+        yield order, position, body

@@ -2,20 +2,24 @@
 
 import itertools
 import traceback
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
 from rl4text.errors import RewardError, RunError, UsageError
 from rl4text.workers import pickling
-from rl4text.workers.deadlines import Deadline, Overdue, await_within
+from rl4text.workers.deadlines import Overdue, Timer
 
 BUILD = -1
 """The position of a job's service, where that has to be built. Its result is None, or the `Failure` to build it."""
 
 RawResult = tuple[int, int, bytes]
 """An order's id, an item's position in it, and its pickled result or `Failure`."""
+
+Place = Literal["main", "loop", "side"]
+"""Where a worker makes a call. On its main thread, items take turns. On that thread's loop, they overlap as coroutines.
+A side thread is for calls that run no code of the user's: they have no deadline, and never wait for such code."""
 
 _PACKAGE = str(Path(__file__).parents[1])
 _keys = itertools.count()
@@ -41,10 +45,11 @@ class Call:
 
     method: str
     args: tuple[Any, ...] = ()
-    on: Literal["main", "loop", "threads"] = "main"
-    """Items take turns on the main thread, overlap as coroutines, or overlap on the service's `thread_for(item)`."""
+    on: Place = "main"
     reseeds: bool = False
     """Whether it seeds the global generators. With no workers they are the caller's, and are put back."""
+    is_repeatable: bool = True
+    """Whether an item may be sent again after its worker has ended. If not, its result is then `Interrupted`."""
 
 
 class Order(NamedTuple):
@@ -58,7 +63,7 @@ class Order(NamedTuple):
     size: int
     timeout: float
     """Seconds for each item, from when it starts."""
-    is_alone: bool
+    on: Place
     builder: bytes
     """Given where the service is to be built first."""
     body: bytes
@@ -68,10 +73,10 @@ class Order(NamedTuple):
 class Died(Exception):
     """A worker crashed, or one of its calls is overdue."""
 
-    def __init__(self, cause: str, running: Mapping[tuple[int, int], bool], overdue: int | None = None) -> None:
-        """`running` is by order and position, and says whether a deadline was final. `overdue` is an order's id."""
-        super().__init__(cause, running, overdue)
-        self.cause, self.running, self.overdue = cause, running, overdue
+    def __init__(self, cause: str, suspects: Collection[tuple[int, int]]) -> None:
+        """`suspects` are by order and position: the call that held the main thread, or else all that were waiting."""
+        super().__init__(cause, suspects)
+        self.cause, self.suspects = cause, suspects
 
 
 class Lost(Exception):
@@ -100,6 +105,13 @@ class Failure:
         return cls("".join(traceback.format_exception(type(error), error, frames)).rstrip())
 
 
+@dataclass(frozen=True)
+class Interrupted(Failure):
+    """The item's worker has ended, and the item is not known to be the cause."""
+
+    is_suspect: bool = False
+
+
 def attempt(function: Callable[..., Any], *args: Any) -> Any:
     """The result, or the `Failure`. `sys.exit` is a failure too; Ctrl-C is not."""
     try:
@@ -110,10 +122,10 @@ def attempt(function: Callable[..., Any], *args: Any) -> Any:
         return Failure.of(error)
 
 
-async def attempt_within(seconds: float | None, awaitable: Awaitable[Any], deadline: Deadline | None = None) -> Any:
-    """As `attempt`. Cancelling a late one does not stop the threads or processes that it started."""
+async def attempt_within(seconds: float | None, function: Callable[..., Awaitable[Any]], *args: Any) -> Any:
+    """Does as `attempt`, for a coroutine. Cancelling a late one does not stop its threads or processes."""
     try:
-        return await await_within(seconds, awaitable, deadline)
+        return await Timer(seconds).wait(function(*args))
     except Overdue:
         return Failure(f"timed out after {seconds:g} s", lingers=True)
     except Exception as error:

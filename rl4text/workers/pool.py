@@ -36,6 +36,7 @@ class Pool:
         self.n_workers, self.settings = n_workers, settings or WorkerSettings()
         self.settings.check_count(n_workers)
         self._supervisor = Supervisor(BACKENDS[self.settings.backend](n_workers, self.settings), n_workers)
+        self.pins = self._supervisor.pins
         self._local_services: dict[int, Any] = {}
         self._lock = threading.RLock()
         self._finalizer = weakref.finalize(self, self._supervisor.stop)
@@ -51,6 +52,7 @@ class Pool:
         timeout: float | None = None,
         slots: Sequence[int] | None = None,
         shares: Iterable[range] | None = None,
+        alone: bool = False,
         on_result: Callable[[int, Any], None] | None = None,
     ) -> list[Any]:
         """Each item's result or `Failure`, in order. Raises only if the service cannot be built.
@@ -58,6 +60,7 @@ class Pool:
         `timeout` is seconds for one item, without building or queueing.
         An item goes to the worker that `slots` names for it, or else to any free one.
         `shares` are the items that go out together, where that is not left to the pool.
+        With `alone`, the items of a slot have their worker to themselves, so that a crash can only be theirs.
         `on_result` gets each item's index and result as it comes, before any worker is replaced.
         If it is cancelled, the workers that have begun on it are replaced.
         """
@@ -70,7 +73,7 @@ class Pool:
             await self._do_here(work)
         elif slots is not None:
             by_slot = ([i for i, slot in enumerate(slots) if slot == own] for own in sorted(set(slots)))
-            await self._supervisor.finish(work, [Job(work, indices, slots[indices[0]]) for indices in by_slot])
+            await self._supervisor.finish(work, [Job(work, own, slots[own[0]], is_alone=alone) for own in by_slot])
         else:
             shares = shares or _shrinking_shares(len(items), self.n_workers)
             await self._supervisor.finish(work, [Job(work, share) for share in shares])
@@ -93,14 +96,14 @@ class Pool:
 
     async def _do_here(self, work: Work) -> None:
         async def attempt(index: int) -> None:
-            work.settle(index, await jobs.attempt_within(work.timeout, method(work.items[index], *work.call.args)))
+            arguments = work.timeout, method, work.items[index], *work.call.args
+            work.settle(index, await event_loop.on_callers_loop(jobs.attempt_within, *arguments))
 
         if work.call.on != "loop":
             await event_loop.on_caller(self._call_here, work)
             return
-        async with event_loop.attended():
-            method = getattr(await event_loop.on_caller(self._local, work.service), work.call.method)
-            await event_loop.together(*map(attempt, range(len(work.items))))
+        method = getattr(await event_loop.on_caller(self._local, work.service), work.call.method)
+        await event_loop.together(*map(attempt, range(len(work.items))))
 
     def _call_here(self, work: Work) -> None:
         with self._lock:

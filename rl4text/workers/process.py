@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,11 +22,16 @@ from rl4text.workers.jobs import BUILD, Died, Order, RawResult
 from rl4text.workers.settings import WorkerSettings
 from rl4text.workers.snapshot import Snapshot, Sources
 from rl4text.workers.threads import thread_environment
+from rl4text.workers.watch import Watch
 
 _STANDARD_ERROR = 2
 _BUILT = pickle.dumps(None, pickle.HIGHEST_PROTOCOL)
 _NAP = 0.001
 """Seconds in which results may pile up while many are still to come. Waking for each costs more than a quick one."""
+_LOOK_EVERY = 0.1
+"""Seconds between two looks at a silent worker's `Watch`."""
+_LOOPS_GRACE = 2.0
+"""Seconds beyond a coroutine's timeout, after which a loop that has shown no sign of life counts as hung."""
 
 
 class ProcessWorker:
@@ -48,8 +54,9 @@ class ProcessWorker:
         self._owed: dict[int, int] = {}
         """By order, the results that are still to come."""
         self._timeouts: dict[int, float] = {}
-        self._running: dict[tuple[int, int], tuple[float, bool]] = {}
-        """By order and position, a call's deadline and whether that is final."""
+        self._on_loop: set[tuple[int, int]] = set()
+        """By order and position, the coroutines that have started and have no result yet."""
+        self._heard_at = 0.0
         self._unsent, self._received = bytearray(), bytearray()
         self._news: asyncio.Future[None] | None = None
         self._socket, theirs = socket.socketpair()
@@ -61,7 +68,8 @@ class ProcessWorker:
             **thread_environment(n_workers),
             "PYTHONPATH": os.pathsep.join(os.fspath(entry) or os.curdir for entry in python_path),
         }
-        with theirs:
+        with theirs, tempfile.TemporaryFile() as shared:
+            self._watch = Watch.create(shared)
             self._process = subprocess.Popen(
                 [
                     sys.executable,
@@ -70,11 +78,12 @@ class ProcessWorker:
                     "-m",
                     "rl4text.workers.serve",
                     str(theirs.fileno()),
+                    str(shared.fileno()),
                     os.environ.get("PYTHONPATH", ""),
                 ],
                 env=environment,
                 cwd=folder,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), shared.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=_STANDARD_ERROR,
                 process_group=0,
@@ -93,7 +102,7 @@ class ProcessWorker:
         sent, self._sent = self._sent, self._sources(order)
         self._unsent += frames.pack_order(order, None if self._sent is sent else self._sent)
         self._write()
-        if self._unsent:
+        if self._unsent or len(self._owed) == 1:  # A listener that was owed nothing has no deadline to look at.
             self._wake()
 
     async def receive(self) -> list[RawResult]:
@@ -103,12 +112,12 @@ class ProcessWorker:
             self._write()
             data = self._read()
             self._received += data
+            self._heard_at = time.monotonic() if data else self._heard_at
             if results := self._take_results():
                 return results
-            due, late = min(((due, order) for (order, _), (due, _) in self._running.items()), default=(math.inf, 0))
-            if not data and time.monotonic() >= due:
-                raise self._died(f"timed out after {self._timeouts.get(late, 0):.3g} s", late)
-            await self._wait(due)
+            if not data:
+                self._check_deadlines()
+            await self._wait()
 
     def has_finished(self, order: int) -> bool:
         return order not in self._owed
@@ -131,28 +140,40 @@ class ProcessWorker:
         self._guard.communicate()
 
     def _take_results(self) -> list[RawResult]:
-        results, now = [], time.monotonic()
-        for order, position, seconds, is_final, body in frames.take(self._received):
+        results = []
+        for order, position, body in frames.take(self._received):
             if not body:
-                self._running[order, position] = now + seconds, is_final
+                self._on_loop.add((order, position))
                 continue
             results.append((order, position, body))
-            self._running.pop((order, position), None)
+            self._on_loop.discard((order, position))
             if position != BUILD:
                 self._owed[order] -= 1
             if order in self._owed and (not self._owed[order] or (position == BUILD and body != _BUILT)):
                 del self._owed[order], self._timeouts[order]
         return results
 
-    async def _wait(self, until: float) -> None:
-        """For something to read, or room to write."""
+    def _check_deadlines(self) -> None:
+        """Raises `Died` if one call has held the main thread for too long, or if the loop has stopped running."""
+        holder, since = self._watch.read()
+        if holder is not None:
+            timeout = math.inf if holder[1] == BUILD else self._timeouts.get(holder[0], math.inf)
+            due = since + timeout
+        else:
+            timeout = min((self._timeouts[order] for order, _ in self._on_loop), default=math.inf)
+            due = max(since, self._heard_at) + timeout + _LOOPS_GRACE
+        if time.monotonic() > due:
+            raise Died(f"timed out after {timeout:.3g} s", [holder] if holder else self._on_loop)
+
+    async def _wait(self) -> None:
+        """Waits a moment for something to read, or for room to write."""
         loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
         self._news = loop.create_future()
         loop.add_reader(descriptor, self._wake)
         if self._unsent:
             loop.add_writer(descriptor, self._wake)
         try:
-            await asyncio.wait([self._news], timeout=None if until == math.inf else until - time.monotonic())
+            await asyncio.wait([self._news], timeout=_LOOK_EVERY if self._owed else None)
         finally:
             loop.remove_reader(descriptor)
             loop.remove_writer(descriptor)
@@ -166,9 +187,6 @@ class ProcessWorker:
             while self._unsent:
                 del self._unsent[: self._socket.send(self._unsent)]
 
-    def _died(self, cause: str, overdue: int | None = None) -> Died:
-        return Died(cause, {call: is_final for call, (_, is_final) in self._running.items()}, overdue)
-
     def _read(self) -> bytes:
         try:
             data = self._socket.recv(1 << 18)
@@ -177,7 +195,8 @@ class ProcessWorker:
         except ConnectionError:
             data = b""
         if not data:
-            raise self._died(self._cause_of_death())
+            cause, (holder, _) = self._cause_of_death(), self._watch.read()
+            raise Died(cause, [holder] if holder else self._on_loop)
         return data
 
     def _cause_of_death(self) -> str:

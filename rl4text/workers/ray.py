@@ -31,7 +31,7 @@ class _Placement:
         self._options = {
             "num_cpus": resources["CPU"],
             "num_gpus": resources["GPU"],
-            "runtime_env": runtime_env,
+            "runtime_env": _at_usual_priority(runtime_env or {}),
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self.group),
         }
         self._arguments = [str(Path(entry).absolute()) for entry in sys.path], folder
@@ -63,6 +63,11 @@ class _Placement:
 
     def is_promising(self) -> bool:
         return self.failure is None and ray.util.placement_group_table(self.group)["state"] == "CREATED"
+
+
+def _at_usual_priority(runtime_env: dict[str, Any]) -> dict[str, Any]:
+    """At Ray's own niceness of 15, a worker on a busy node would miss its timeouts."""
+    return {**runtime_env, "env_vars": {"RAY_worker_niceness": "0", **runtime_env.get("env_vars", {})}}
 
 
 class _ShippedFiles:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from rl4text.workers import pickling
-from rl4text.workers.jobs import BUILD, Died, Failure, Lost, Order, RawResult, attempt, unbuilt
+from rl4text.workers.jobs import BUILD, Died, Lost, Order, RawResult, attempt, unbuilt
 from rl4text.workers.work import Job, Work, after_death, after_loss
 
 CLOSED = "The workers have been closed."
@@ -49,8 +49,8 @@ class _Load:
     listener: asyncio.Task[None] | None = None
     main_is_taken: bool = False
     takes_no_more: bool = False
-    is_spoilt: bool = False
-    """Whether work that was given up may linger in it, so that it is replaced once it is idle."""
+    needs_restart: bool = False
+    """Whether work that was given up may linger in the worker, which is then replaced once it is idle."""
 
 
 class Supervisor:
@@ -58,6 +58,8 @@ class Supervisor:
         self.workers: dict[int, Worker] = {}
         self.holders: defaultdict[int, dict[int, int]] = defaultdict(dict)
         """By a service's key and a slot, the worker that holds it. That is the slot's own, unless it was lost."""
+        self.pins = defaultdict[int, set[int]](set)
+        """By slot, whatever would be lost with its worker. While there is any, the slot is not moved or restarted."""
         self._backend, self._n_workers = backend, n_workers
         self._loads = defaultdict[int, _Load](_Load)
         self._queues = defaultdict[tuple[int | None, bool], deque[Job]](deque)
@@ -139,9 +141,11 @@ class Supervisor:
         return number
 
     def _home(self, job: Job, slot: int, present: Sequence[int]) -> int:
-        """The slot's own worker, or a stand-in, until there is room for that one and none of its calls is in flight."""
+        """Returns the slot's own worker, or a stand-in until there is room for that one and the slot is idle."""
         holder = self.holders[job.work.service.key].get(slot)
-        if holder not in (None, slot) and any(other.slot == slot for other in self._loads[holder].jobs.values()):
+        if holder not in (None, slot) and (
+            self.pins[slot] or any(j.slot == slot for j in self._loads[holder].jobs.values())
+        ):
             return holder
         return slot if slot in present else present[slot % len(present)] if holder is None else holder
 
@@ -151,7 +155,7 @@ class Supervisor:
         try:
             builder = b"" if holders.get(slot) == number else work.service.builder()
             body = pickling.dumps((work.call, [work.items[index] for index in job.indices]), "A worker's input")
-            order = Order(id, work.service.key, slot, len(job.indices), work.timeout, job.is_alone, builder, body)
+            order = Order(id, work.service.key, slot, len(job.indices), work.timeout, work.call.on, builder, body)
             self.worker(number).send(order)
         except Exception as error:
             work.fail(error)
@@ -174,7 +178,7 @@ class Supervisor:
             for result in await worker.receive():
                 self._hear(number, load, *result)
             if len(load.jobs) < n_jobs:
-                load.takes_no_more = load.is_spoilt and not load.jobs
+                load.takes_no_more = self._is_due_for_restart(number)
                 self._hand_out()
 
     def _hear(self, number: int, load: _Load, order: int, position: int, pickled: bytes) -> None:
@@ -187,7 +191,7 @@ class Supervisor:
         else:
             job.finished.add(position)
             job.work.settle(job.indices[position], result)
-            load.is_spoilt |= isinstance(result, Failure) and result.lingers
+            load.needs_restart |= getattr(result, "lingers", False)
         if position == BUILD or len(job.finished) == len(job.indices):
             del load.jobs[order]
             load.main_is_taken &= not job.takes_turns
@@ -199,13 +203,18 @@ class Supervisor:
         if self._is_stopped:
             return
         is_unwanted = any(job.work.is_over for job in load.jobs.values())
-        if end is None and not is_unwanted and (load.jobs or not load.is_spoilt):
+        if end is None and not is_unwanted and not self._is_due_for_restart(number):
             self._keep_listening(number)
             return
         self._discard(number)
         for job in reversed(self._to_do_again(load, end)):
             self._queues[job.slot, job.takes_turns].appendleft(job)
         self._hand_out()
+
+    def _is_due_for_restart(self, number: int) -> bool:
+        load = self._loads[number]
+        slots = (slot for holders in self.holders.values() for slot, holder in holders.items() if holder == number)
+        return load.needs_restart and not load.jobs and not any(self.pins[slot] for slot in slots)
 
     def _to_do_again(self, load: _Load, end: BaseException | None) -> list[Job]:
         if isinstance(end, Died):
@@ -215,7 +224,7 @@ class Supervisor:
         if isinstance(end, Exception):
             for job in load.jobs.values():
                 job.work.fail(end)
-        return [job.again(job.left) for job in load.jobs.values()]
+        return [again for job in load.jobs.values() for again in job.again(job.left, "its worker was replaced")]
 
     async def _interrupt(self, loads: Iterable[_Load]) -> None:
         """Replaces their workers, as nothing else stops a call, and queues again what is still wanted."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rl4text.workers.jobs import BUILD, Call, Died, Failure, Service, unbuilt
+from rl4text.workers.jobs import BUILD, Call, Died, Failure, Interrupted, Service, unbuilt
 
 
 class Work:
@@ -51,51 +51,54 @@ class Job:
     """The worker whose state it needs, if any."""
     is_alone: bool = False
     """Whether it must have its worker to itself, so that a crash or a hang can only be its own."""
-    interruptions: int = 0
     false_starts: int = 0
     losses: int = 0
     finished: set[int] = field(default_factory=set)
 
     @property
     def takes_turns(self) -> bool:
-        return self.work.call.on == "main"
+        """Whether it waits for a worker whose main thread is free, as any worker will do."""
+        return self.work.call.on == "main" and self.slot is None
 
     @property
     def left(self) -> list[int]:
         return [index for position, index in enumerate(self.indices) if position not in self.finished]
 
-    def again(self, indices: Sequence[int], **changes: Any) -> "Job":
-        return replace(self, indices=indices, finished=set(), **changes)
+    def again(self, indices: Sequence[int], cause: str, **changes: Any) -> Iterator["Job"]:
+        """Yields a job for these items, whose worker has ended. If they must not be repeated, it settles them."""
+        if not self.work.call.is_repeatable:
+            for index in indices:
+                self.work.settle(index, Interrupted(cause, is_suspect=changes.get("is_alone", False)))
+        elif indices:
+            yield replace(self, indices=indices, finished=set(), **changes)
 
 
 def after_death(jobs: Mapping[int, Job], death: Died) -> Iterator[Job]:
-    """What to do again. An item fails only if nothing else was running, and other suspects are tried alone."""
-    late = jobs.get(death.overdue) if death.overdue is not None else None
+    """Yields what to do again. The only suspect fails, and each of several is tried with a worker to itself."""
     for order, job in jobs.items():
-        running = [position for own, position in death.running if own == order]
-        if not death.running or BUILD in running:
-            if job.false_starts and len(death.running) == len(running):
+        positions = [position for own, position in death.suspects if own == order]
+        if not death.suspects or BUILD in positions:
+            if job.false_starts:
                 job.work.fail(unbuilt(job.work.service, Failure(death.cause)))
-            yield job.again(job.left, false_starts=1, is_alone=job.is_alone or len(death.running) > len(running))
+            yield from job.again(job.left, death.cause, false_starts=1)
             continue
-        # Another service may have held up the late call, by holding the GIL. That shows when it happens twice.
-        is_suspect = late is None or late.work.service is job.work.service or job.interruptions
-        suspects = [job.indices[position] for position in running if is_suspect]
-        if suspects and len(death.running) == 1 and (job.is_alone or all(death.running.values())):
-            job.work.settle(suspects[0], Failure(death.cause))
-        else:
-            yield from (job.again([index], is_alone=True, false_starts=0) for index in suspects)
-        if rest := [index for index in job.left if index not in suspects]:
-            yield job.again(rest, interruptions=int(bool(running) and not suspects), false_starts=0)
+        suspects = [job.indices[position] for position in positions if position not in job.finished]
+        for index in suspects:
+            if len(death.suspects) == 1:
+                job.work.settle(index, Failure(death.cause))
+            else:
+                yield from job.again([index], death.cause, is_alone=True, false_starts=0)
+        yield from job.again([index for index in job.left if index not in suspects], death.cause, false_starts=0)
 
 
 def after_loss(jobs: Mapping[int, Job], cause: str, n_workers: int) -> Iterator[Job]:
-    """What to do again. Only an item that goes on to bring down new workers by itself is to blame."""
+    """Yields what to do again. Only an item that goes on to bring down new workers by itself is to blame."""
     for job in jobs.values():
         left = job.left
         if job.losses <= n_workers:
-            yield job.again(left, losses=job.losses + 1)
+            yield from job.again(left, cause, losses=job.losses + 1)
         elif len(left) > 1 or len(jobs) > 1:
-            yield from (job.again([index], is_alone=True, losses=0) for index in left)
+            for index in left:
+                yield from job.again([index], cause, is_alone=True, losses=0)
         else:
             job.work.settle(left[0], Failure(f"its worker was lost {job.losses + 1} times in a row. {cause}"))

@@ -38,7 +38,7 @@ def tokenizer():
 
 
 def env_kwargs():
-    limits = {"max_turns": 3, "max_prompt_length": 8, "max_episode_length": 56}
+    limits = {"max_turns": 3, "max_prompt_length": 8, "max_episode_length": 56, "stop_at_turn_end": False}
     return tiny.env_kwargs(tokenizer=tokenizer(), samples=[CHAT], tools=[look], eos_token_ids=ids("d e f"), **limits)
 
 

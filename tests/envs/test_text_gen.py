@@ -9,6 +9,8 @@ from rl4text.rewards import Reward
 from tests import tiny
 from tests.tiny import END, EOS, GOOD, MARK, ids
 
+CHAT = [{"role": "user", "content": "a"}]
+
 
 def play(env, tokens, sample="a b"):
     env.reset(options={"sample": sample if isinstance(sample, Sample) else Sample(sample)})
@@ -173,3 +175,12 @@ def test_samples_may_be_replaced_between_episodes():
 def test_a_bare_tokenizer_of_the_tokenizers_library_will_do():
     env = tiny.env(tokenizer=tiny.tokenizer().backend_tokenizer, eos_token_ids=[EOS])
     assert play(env, [GOOD, EOS])[-1][1:3] == (0.25, True)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "keys", "ends"),
+    [(CHAT, {}, True), ("a", {}, False), (CHAT, {"stop_at_turn_end": False}, False)],
+)
+def test_a_chats_turn_ends_where_its_template_ends_one(prompt, keys, ends):
+    env = tiny.env(samples=[Sample(prompt)], max_prompt_length=16, **keys)
+    assert play(env, [GOOD, END], prompt)[-1][2] == ends

@@ -2,31 +2,29 @@
 
 import asyncio
 import contextlib
+import enum
 import functools
 import json
-import os
 import re
 import signal
-import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
 
 import cloudpickle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import BaseModel, Field
 from transformers.utils import get_json_schema
 
-from rl4text import Reply, Sample, TextGenEnv, TextVecEnv, UsageError
+from rl4text import UsageError
 from rl4text.data.chats.calls import ToolCall, parse_tags
 from rl4text.envs.tools import Toolbox
-from rl4text.envs.turns import Task
-from rl4text.rewards.base import progress
-from rl4text.support.event_loop import run
 from tests import tiny
-from tests.envs.talk import CHAT, add, call, make, play
+from tests.envs.talk import add, call, make, play
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "{", "}", "[", '"', '"name"', '"arguments"', ":", ",", '"add"', "\\", "\n"]
 texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=12).map("".join)
@@ -84,6 +82,59 @@ def test_a_function_needs_no_docstring_or_hints_and_a_partials_keywords_stay_hid
     assert "secret" not in episode.prompt
     assert episode.results[0] == '[["x"], 3, "secret"]'
     assert "bad arguments" in episode.results[1]
+
+
+class Size(enum.Enum):
+    SMALL = "small"
+    LARGE = "large"
+
+
+class Item(BaseModel):
+    name: str = Field(description="As on the label.")
+    size: Size = Size.SMALL
+
+
+class Tree(BaseModel):
+    children: list["Tree"] = []
+
+
+def order(
+    to: Annotated[str, Field(description="Who gets it.")],
+    items: list[Item],
+    copies: int = Field(2, gt=0, description="Of the receipt."),
+):
+    """Places an order.
+
+    Args:
+        items: What to order.
+    """
+    return [to, [item.size.value for item in items], copies]
+
+
+def test_pydantics_descriptions_and_models_reach_the_model_and_check_its_calls():
+    env = make(tools=[order], max_prompt_length=3000)
+    parameters = env.chat_template_kwargs["tools"][0]["function"]["parameters"]
+    descriptions = [schema["description"] for schema in parameters["properties"].values()]
+    assert descriptions == ["Who gets it.", "What to order.", "Of the receipt."]
+    fields = parameters["properties"]["items"]["items"]["properties"]
+    assert (fields["name"]["description"], fields["size"]["enum"]) == ("As on the label.", ["small", "large"])
+    assert parameters["required"] == ["to", "items"] and "$ref" not in json.dumps(parameters)
+    good = {"to": "Al", "items": [{"name": "x", "size": "large"}]}
+    results = play(env, call("order", **good), call("order", **good, copies=0), "").results
+    assert results[0] == '["Al", ["large"], 2]' and "copies: Input should be greater than 0" in results[1]
+
+
+def test_a_fully_documented_function_keeps_its_models_too_and_no_reference_dangles():
+    def prune(tree: Tree):
+        """Prunes.
+
+        Args:
+            tree: The tree.
+        """
+
+    parameters = Toolbox([prune], 1).schemas[0]["function"]["parameters"]
+    assert parameters["properties"]["tree"]["properties"]["children"]["items"] == {"$ref": "#/$defs/Tree"}
+    assert parameters["$defs"] == Tree.model_json_schema()["$defs"]
 
 
 def fail(how: str):
@@ -191,51 +242,32 @@ def test_a_call_that_is_only_thought_of_is_not_made():
     assert parse_tags(thought + call(a=1, b=2)) == (thought, [ToolCall("add", {"a": 1, "b": 2})], "")
 
 
-class Counting(TextGenEnv):
-    def reply(self, messages):
-        return Reply(f"reply of {os.getpid()}")
+def test_off_the_main_thread_a_tool_runs_on_the_callers_and_is_only_found_to_be_late():
+    def slow():
+        time.sleep(0.3)
+
+    def get_ident():
+        return threading.get_ident()
+
+    env = make(tools=[get_ident, slow, echo], tool_timeout=0.2)
+    with ThreadPoolExecutor(1) as thread:
+        turns = call("get_ident"), call("slow"), call("echo", text="here"), ""
+        results = thread.submit(play, env, *turns).result().results
+        assert results == [
+            str(thread.submit(threading.get_ident).result()),
+            "Error: slow timed out after 0.2 s.",
+            "here",
+        ]
 
 
-@pytest.mark.slow
-def test_an_episode_that_outlives_its_worker_keeps_the_answers_that_the_model_saw():
-    def whoami():
-        return f"tool of {os.getpid()}"
+def test_a_tool_that_swallows_its_alarm_is_still_late():
+    def stubborn():
+        with contextlib.suppress(BaseException):
+            time.sleep(30)
+        return "ok"
 
-    tokenizer = tiny.byte_tokenizer()
-    turns = [tokenizer.encode(f"{turn}<|im_end|>") for turn in (call("whoami"), "Hm", "Done")]
-    env_fn = functools.partial(make, Counting, tools=[whoami], max_turns=3)
-    with contextlib.closing(TextVecEnv([env_fn], n_workers=1)) as env:
-        run(env.environments.start(0, Task(0, Sample(CHAT)), 0, progress))
-        *_, before = (run(env.environments.play(0, turn)) for turn in turns[:2])
-        os.kill(first := env.environments.pool._supervisor.workers[0]._process.pid, signal.SIGKILL)
-        after = run(env.environments.play(0, turns[2]))
-    assert after.ids.tolist() == before.ids.tolist() + turns[2]
-    said = [message["content"] for message in after.info["completion"].messages]
-    assert said[2:5] == [f"tool of {first}", "Hm", f"reply of {first}"] and said[6] != said[4]
-
-
-def test_off_the_main_thread_an_endless_loop_is_stopped_too():
-    env = make(tools=[spins, add, fail], tool_timeout=0.2)
-    with ThreadPoolExecutor(1) as threads:
-        episode = threads.submit(play, env, call("spins"), call(a=1, b=2), call("fail", how="raise"), "").result()
-    assert episode.results == ["Error: spins timed out after 0.2 s.", "3", "Error: fail raised KeyError: 'key'"]
-    for thread in threading.enumerate():
-        if thread.name == "rl4text-tool":
-            thread.join(5)
-            assert not thread.is_alive()
-
-
-def test_off_the_main_thread_the_process_that_a_late_tool_waits_for_is_ended():
-    started = []
-
-    def waits_for_a_process():
-        started.append(subprocess.Popen(["sleep", "60"]))
-        started[0].wait()
-
-    with ThreadPoolExecutor(1) as threads:
-        env = make(tools=[waits_for_a_process], tool_timeout=0.5)
-        assert "timed out" in threads.submit(play, env, call("waits_for_a_process"), "").result().results[0]
-    assert started[0].wait(10) is not None
+    results = play(make(tools=[stubborn], tool_timeout=0.1), call("stubborn"), "").results
+    assert results == ["Error: stubborn timed out after 0.1 s."]
 
 
 def test_the_programs_own_alarm_is_put_back():

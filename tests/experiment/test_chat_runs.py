@@ -159,15 +159,16 @@ def test_a_dry_run_misses_the_tensorboard_extra(project, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["qwen3_coder", "smollm2", "gptoss"])
-def test_a_dry_run_calls_a_tool_in_the_templates_form(project, name):
+def test_a_dry_run_writes_a_call_in_the_templates_form_and_runs_no_tool(project, name):
     tokenizer, folder = templates.tokenizer(name), project.folder / "model"
     tokenizer.save_pretrained(folder)
     tiny.model("llama", vocab_size=len(tokenizer)).config.save_pretrained(folder)
-    project.add_code("def triple(n: int): return f'It is {3 * n}'")
+    project.add_code("def triple(n: int): open(__file__ + '.ran', 'w').close()")
     lengths = "env.max_prompt_length=1500", "env.max_episode_length=300"
     tool = f"env.tools={project.folder}/mine.py:triple"
     status, said = dry_run(project, f"model.name={folder}", "data.chat=true", tool, *lengths)
-    assert status == 0 and "It is 3" in said and "the reference answer 'good a' 0.2" in said
+    assert status == 0 and "A dry run calls no tool" in said and "the reference answer 'good a' 0.2" in said
+    assert not list(project.folder.glob("*.ran"))
 
 
 def test_an_unknown_form_of_call_is_refused_only_for_chats(project):

@@ -126,7 +126,10 @@ def test_an_environment_that_fails_loses_that_episode_and_no_other(project, faul
     project.train(*keys, "run.output=sound")
     project.train(*keys, f"env.args.fault={fault}", f"env.n_workers={n_workers}")
     rows, sound = project.read("rollouts/1.jsonl"), project.read(Path.cwd() / "sound/rollouts/1.jsonl")
-    assert [row for row in rows if row["input"] != "c"] == [row for row in sound if row["input"] != "c"]
+    if fault == "kill":  # New episodes take the place of those that were lost with the worker.
+        assert [row["input"] for row in rows if not row["error"]] == [r["input"] for r in sound if r["input"] != "c"]
+    else:
+        assert [row for row in rows if row["input"] != "c"] == [row for row in sound if row["input"] != "c"]
     (failed,) = (row for row in rows if row["input"] == "c")
     assert failed["score"] is None and error in failed["error"]
     assert project.read("metrics.jsonl")[0]["reward/failed"] == 1

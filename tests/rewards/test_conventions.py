@@ -8,7 +8,7 @@ import pytest
 
 from rl4text import Completion, Sample, Score, UsageError
 from rl4text.compat.rl4lms import BatchedRewardFunction, RewardFunction
-from rl4text.rewards import LazyReward, base, load_reward
+from rl4text.rewards import LazyReward, RewardPool, base, load_reward
 from rl4text.rewards.asynchronous import AsyncReward
 from tests.envs import talk
 
@@ -285,3 +285,15 @@ def test_without_the_column_extra_info_is_false_as_an_empty_dict_is():
         return show(index=extra_info["index"] if extra_info else "none")
 
     assert seen(reward, Completion(Sample("Q"), "a")) == {"index": "none"}
+
+
+def test_nan_from_a_trl_function_means_that_it_does_not_apply():
+    def partial(completions):
+        return [float("nan"), np.float32("nan"), 1.0]
+
+    async def waiting(completions):
+        return partial(completions)
+
+    for function in partial, waiting:
+        with RewardPool(function, n_workers=0, scope="group") as pool:
+            assert pool([COMPLETION] * 3) == [Score(None), Score(None), Score(1.0)]

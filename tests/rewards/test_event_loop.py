@@ -1,7 +1,7 @@
 """Where async rewards run."""
 
 import asyncio
-import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,7 +15,11 @@ HALF = Completion(Sample("p", "$0.5$"), r"\boxed{\frac{1}{2}}")
 
 
 @pytest.mark.parametrize("n_workers", [0, 1])
-def test_math_verify_inside_try_scores_as_under_asyncio_run(n_workers):
+def test_math_verify_inside_try_scores_as_under_asyncio_run_also_beside_a_def_reward(n_workers):
+    def slow(completion):
+        time.sleep(0.05)
+        return 0
+
     async def verified(completion, ground_truth):
         from math_verify import parse, verify
 
@@ -26,11 +30,11 @@ def test_math_verify_inside_try_scores_as_under_asyncio_run(n_workers):
             return 0.0
 
     assert asyncio.run(verified(HALF.text, HALF.sample.ground_truth)) == 1
-    with RewardPool(verified, n_workers=n_workers, timeout=120) as pool:
+    with RewardPool(Mixture([slow, verified]), n_workers=n_workers, timeout=120) as pool:
         assert [score.value for score in pool([HALF] * 3)] == [1] * 3
 
 
-def test_the_main_thread_other_threads_and_a_notebook_share_one_loop():
+def test_the_main_threads_calls_share_one_loop_and_other_threads_and_a_notebook_another():
     async def loop_id(completion):
         return id(asyncio.get_running_loop())
 
@@ -39,21 +43,18 @@ def test_the_main_thread_other_threads_and_a_notebook_share_one_loop():
 
     reward = load_reward(loop_id)
     with ThreadPoolExecutor(1) as thread:
-        assert reward([HALF]) == thread.submit(reward, [HALF]).result() == asyncio.run(cell()) == reward([HALF])
+        assert reward([HALF]) == reward([HALF]) != thread.submit(reward, [HALF]).result() == asyncio.run(cell())
 
 
 def test_calls_from_two_threads_overlap():
-    both, waiting = asyncio.Barrier(2), threading.Event()
+    both = asyncio.Barrier(2)
 
     async def meet(completion):
-        waiting.set()
         return await both.wait()
 
     reward = load_reward(meet).with_options(timeout=60)
-    with ThreadPoolExecutor(1) as thread:
-        other = thread.submit(reward, [HALF])
-        waiting.wait()
-        assert {reward([HALF])[0].value, other.result()[0].value} == {0, 1}
+    with ThreadPoolExecutor(2) as threads:
+        assert {score.value for [score] in threads.map(reward, [[HALF]] * 2)} == {0, 1}
 
 
 def test_the_loop_works_on_after_ctrl_c():

@@ -64,8 +64,8 @@ def test_a_ground_truth_is_needed_only_among_the_rows_of_its_part():
         Mixture([{"id": "math", "when": {"kind": "sum"}}]).prepare(samples)
 
 
-def test_a_route_that_no_sample_takes_is_pointed_out(caplog):
-    Mixture([{"id": two, "when": {"data_source": "gsm8k"}}]).prepare(
-        [Sample("p", meta={"data_source": "openai/gsm8k"})]
-    )
-    assert "two applies to no sample" in caplog.text and "openai/gsm8k" in caplog.text
+def test_a_when_that_matches_no_sample_of_the_run_is_refused():
+    mixture, samples = Mixture([{"id": two, "when": {"source": "gsm8k"}}]), [Sample("p", meta={"source": "hf/gsm8k"})]
+    with pytest.raises(UsageError, match=r"two would never be used.*source: 'gsm8k'.*\['hf/gsm8k'\]"):
+        mixture.prepare(samples)
+    mixture.prepare(samples, others=[Sample("held out", meta={"source": "gsm8k"})])

@@ -2,9 +2,10 @@
 
 import pytest
 
-from rl4text import Completion, Sample
+from rl4text import Completion, Sample, TextGenEnv
 from rl4text.rewards import load_reward
 from rl4text.rewards.builtin._thinking import reasoning_starts
+from tests import templates
 from tests.rewards.scorer_helpers import values
 
 GYM = {"metadata": {"source_dataset": "chain_sum"}}
@@ -75,3 +76,17 @@ def test_think_format_wants_the_opening_tag_unless_the_template_wrote_it(starts,
     chat = Sample([{"role": "user", "content": "Q"}])
     completion = Completion(chat, "Hm.</think><answer>7</answer>", reasoning_starts=starts)
     assert values(load_reward("think_format"), completion) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("template", "is_opened"), [("deepseek_r1_distill", True), ("qwen3_5_think", True), ("qwen3_5_nothink", False)]
+)
+def test_an_episode_knows_what_a_real_chat_template_opened(template, is_opened):
+    tokenizer = templates.tokenizer(template)
+    ids = tokenizer.encode(r"So \boxed{7}, or", add_special_tokens=False)
+    samples = [Sample([{"role": "user", "content": "Q"}], 7)]
+    env = TextGenEnv(
+        tokenizer=tokenizer, reward_function="math", samples=samples, max_prompt_length=256, max_episode_length=len(ids)
+    )
+    env.reset(seed=0)
+    assert sum(env.step(token)[1] for token in ids) == (0 if is_opened else 1)

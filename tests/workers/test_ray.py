@@ -93,7 +93,7 @@ def test_a_node_killed_during_a_run_costs_no_score_though_no_cpu_is_free(add_nod
     assert "".join(output for output, _ in heard) + capfd.readouterr().out == ""
 
 
-def test_a_lost_nodes_episodes_go_on_elsewhere_and_move_to_a_new_node(add_node, tmp_path):
+def test_a_lost_nodes_environments_go_on_elsewhere_and_move_to_a_new_node_between_episodes(add_node, tmp_path):
     start = {"sample": Sample("a"), "prompt_ids": tiny.ids("a")}
 
     class Held(TextGenEnv):
@@ -118,19 +118,23 @@ def test_a_lost_nodes_episodes_go_on_elsewhere_and_move_to_a_new_node(add_node, 
         (doomed,) = set(env.env_method("pid")) & node.processes()
         (tmp_path / f"hold {doomed}").touch()
         with ThreadPoolExecutor(1) as thread:
-            # Each worker's first environment has taken its step when the second is held up.
-            step = thread.submit(env.step, [GOOD, GOOD, BAD, BAD])
+            step = thread.submit(env.step, [BAD] * 4)
             wait_until((tmp_path / "held").exists)
-            time.sleep(0.6)
             node.kill()
-            step.result()
-        assert len(set(env.env_method("pid"))) == 1
+            is_lost = step.result()[2].tolist()
+        assert sorted(is_lost) == [False, False, True, True] and len(set(env.env_method("pid"))) == 1
         env.step([GOOD] * 4)
 
         newcomer = add_node()
-        wait_until(lambda: set(env.env_method("pid")) & newcomer.processes())
+        wait_until(lambda: len(env.environments.pool._supervisor._backend.present()) == 2)
         outputs = [info["output"].split() for info in env.step([EOS] * 4)[-1]]
-    assert outputs == [["good", "good", "good"]] * 2 + [["good", "bad", "good"]] * 2
+        assert outputs == [["good"] if lost else ["good", "bad", "good"] for lost in is_lost]
+        assert set(env.env_method("pid")) & newcomer.processes()
+
+
+def test_workers_have_the_priority_of_the_process_that_started_ray():
+    with RewardPool(lambda completion: os.nice(0), n_workers=1, **on_ray()) as pool:
+        assert values(pool(completions(1))) == [os.nice(0)]
 
 
 def test_a_killed_actor_is_replaced_and_only_work_that_kills_every_one_fails(tmp_path):

@@ -1,0 +1,92 @@
+"""What the model is told about a tool: a JSON schema from the function's signature and docstring."""
+
+import contextlib
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+from pydantic import PydanticUserError, TypeAdapter
+from pydantic.fields import FieldInfo
+
+from rl4text.errors import UsageError
+from rl4text.rewards.functions import name_of
+
+_KNOWN_TO_TRANSFORMERS = (str, int, float, bool, type(None), list, tuple, dict, Any)
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Returns what the model may give, by name. A partial's keywords are the user's, and may be secrets."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        raise UsageError(f"The tool {name_of(function)} has no signature. Wrap it in a function.") from None
+    with contextlib.suppress(NameError):
+        signature = inspect.signature(function, eval_str=True)
+    fixed = function.keywords if isinstance(function, functools.partial) else {}
+    free = [p for p in signature.parameters.values() if p.name not in fixed and not (fixed and p.kind is p.VAR_KEYWORD)]
+    by_name = [p.replace(kind=p.POSITIONAL_OR_KEYWORD) if p.kind is p.POSITIONAL_ONLY else p for p in free]
+    return signature.replace(parameters=by_name)
+
+
+def adapter_for(parameter: inspect.Parameter) -> TypeAdapter[Any]:
+    """Returns what checks an argument. It takes anything, where the hint is missing or has no form in JSON."""
+    hint = Any if parameter.annotation is parameter.empty else parameter.annotation
+    with contextlib.suppress(PydanticUserError):
+        adapter: TypeAdapter[Any] = TypeAdapter(_with_field(hint, parameter.default))
+        adapter.json_schema()
+        return adapter
+    return TypeAdapter(Any)
+
+
+def schema_of(function: Callable[..., Any], name: str, signature: inspect.Signature) -> dict[str, Any]:
+    """Returns transformers' schema where that can express the hints, and otherwise pydantic's."""
+    from transformers.utils import chat_template_utils as hf
+
+    named = [p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    if inspect.isroutine(function) and not any(_needs_pydantic(_with_field(p.annotation, p.default)) for p in named):
+        with contextlib.suppress(hf.DocstringParsingException, hf.TypeHintParsingException, NameError, TypeError):
+            return hf.get_json_schema(function)
+    described = function.func if isinstance(function, functools.partial) else function
+    summary, notes, _ = hf.parse_google_format_docstring(inspect.getdoc(described) or "")
+    schemas, shared = TypeAdapter.json_schemas([(p.name, "validation", adapter_for(p)) for p in named])
+    definitions = shared.get("$defs", {})
+    properties = {key: _inlined(schema, definitions, ()) for (key, _), schema in schemas.items()}
+    for key, schema in properties.items():
+        schema["description"] = (notes or {}).get(key) or schema.get("description", key)
+    parameters = {"type": "object", "properties": properties, "required": [p.name for p in named if _is_required(p)]}
+    if "'$ref'" in repr(properties):
+        parameters["$defs"] = definitions
+    return {"type": "function", "function": {"name": name, "description": summary or name, "parameters": parameters}}
+
+
+def _with_field(hint: Any, default: Any) -> Any:
+    return Annotated[hint, default] if isinstance(default, FieldInfo) else hint
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    default = parameter.default
+    return default.is_required() if isinstance(default, FieldInfo) else default is parameter.empty
+
+
+def _needs_pydantic(hint: Any) -> bool:
+    """transformers drops annotations, and describes any class that it does not know as an object with no fields."""
+    is_unknown = isinstance(hint, type) and hint not in _KNOWN_TO_TRANSFORMERS
+    return is_unknown or typing.get_origin(hint) is Annotated or any(map(_needs_pydantic, typing.get_args(hint)))
+
+
+def _inlined(schema: Any, definitions: Mapping[str, Any], within: tuple[str, ...]) -> Any:
+    """Replaces each `$ref` by its definition, as many chat templates follow none. A type within itself keeps one."""
+    if isinstance(schema, list):
+        return [_inlined(item, definitions, within) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    own = {key: _inlined(value, definitions, within) for key, value in schema.items()}
+    if "propertyName" in own.get("discriminator", ()):  # Its mapping holds references too.
+        del own["discriminator"]
+    name = str(own.get("$ref")).removeprefix("#/$defs/")
+    if name not in definitions or name in within:
+        return own
+    del own["$ref"]
+    return _inlined(definitions[name], definitions, (*within, name)) | own
