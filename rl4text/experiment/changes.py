@@ -1,7 +1,7 @@
 """What may differ between a run's config and the one that resumes it."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from rl4text.algorithms.base import Algorithm
 from rl4text.experiment.config import Config, plain
@@ -9,10 +9,6 @@ from rl4text.experiment.shareable import hidden
 from rl4text.models.settings import EvalSampling
 from rl4text.rewards.builtin import BUILT_IN
 from rl4text.support.settings import Key, Section, SettingError
-
-if TYPE_CHECKING:
-    from rl4text.experiment.folder import RunFolder
-    from rl4text.experiment.plan import Plan
 
 _HARMLESS = {
     "run": "iterations epochs patience output eval_every save_every dump_rollouts max_failure_rate "
@@ -83,14 +79,6 @@ def affects_evaluation(key: Key, config: Config) -> bool:
     if section == "algorithm":  # Such as DPO's `beta`, where its loss ranks the steps.
         return not config.rewards and name not in Algorithm.model_fields and not config.algorithm.needs_rewards
     return section in ("env", "sampling") or (section == "rewards" and argument not in _HOW_BUILT_INS_RUN)
-
-
-def with_its_split(plan: "Plan", config: Config, folder: "RunFolder") -> "Plan":
-    """Returns the plan with the split of the run in the folder."""
-    from rl4text.experiment.origin import Past, Stored
-
-    stored = Stored.read(folder.path)
-    return type(plan)(config, Past.of_run(stored)) if stored and stored.origin.old_split else plan
 
 
 def differences(before: Any, now: Any, key: Key = ()) -> Iterator[Change]:

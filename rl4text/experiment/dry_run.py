@@ -11,6 +11,7 @@ from rl4text.envs.turns import Task
 from rl4text.errors import RewardError, printable
 from rl4text.experiment import changes
 from rl4text.experiment.folder import RunFolder
+from rl4text.experiment.origin import Past, Stored
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.source import ConfigSource
 from rl4text.models.folders import adapter_keys
@@ -28,7 +29,8 @@ def describe(source: ConfigSource, *, resume: bool) -> Iterator[str]:
     """Lines for the user. The environments, rewards and metrics run in a real worker, as they would in training."""
     if not ranks.is_first():
         return
-    plan = Plan(source.config)
+    stored = Stored.read(RunFolder.to_resume(source.output, source.name).path) if resume else None
+    plan = Plan(source.config, Past.of_run(stored) if stored and RunFolder(stored.path).saved_steps else None)
     config, settings = plan.config, plan.config.env
     plan.check_trainable()
     if config.run.output is not None:
@@ -64,12 +66,12 @@ def _resume(source: ConfigSource, plan: Plan) -> Iterator[str]:
     folder = RunFolder.to_resume(source.config.run.output, source.name)
     if (saved := folder.saved_config()) is None:
         return
-    for key, before, now in changes.allowed(saved, source.resolved(), source.config, folder.path):
+    for key, before, now in changes.allowed(saved, source.as_saved(plan.settled), source.config, folder.path):
         yield printable(f"On resume {'.'.join(map(str, key))} would be {now!r}. It was {before!r}.")
 
     from rl4text.experiment.resume import open_last_whole
 
-    step, damaged = open_last_whole(folder, changes.with_its_split(plan, source.config, folder), lambda _: None)
+    step, damaged = open_last_whole(folder, plan, lambda _: None)
     yield from map(str, damaged.values())
     if step is not None:
         yield f"It would resume from step {step}."

@@ -67,6 +67,7 @@ def evaluate_model(plan: Plan, checkpoint: Path | None = None) -> Metrics:
 class Evaluation:
     def __init__(self, plan: Plan, envs: PooledEnvironments) -> None:
         self.plan, self.config = plan, plan.config
+        self._by_prompt = envs.scores_by_prompt = plan.config.algorithm.rows_per_prompt > 1
         self.files = [name for name, samples in plan.eval.items() for _ in samples]
         samples = [sample for samples in plan.eval.values() for sample in samples]
         tasks = Tasks(self.config.run.seed, "eval", decks_of(samples, {}, False, None), plan.encoder)
@@ -152,10 +153,11 @@ class Evaluation:
         """A metric's figure for the corpus, or else the mean of its scores. One that fails is null, with a warning."""
         figures: Metrics = {}
         for part, scorer in self.metrics:
-            completions = [completion for completion in rollouts.completions if part.applies(completion.sample)]
+            rows = [row for row, completion in enumerate(rollouts.completions) if part.applies(completion.sample)]
+            completions = [rollouts.completions[row] for row in rows]
             scores = [scorer.corpus(completions)] if completions else []
             if scores and scores[0].value is None and not scores[0].error:
-                scores = scorer.score(completions)
+                scores = scorer.score(completions, rollouts.group_B[rows].tolist() if self._by_prompt else None)
             name = part.reward.name
             if error := next((score.error for score in scores if score.error), None):
                 logger.warning("The metric %s failed: %s", name, printable(error))

@@ -139,8 +139,9 @@ class Plan:
         self._check_template([*self.train[:1], *held_out[:1]], model_config)
         if config.algorithm.learns_from == "answers":
             self._count_cut_references()
-        self.reward.prepare(self.train or held_out)
-        self.metrics.prepare(held_out)
+        check_when = self.past.own_old_split is None  # A run of an old format may have begun with any `when`.
+        self.reward.prepare(self.train or held_out, others=held_out, check_when=check_when)
+        self.metrics.prepare(held_out, others=self.train, check_when=check_when)
         if self.wants_reference_perplexity and held_out and not any(sample.references for sample in held_out):
             raise SettingError(["metrics"], f"{REFERENCE_PERPLEXITY} needs references. Name them in data.ground_truth.")
 

@@ -60,8 +60,9 @@ class Round:
         return self.envs[row % len(self.envs)]
 
     def finish(self, scores: Sequence[Score | None]) -> None:
+        environment_pays = any(episode.was_paid for episode in self.episodes)
         for episode, score in zip(self.episodes, scores, strict=True):
-            episode.finish(score)
+            episode.finish(score, environment_pays=environment_pays)
 
 
 class Collector:
@@ -185,7 +186,10 @@ class Collector:
                 prompt = Pictured(prompt, round.arrays.setdefault(group, source.arrays))
             members = round.episodes[group * round.group_size : (group + 1) * round.group_size]
             if (shared := next((other.prompt for other in members if other.prompt), prompt)) != prompt:
-                raise UsageError("One seed gave a group different prompts. make_sample must draw only from its rng.")
+                raise UsageError(
+                    "One seed gave a group different prompts. The environment must draw only from its rng, or from "
+                    "random or np.random, and not from a counter, the clock or a generator of its own."
+                )
             prompt = shared
         episode.begin(prompt)
 

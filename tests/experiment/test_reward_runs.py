@@ -35,3 +35,26 @@ def test_a_dumped_episode_is_scored_with_its_tools_results(project):
     project.write_rows([{"output": "call", "episode_text": "call 42"}, {"output": "call"}], "dump.jsonl")
     _, output, _ = project.run("score", "project/dump.jsonl", "--reward", "project/mine.py:sees_tools", "--workers", 0)
     assert [json.loads(line)["score"] for line in output.splitlines()] == [1, 0]
+
+
+def test_under_grpo_an_evaluation_gives_a_list_function_one_prompt_a_call(project):
+    project.add_code("def prompts_seen(prompts, completions): return [len(set(prompts))] * len(prompts)")
+    reward = "project/mine.py:prompts_seen"
+    project.train(f"rewards={reward}", f"metrics={reward}", "algorithm.id=grpo", "run.iterations=1")
+    last = project.read("metrics.jsonl")[-1]
+    assert last["eval/reward"] == last["eval/prompts_seen"] == 1
+
+
+def test_rows_that_only_the_environment_pays_are_trained_on_and_a_when_that_matches_nothing_is_refused(project):
+    project.add_code(
+        "import rl4text\n"
+        "class Pays(rl4text.TextGenEnv):\n"
+        "    def reply(self, messages): return rl4text.Reply('', reward=self.sample.prompt == 'won', done=True)\n"
+    )
+    project.write_rows([{"prompt": prompt, "answer": prompt} for prompt in ("won", "lost", "other")])
+    keys = "env.id=project/mine.py:Pays", "env.n_envs=3", "env.max_turn_length=2", "run.iterations=1", "data.eval=null"
+    status, _, errors = project.run("train", project.config, *keys, "rewards.0.when.answer=ohter")
+    assert status == 2 and "would never be used" in errors
+    project.train(*keys, "rewards.0.when.answer=other")
+    rows = {row["input"]: (row["score"], row["return"]) for row in project.read("rollouts/1.jsonl")}
+    assert (rows["won"], rows["lost"]) == ((0, 1), (0, 0))
