@@ -63,7 +63,7 @@ OWN_SAMPLES = 64
 """An evaluation has so many episodes where the environment makes its samples, unless `eval.limit` is given."""
 REFERENCE_PERPLEXITY = "reference_perplexity"
 """The one metric that needs the policy, and so is no reward."""
-_TURN_KEYS = {"max_turns", "max_turn_length", "max_tool_output", "tool_timeout", "tool_concurrency"}
+_TURN_KEYS = {"max_turns", "max_turn_length", "stop_at_turn_end", "max_tool_output", "tool_timeout", "tool_concurrency"}
 
 
 class Plan:

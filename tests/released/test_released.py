@@ -14,7 +14,9 @@ from safetensors.torch import load_file
 import rl4text
 from rl4text.cli import main
 from rl4text.experiment import yaml_file
+from rl4text.experiment.origin import Stored
 from rl4text.experiment.prompting import read_arguments
+from rl4text.experiment.source import ConfigSource
 from tests import tiny
 from tests.released.write import OTHER_RUNS, RUNS
 
@@ -96,6 +98,12 @@ def test_a_sweep_is_extended():
 def test_a_run_keeps_its_defaults_through_every_resume():
     rl4text.train("defaults.yaml", run={"output": "defaults", "iterations": 3}, resume=True)
     assert_has_weights(rl4text.train("defaults.yaml", run={"output": "defaults"}, resume=True).policy, "defaults")
+
+
+@since_format_2
+def test_the_old_default_of_tool_concurrency_puts_no_tool_on_a_thread():
+    source = ConfigSource("defaults/config.yaml", ["run.callbacks=[]"]).continuing(Stored.read(Path("defaults")))
+    assert source.config.env.tool_concurrency is None
 
 
 @since_format_2
