@@ -30,12 +30,14 @@ SIZES = {"vocab_size": 1000, "hidden_size": 256, "intermediate_size": 512, "num_
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.08, "pad_token_id": 1}
 WINDOW = {"head_dim": 64, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
 LORA = {"lora": {"r": 16, "init_lora_weights": False}}
+EAGER = {"args": {"attn_implementation": "eager"}}
+"""In transformers 5.17, the default attention passes over a cap."""
 FAMILIES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "qwen3": ("qwen3", {"head_dim": 128}, {}),
     "qwen2, LoRA": ("qwen2", {}, LORA | {"gradient_checkpointing": True}),
     "llama, nf4": ("llama", {"num_key_value_heads": 4, "head_dim": 96}, LORA | {"quantize": "nf4"}),
     "gemma3, window": ("gemma3_text", WINDOW, {}),
-    "gemma2, caps": ("gemma2", WINDOW | {"attn_logit_softcapping": 2.0}, {}),
+    "gemma2, caps": ("gemma2", WINDOW | {"attn_logit_softcapping": 2.0}, EAGER),
     # With every expert in use, no rounding error changes which are chosen.
     "gpt-oss, sinks": ("gpt_oss", WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 4}, {}),
     "qwen3, experts": ("qwen3_moe", {"num_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 64}, {}),
@@ -100,7 +102,7 @@ def check_family(folder: Path, device: str, name: str) -> bool:
     exact, halved = (in_precision(lm.net, dtype) for dtype in (torch.float32, torch.bfloat16))
     fallbacks.reported.clear()
     training.use_varlen(lm)
-    agrees = True
+    agrees = lm.pages and lm.packs
     for lm.compiler.is_wanted in False, True:
         if lm.compiler.is_wanted:
             training.use_compiler(lm, 512)

@@ -110,13 +110,13 @@ def test_the_first_script_from_python_trains_and_generates(manual, capsys):
     assert capsys.readouterr().out.startswith("['")
 
 
-def test_the_first_agent_calls_its_tool(manual, capsys):
+def test_the_first_agents_dry_run_shows_a_call(manual, capsys):
     tiny.byte_tokenizer().save_pretrained("bytes")
     tiny.model(n_positions=2048, vocab_size=320).save_pretrained("bytes")
     Path("my_tools.py").write_text(manual.example("environments", "python", "def convert"))
     Path("agent.yaml").write_text(manual.example("environments", "yaml", "my_tools.py:convert"))
     shell("rl4text train agent.yaml --dry-run model=bytes env.max_prompt_length=1024 env.max_episode_length=512")
-    assert "convert raised KeyError: '1'" in capsys.readouterr().out  # The dry run makes up its arguments.
+    assert "A dry run calls no tool" in capsys.readouterr().out
 
 
 def test_the_environments_with_replies_and_state_play(manual):

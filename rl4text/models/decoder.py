@@ -54,7 +54,9 @@ class Decoder:
         attention = CachePass(pieces, self.cache, self.device)
         if self._fused:
             return self._fused.decode(ids_B, attention)
-        return self.model.states_and_logits(**paged.model_inputs(ids_B, attention.positions_N, attention))
+        inputs = paged.model_inputs(ids_B, attention.positions_N, attention)
+        hidden_1BH, output = self.model.run(lambda states: states, **inputs)
+        return hidden_1BH[0], output.logits[0]
 
 
 @contextlib.contextmanager

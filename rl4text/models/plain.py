@@ -122,11 +122,6 @@ class PlainModel(nn.Module):
             output = self.net(**inputs, **self._unwanted)
         return seen[0], output
 
-    def states_and_logits(self, **inputs: Any) -> tuple[Tensor, Tensor]:
-        """NH and NV, for inputs that are one row."""
-        hidden_1NH, output = self.run(lambda states: states, **inputs)
-        return hidden_1NH[0], output.logits[0]
-
     def encode(self, prompts: Sequence[Ids]) -> dict[str, Any]:
         """An encoder-decoder's arguments for these prompts."""
         if any(isinstance(prompt, Pictured) for prompt in prompts):

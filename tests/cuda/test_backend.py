@@ -25,7 +25,7 @@ NETS = {
     "gpt2": lambda: tiny.model("gpt2"),
     "biases": lambda: tiny.model("qwen2"),
     "window": lambda: tiny.model("qwen", use_sliding_window=True, sliding_window=5, max_window_layers=1),
-    "caps": lambda: tiny.model("gemma", attn_logit_softcapping=0.5),
+    "caps": lambda: tiny.model("gemma", attn_logit_softcapping=0.5, attn_implementation="eager"),
     "sinks": lambda: built("gpt_oss"),
     "experts": lambda: from_config("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16),
     "joined already": lambda: from_config("phi3"),

@@ -4,11 +4,13 @@ import logging
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from rl4text.algorithms.preference import PreferenceAlgorithm
 from rl4text.models import budgets, logprobs
+from rl4text.models.attention import AttentionOptions
 from rl4text.models.cuda import training, varlen
 from rl4text.models.footprint import Footprint
 from rl4text.models.settings import ModelSettings
@@ -123,3 +125,15 @@ def test_a_micro_batch_of_7b_with_lora_fills_the_card(large, gib, keys, tokens):
 def test_only_a_run_that_is_long_enough_compiles(large, iterations, compiles):  # noqa: F811
     model = Footprint.of(ModelSettings(name=large), torch.bfloat16)
     assert budgets.compiling_pays(model, iterations, 128, 512, sampled=True) == compiles
+
+
+def test_torchs_own_varlen_attn_takes_our_arguments():
+    """It has no kernel for a CPU, but it checks shapes."""
+    shapes = (9, 4, 24), (9, 2, 24), (9, 2, 16)
+    query, key, value = (
+        torch.empty(shape, device="meta", dtype=torch.bfloat16, requires_grad=True) for shape in shapes
+    )
+    batch = varlen.VarlenBatch.of([5, 4], [np.arange(5), np.arange(9)], torch.device("meta"))
+    output = batch.attend(query, key, value, AttentionOptions(0.2, window=3))
+    assert output.shape == (9, 4, 16)
+    assert tuple(slope.shape for slope in torch.autograd.grad(output.sum(), [query, key, value])) == shapes

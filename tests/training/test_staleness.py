@@ -8,6 +8,7 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 from rl4text import TextGenEnv, UsageError
+from rl4text.sampling.backends.plain import PlainBackend
 from rl4text.training.decks import Deck
 from rl4text.training.hooks import Hook
 from rl4text.training.schedule import Position
@@ -48,8 +49,25 @@ def test_a_row_records_the_weights_that_sampled_it(ahead, lags):
     for step, (batch, lag) in enumerate(zip(seen.batches, lags, strict=True)):
         rollouts = batch.sampled
         assert rollouts.version_B.tolist() == [step - lag] * 8
-        expected = torch.cat(plain_logps(seen.nets[step - lag], rollouts))
-        torch.testing.assert_close(rollouts.sampler_logp_BT[rollouts.trained_BT], expected, atol=1e-4, rtol=0)
+        by_version = [plain_logps(net, rollouts) for net in seen.nets[step - lag : step + 1]]
+        for found_T, *expected in zip(rollouts.sampler_logp_BT, *by_version, strict=True):
+            errors_T, versions_T = (torch.stack(expected) - found_T[: len(expected[0])]).abs().min(0)
+            assert errors_T.max() < 1e-4 and versions_T[0] == 0  # A long row may go on with newer weights.
+            assert versions_T.tolist() == sorted(versions_T.tolist())
+
+
+def test_the_next_iterations_rows_fill_the_batch_while_the_longest_finish(monkeypatch):
+    def sizes_of_steps(ahead):
+        env, sizes = tiny.vec_env(16, max_episode_length=50), []
+        trainer = tiny.trainer("grpo", tiny.model("llama"), env, group_size=4, learning_rate=0, max_staleness=ahead)
+        with monkeypatch.context() as patch:
+            patch.setattr(PlainBackend, "decode", lambda self, step: sizes.append(len(step.ids_B)) or own(self, step))
+            return sizes, [batch.sampled.token_ids_BT for batch in watched(trainer, 6).batches]
+
+    own = PlainBackend.decode
+    (in_step, expected), (ahead, found) = map(sizes_of_steps, (0, 1))
+    torch.testing.assert_close(found, expected)
+    assert sum(ahead) == sum(in_step) and len(ahead) < 0.8 * len(in_step)
 
 
 def test_the_prompts_come_in_the_same_order_and_none_is_drawn_past_the_end():

@@ -1,9 +1,8 @@
 """A model's copy for decoding: in half precision throughout, with the products that share an input joined."""
 
-import contextlib
 import copy
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +34,14 @@ class DecodingCopy:
             vars(layer)["forward"] = functools.partial(self.compiler.layer_forward, layer)
         self.lm = lm.around(net)
         self.lm.autocasts = False
+        self._joints = [module for module in net.modules() if isinstance(module, _Joint)]
+
+    def run(self, into_head: Callable[[Tensor], Tensor], inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        """NH and NV: the states of one row of tokens, and the logits of `into_head` of them."""
+        for joint in self._joints:  # A pass that failed between two siblings has left some.
+            joint.outputs.clear()
+        hidden_1NH, output = self.lm.run(into_head, **inputs)
+        return hidden_1NH[0], output.logits[0]
 
     def wake(self) -> None:
         """Reads the model's weights as they are now. Calls nest, as users' code may sample while a run does."""
@@ -100,8 +107,9 @@ class _Weights:
         for tensor, size in self._freed:
             if not tensor.untyped_storage().nbytes():
                 tensor.untyped_storage().resize_(size)
-        if copies := [(own, source) for own, source in self._copies if own.data_ptr() != source.data_ptr()]:
-            torch._foreach_copy_([own for own, _ in copies], [source for _, source in copies])
+        for own, source in self._copies:
+            if own.data_ptr() != source.data_ptr():
+                own.copy_(source)
 
     def free(self) -> None:
         for tensor, _ in self._freed:
@@ -153,18 +161,6 @@ class _Sibling(nn.Module):
         if not self.joint.outputs:
             self.joint.outputs.extend(self.joint(x))
         return self.joint.outputs.pop(0).contiguous()
-
-
-@contextlib.contextmanager
-def whole_passes(copies: Sequence[DecodingCopy]) -> Iterator[None]:
-    """Around passes through these. One that fails between two siblings must not leave outputs for the next."""
-    try:
-        yield
-    except BaseException:
-        for module in nn.ModuleList(one.lm for one in copies).modules():
-            if isinstance(module, _Joint):
-                module.outputs.clear()
-        raise
 
 
 def _join_products(net: nn.Module, weights: _Weights) -> None:

@@ -1,9 +1,9 @@
 """Every call that needs a real GPU, but for the kernels. Tests without one replace these."""
 
-import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -25,11 +25,9 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + unused
 
 
-@contextlib.contextmanager
-def selected(device: torch.device) -> Iterator[None]:
+def selected(device: torch.device) -> AbstractContextManager[object]:
     """Triton and CUDA graphs work on the current device, wherever the tensors are."""
-    with torch.cuda.device(device):
-        yield
+    return torch.cuda.device(device)
 
 
 def without_waits(step: Callable[[], None]) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rl4text.models import budgets, paged
 from rl4text.models.cuda import runtime
-from rl4text.models.cuda.decoding_copy import DecodingCopy, whole_passes
+from rl4text.models.cuda.decoding_copy import DecodingCopy
 from rl4text.models.cuda.passes import KernelPass, OpaqueAttention, VarlenPass
 from rl4text.models.inputs import upload
 from rl4text.models.layout import SCRATCH
@@ -44,9 +44,10 @@ class _GraphState:
         uniform_TB[:n_steps, :n_rows] = step.uniform_TB
         slots_BL = np.full((size, (step.positions_B + step.counts_B).max()), SCRATCH, np.int32)
         slots_BL[:n_rows] = step.slots_RL[step.rows_B, : slots_BL.shape[1]]
-        targets = self.numbers_4B, self.uniform_TB, self.slots_BL[:, : slots_BL.shape[1]]
-        for target, array in zip(targets, (numbers_4B, uniform_TB, slots_BL), strict=True):
-            target.copy_(upload(array, target.device))
+        device = self.ids_B.device
+        self.numbers_4B.copy_(upload(numbers_4B, device))
+        self.uniform_TB.copy_(upload(uniform_TB, device))
+        self.slots_BL[:, : slots_BL.shape[1]] = upload(slots_BL, device)
         self.done_1.zero_()
 
     def advance(self, drawn: dict[str, Tensor]) -> None:
@@ -97,15 +98,15 @@ class CudaBackend(Backend):
 
     def prefill(self, step: Prefill) -> None:
         ids_N, pieces = upload(step.ids_N, self.device), step.pieces()
-        with self._running():
+        with torch.no_grad(), runtime.selected(self.device):
             for copy, cache in zip(self.copies, self.caches, strict=True):
                 with _ATTENTION.by(attention := VarlenPass(pieces, cache, self.device)):
-                    copy.lm.run(no_states, **paged.model_inputs(ids_N, attention.positions_N, _ATTENTION))
+                    copy.run(no_states, paged.model_inputs(ids_N, attention.positions_N, _ATTENTION))
 
     def decode(self, step: Decode) -> Drawn:
         n_steps, n_rows = step.uniform_TB.shape
         size = next((size for size in BATCH_SIZES if size >= n_rows), n_rows + -n_rows % 128)
-        with self._running():
+        with torch.no_grad(), runtime.selected(self.device):
             if (key := (step.rule, size, step.slots_RL.shape[1])) not in self._graphs:
                 self._graphs[key] = _GraphState(*key[1:], self.steps, self.device)
             state, n_replays = self._graphs[key], n_steps
@@ -124,13 +125,8 @@ class CudaBackend(Backend):
         outputs, inputs = [], paged.model_inputs(state.ids_B, state.positions_B, _ATTENTION)
         for copy, cache in zip(self.copies, self.caches, strict=True):
             with _ATTENTION.by(KernelPass(cache, state.slots_BL, state.positions_B)):
-                outputs.append(copy.lm.states_and_logits(**inputs))
+                outputs.append(copy.run(lambda states: states, inputs))
         (hidden_BH, logits_BV), *masks = outputs
         too_short_B, uniform_B = state.done_1 < state.n_too_short_B, state.uniform_TB.index_select(0, state.done_1)[0]
         of_mask_BV, call = masks[0][1] if masks else None, self.copies[0].compiler.by_rows
         state.advance(rule.draw(self.model, hidden_BH, logits_BV, of_mask_BV, too_short_B, uniform_B, call))
-
-    @contextlib.contextmanager
-    def _running(self) -> Iterator[None]:
-        with torch.no_grad(), runtime.selected(self.device), whole_passes(self.copies):
-            yield
