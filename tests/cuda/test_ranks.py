@@ -1,4 +1,4 @@
-"""The fast paths under real torchrun on gloo, with replicas and with shards. One plain process is the expected value."""
+"""The fast paths under real torchrun on gloo, with replicas and shards. One plain process gives the expected value."""
 
 import sys
 from pathlib import Path
