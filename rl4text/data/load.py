@@ -19,7 +19,7 @@ from rl4text.data.reasoning_gym import generate_rows
 from rl4text.data.rows import Row, as_row, is_chat
 from rl4text.data.samples import SampleMaker, doubtful, expected_columns, ground_truth_columns
 from rl4text.data.settings import HUB, REASONING_GYM, DataSettings, Form, Source, sources_in
-from rl4text.data.splits import hold_out, prompt_key, warn_of_overlap
+from rl4text.data.splits import prompt_key
 from rl4text.data.transcripts import Transcript, TranscriptMaker, find_transcripts
 from rl4text.errors import UsageError
 from rl4text.support.settings import SettingError
@@ -52,11 +52,8 @@ def _without_collection() -> Iterator[None]:
 
 
 @_without_collection()
-def load_data(settings: DataSettings, seed: int, *, split_by_row: bool = False, form: Form = "prompts") -> Data:
-    """Reads every source. `seed` chooses the samples that `eval_size` holds out, unless there is an `eval_seed`.
-
-    With `split_by_row`, a prompt that repeats may be on both sides, as in the runs that version 0.1.0 began.
-    """
+def load_data(settings: DataSettings, *, form: Form = "prompts") -> Data:
+    """Reads every source. It holds nothing out, which is left to `Splitter`."""
     if form == "pairs" and settings.merge_references:
         raise SettingError(["data", "merge_references"], "{key} does not apply to pairs.")
     by_source = _load(settings, "train", form)
@@ -70,11 +67,6 @@ def load_data(settings: DataSettings, seed: int, *, split_by_row: bool = False, 
     if settings.merge_references:
         train = _merge_references(train, settings)
         held_out = {name: _merge_references(samples, settings) for name, samples in held_out.items()}
-    if settings.eval_size is not None:
-        seed = seed if settings.eval_seed is None else settings.eval_seed
-        train, held_out["held_out"] = hold_out(train, settings.eval_size, seed, by_row=split_by_row)
-    else:
-        warn_of_overlap(train, held_out)
     return Data(train, held_out)
 
 

@@ -168,12 +168,3 @@ def _hashed(texts: Iterable[str]) -> np.ndarray:
 
 def _where(samples: list[Sample], mask: np.ndarray) -> list[Sample]:
     return list(compress(samples, mask.tolist()))
-
-
-def hold_out(samples: list[Sample], size: float, seed: int, *, by_row: bool) -> tuple[list[Sample], list[Sample]]:
-    split = Splitter(DataSettings(train=samples, eval_size=size, eval_seed=seed), samples, {}, None).split(NO_HASHES)
-    return split.train, split.eval["held_out"]
-
-
-def warn_of_overlap(train: Sequence[Sample], held_out: Mapping[str, Sequence[Sample]]) -> None:
-    """`Splitter` has taken over."""

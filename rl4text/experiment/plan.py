@@ -73,7 +73,7 @@ class Plan:
         """By default, `past` is read from the runs that the config's model comes from."""
         self.config, self.past = config, past or Past.of_models([config.model.name, config.model.adapter])
         self.settled: dict[str, Any] = {}
-        loaded = load_data(config.data.model_copy(update={"eval_size": None}), 0, form=config.algorithm.learns_from)
+        loaded = load_data(config.data, form=config.algorithm.learns_from)
         self._splitter = Splitter(config.data, loaded.train, loaded.eval, sources_digest(config.data.train))
         data = self.past.split(self._splitter, allow_trained=config.eval.allow_trained)
         self.trained = data.trained

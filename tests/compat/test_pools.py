@@ -4,6 +4,7 @@ import pytest
 
 from rl4text.data.load import load_data
 from rl4text.data.settings import DataSettings
+from rl4text.data.splits import NO_HASHES, Splitter
 from tests.compat.configs import converted
 
 REVIEWS = [{"text": f"Film {number} was quite odd", "label": number % 2} for number in range(1000)]
@@ -19,7 +20,8 @@ def load(tmp_path):
             path = tmp_path / "rows.jsonl"
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
             data |= {key: str(path) for key in ("train", "eval") if key in data}
-        return load_data(DataSettings.parse(data), seed=0)
+        loaded = load_data(settings := DataSettings.parse(data))
+        return Splitter(settings, loaded.train, {}, None).split(NO_HASHES) if settings.eval_size else loaded
 
     return load_pool
 

@@ -17,4 +17,4 @@ def write(tmp_path):
 
 @pytest.fixture
 def load():
-    return lambda seed=0, **settings: load_data(DataSettings.parse(settings, "data"), seed)
+    return lambda **settings: load_data(DataSettings.parse(settings, "data"))

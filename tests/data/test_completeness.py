@@ -103,7 +103,7 @@ KEPT_OR_REFUSED = {
 def loaded(rows, form, tokenizer, **keys):
     settings = DataSettings(train=rows, **keys)
     encoder = PromptEncoder(tokenizer, 9999, row_columns=chat_columns(settings))
-    return load_data(settings, 0, form=form).train, encoder
+    return load_data(settings, form=form).train, encoder
 
 
 def is_refused(samples, encoder, form, **keys):

@@ -19,7 +19,7 @@ def test_by_default_such_a_prompt_is_refused_by_a_message_that_names_the_key(loa
 def test_a_last_turn_keeps_its_reasoning_only_where_it_is_learnt():
     turn = ANSWERED[-1] | {"reasoning_content": "Hm."}
     settings = DataSettings(train=[[*ASKED, turn]], last_turn="ground_truth")
-    assert [load_data(settings, 0, form=form).train[0].ground_truth for form in ("prompts", "answers")] == ["4", [turn]]
+    assert [load_data(settings, form=form).train[0].ground_truth for form in ("prompts", "answers")] == ["4", [turn]]
 
 
 @pytest.mark.parametrize(

@@ -146,26 +146,6 @@ def test_several_files_are_joined_for_training_and_kept_apart_for_evaluation(wri
     assert named == {"x-test": ["a"], "y-test": ["b"], "dev": ["c"], "again": ["c"]}
 
 
-@pytest.mark.parametrize("size", [10, 0.1])
-def test_eval_size_holds_out_samples_by_the_seed(load, size):
-    texts = [f"{number:03}" for number in range(100)]
-    data, again, other = (load(seed, train=texts, eval_size=size) for seed in (0, 0, 1))
-    held_out = prompts(data.eval["held_out"])
-    assert len(held_out) == 10
-    assert prompts(data.train) == [text for text in texts if text not in held_out]
-    assert data == again != other
-
-
-def test_eval_seed_holds_out_the_same_samples_whatever_the_runs_seed(load):
-    given = {"train": [f"{number:03}" for number in range(100)], "eval_size": 10}
-    assert load(1, eval_seed=0, **given) == load(2, eval_seed=0, **given) == load(0, **given) != load(1, **given)
-
-
-def test_eval_size_must_leave_something_to_train_on(load):
-    with pytest.raises(UsageError, match="leaves none"):
-        load(train=["a", "b"], eval_size=2)
-
-
 def test_merge_references_keeps_each_chat_an_answer_of_its_own(load):
     blue, so = ({"role": "assistant", "content": text} for text in ("Blue.", "So."))
     why = {"role": "user", "content": "Why?"}

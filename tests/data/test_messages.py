@@ -19,7 +19,7 @@ RESULT = {"role": "tool", "content": "2"}
 
 
 def load(rows, form="prompts", **keys):
-    return load_data(DataSettings(train=rows, **keys), 0, form=form).train
+    return load_data(DataSettings(train=rows, **keys), form=form).train
 
 
 def valued(kind, value):

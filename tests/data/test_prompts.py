@@ -51,7 +51,7 @@ def chat_ids(tokenizer, messages):
 
 def sample_of(row, **settings):
     """Pickled on the way, as for a worker."""
-    return pickle.loads(pickle.dumps(load_data(DataSettings(train=[row], **settings), 0).train[0]))
+    return pickle.loads(pickle.dumps(load_data(DataSettings(train=[row], **settings)).train[0]))
 
 
 @given(

@@ -89,7 +89,7 @@ import sys
 import rl4text.data.prompts
 from rl4text.data.load import load_data
 from rl4text.data.settings import DataSettings
-load_data(DataSettings(train={write("a.txt", "a")!r}), 0)
+load_data(DataSettings(train={write("a.txt", "a")!r}))
 print(sorted(sys.modules.keys() & {{"torch", "transformers", "datasets", "pyarrow"}}))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"

@@ -15,7 +15,7 @@ TEXTS = [f"Prompt {number}" for number in range(50)]
 
 
 def split(rows, size=None, earlier=NO_HASHES, **keys):
-    data = load_data(DataSettings(train=rows, **{key: keys[key] for key in keys.keys() - {"eval_seed"}}), 0)
+    data = load_data(DataSettings(train=rows, **{key: keys[key] for key in keys.keys() - {"eval_seed"}}))
     return Splitter(DataSettings(train=rows, eval_size=size, **keys), data.train, data.eval, None).split(earlier)
 
 

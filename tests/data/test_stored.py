@@ -26,7 +26,7 @@ CHAT = [ASK, {"role": "assistant", "content": "", "tool_calls": [CALL]}, {"role"
 
 
 def load(rows, form, **keys):
-    return load_data(DataSettings(train=rows, **keys), 0, form=form).train
+    return load_data(DataSettings(train=rows, **keys), form=form).train
 
 
 def encoder(tokenizer, max_prompt_length, max_episode_length):
@@ -128,9 +128,7 @@ def test_a_transcript_loses_no_last_turn_to_an_unknown_role():
 
 def test_messages_beside_a_ground_truth_stay_a_prompt():
     rows = [{"messages": [ASK, YES, ASK]}, {"messages": [ASK], "ground_truth": "Y"}]
-    data = load_data(
-        DataSettings(train=rows, eval=[{"messages": [ASK, NO, ASK]}], prompt="messages"), 0, form="answers"
-    )
+    data = load_data(DataSettings(train=rows, eval=[{"messages": [ASK, NO, ASK]}], prompt="messages"), form="answers")
     samples = [*data.train, *data.eval["eval"]]
     assert [sample.prompt for sample in samples] == [[ASK, YES, ASK], [ASK], [ASK, NO, ASK]]
     assert not any(isinstance(sample, Transcript) for sample in samples)

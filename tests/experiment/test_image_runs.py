@@ -129,7 +129,7 @@ def test_rows_with_one_prompt_and_other_images_are_not_merged():
         {"prompt": "a", "answer": answer, "photo": png(noise(seed))} for seed, answer in [(0, "x"), (1, "y"), (0, "z")]
     ]
     settings = DataSettings(train=rows, images="photo", ground_truth="answer", merge_references=True)
-    assert [sample.references for sample in load_data(settings, 0).train] == [["x", "z"], ["y"]]
+    assert [sample.references for sample in load_data(settings).train] == [["x", "z"], ["y"]]
 
 
 def test_the_recipe_for_images_trains(vision_folder, project):

@@ -72,7 +72,7 @@ def given_here(completion):
 
 
 def sample_of(dataset):
-    return load_data(DataSettings.parse({"train": dataset}), 0).train[0]
+    return load_data(DataSettings.parse({"train": dataset})).train[0]
 
 
 def played(tokenizer, sample, turns, limit=400, **keys):

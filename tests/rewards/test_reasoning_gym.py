@@ -20,7 +20,7 @@ def source(task, **args):
 
 
 def load(**keys):
-    return load_data(DataSettings.parse(keys), seed=0)
+    return load_data(DataSettings.parse(keys))
 
 
 def score(sample, text):
