@@ -14,7 +14,7 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from rl4text.data.images import Pictured
 from rl4text.errors import UsageError
-from rl4text.models.cpu import fused, layers, prepacked
+from rl4text.models.cpu import fused, prepacked
 from rl4text.models.cuda.compiler import Compiler, decoder_layers
 from rl4text.models.decoder import Decoder, decoding_mode
 from rl4text.models.decoding import CachedDecoding, PlainDecoding
@@ -41,7 +41,7 @@ class LanguageModel(PlainModel):
         # The trials are stricter in float32, but weights of several types may meet only under autocast.
         mixed = len({weight.dtype for weight in net.parameters()}) > 1
         super().__init__(net, bfloat16=bfloat16 and mixed, checkpointing=checkpointing)
-        self.cached = self.trains_with_cache = self.packs = self.pages = self.fuses = self.fuses_layers = False
+        self.cached = self.trains_with_cache = self.packs = self.pages = self.fuses = False
         self.suits_kernels = False
         """Whether torch's attention kernels can do what its layers ask for, which a cap or sinks rule out."""
         self.uses_varlen = False
@@ -117,7 +117,7 @@ class LanguageModel(PlainModel):
         completions = [tokens[:length] for tokens, length in zip(tokens_BT.cpu().numpy(), lengths, strict=True)]
         row = PackedRow(prompts, completions, tokens_BT.shape[1])
         attention = row.varlen(self.device) if self.uses_varlen else PaddedBlocks(row, self.device)
-        return self._packed_states(row, attention, row.states_BT[wanted_BT], fuses=self.fuses_layers)
+        return self._packed_states(row, attention, row.states_BT[wanted_BT])
 
     def decoder(self) -> Decoder:
         """For a model that `pages`."""
@@ -133,15 +133,16 @@ class LanguageModel(PlainModel):
         first_B1H = decoding.hidden_BH[:, None]
         return first_B1H if tokens_BT.shape[1] == 1 else torch.cat([first_B1H, decoding.feed(tokens_BT[:, :-1])], 1)
 
-    def _packed_states(self, row: PackedRow, attention: PackedAttention, places: np.ndarray, *, fuses: bool) -> Tensor:
+    def _packed_states(self, row: PackedRow, attention: PackedAttention, places: np.ndarray) -> Tensor:
         ids_N, positions_N, states = (upload(array, self.device) for array in (row.ids_N, row.positions_N, places))
-        forwards = layers.forwards(self.net, states) if fuses else {}
-        if self.compiler.is_on and self.uses_varlen:
-            forwards = {one: functools.partial(self.compiler.layer_forward, one) for one in decoder_layers(self.net)}
+        compiled = decoder_layers(self.net) if self.compiler.is_on and self.uses_varlen else []
+
+        def forward_of(layer: torch.nn.Module) -> Callable[..., Any]:
+            return functools.partial(self.compiler.layer_forward, layer)
 
         @contextlib.contextmanager
         def as_packed() -> Iterator[None]:
-            with packed_attention(self.net.config), other_forward(forwards, forwards.__getitem__):
+            with packed_attention(self.net.config), other_forward(compiled, forward_of):
                 yield
 
         inputs = {"input_ids": ids_N[None], "position_ids": positions_N[None], "packing": attention}
@@ -165,10 +166,10 @@ class LanguageModel(PlainModel):
                 self._try_what_builds_on_the_cache(trial)
 
     def _try_what_builds_on_the_cache(self, trial: Trial) -> None:
-        def packed(fuses: bool = False) -> Tensor:
+        def packed() -> Tensor:
             row = PackedRow(trial.prompts, list(trial.tokens_BT.cpu().numpy()), trial.tokens_BT.shape[1])
             blocks = PaddedBlocks(row, self.device)
-            hidden_BH = self._packed_states(row, blocks, row.states_BT[:, -1].copy(), fuses=fuses)
+            hidden_BH = self._packed_states(row, blocks, row.states_BT[:, -1].copy())
             self.suits_kernels = all(options.suits_kernels for options in blocks.asked)
             expected = "sdpa" if self.suits_kernels else "eager"  # sdpa passes over a cap on the scores.
             if (attention := self.net.config.get_text_config()._attn_implementation) != expected:
@@ -182,7 +183,6 @@ class LanguageModel(PlainModel):
         problem = f"no gradient passes its {others[0]}" if others else None
         self.trains_with_cache = self._keeps("shared prompts", problem)
         self.packs = self.trains_with_cache and self._keeps("packed rows", trial.problem_with(packed))
-        self.fuses_layers = self.packs and self._keeps("fused training", trial.problem_with(lambda: packed(fuses=True)))
         self._try_paging(trial)
 
     def _try_paging(self, trial: Trial) -> None:

@@ -1,1 +1,1 @@
-"""Shortcuts for decoding and training on a CPU."""
+"""Shortcuts for decoding on a CPU."""
