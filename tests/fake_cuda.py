@@ -82,7 +82,7 @@ _varlen.register_autograd(
 
 def varlen_attn(query, key, value, query_starts, key_starts, _, longest, *, scale, window_size, enable_gqa=True):
     """With the checks that the real one makes."""
-    assert query.dtype == key.dtype == value.dtype and query.shape[2] == key.shape[2] == value.shape[2]
+    assert query.dtype == key.dtype == value.dtype and query.shape[2] == key.shape[2] == value.shape[2] <= 256
     assert query_starts.dtype == key_starts.dtype == torch.int32 and window_size[1] == 0
     assert all(part.stride(2) == 1 for part in (query, key, value))
     return _varlen(query, key, value, query_starts, key_starts, longest, scale, window_size[0])

@@ -53,7 +53,7 @@ class Footprint:
     @classmethod
     def of_net(cls, net: Any, products: torch.dtype, *, trained: bool = True, quantized: bool = False) -> Self:
         """`quantized` counts a model that has only shapes as it will be in 4 bits."""
-        text = net.config.get_text_config()
+        configs = _layer_configs(net.config.get_text_config())
         head, adapter = net.get_output_embeddings(), _adapter_modules(net)
         linear = [module for module in net.modules() if isinstance(module, nn.Linear | Conv1D)]
         inner = [layer.weight for layer in linear if layer not in adapter and layer.weight is not head.weight]
@@ -70,6 +70,7 @@ class Footprint:
         in_body = set(body.parameters())
         experts = [weight for weight in in_body if weight.ndim == 3]
         per_expert = sum(sum(weight.shape[1:]) for weight in experts)
+        n_chosen = max(getattr(config, "num_experts_per_tok", None) or 0 for config in configs)
         layers = [module for module in body.modules() if isinstance(module, GradientCheckpointingLayer)]
         outside = set(net.parameters()).difference(*(layer.parameters() for layer in layers))
         largest_layers = sorted(with_gradients(layer.parameters()) for layer in layers)[-2:]
@@ -84,10 +85,10 @@ class Footprint:
             trained=sum(weight.numel() for weight in learned),
             float32_matrices=sum(w.numel() for w in matrices if w in learned or w.dtype == torch.float32),
             unquantized_matrices=sum(weight.numel() for weight in matrices),
-            activations=sum(kept) + per_expert * (getattr(text, "num_experts_per_tok", None) or 0),
+            activations=sum(kept) + per_expert * n_chosen,
             widest=sum(width for width in kept + unkept + temporary if width == greatest),
             narrow_temporaries=sum(width for width in temporary if width < greatest),
-            cached=_cached(text),
+            cached=sum(map(_cached, configs)) // len(configs),
             gathered_bytes=with_gradients(outside) + sum(largest_layers),
             state_bytes=head.weight.shape[1] * net.get_input_embeddings().weight.itemsize,
             n_layers=len(layers) or 1,
@@ -129,7 +130,13 @@ def _widths(layers: list[Any], adapted: set[nn.Module], *, quantized: bool) -> t
     return kept, unkept, temporary
 
 
+def _layer_configs(config: Any) -> list[Any]:
+    """Returns one for each layer where the layers differ, as in Gemma 4. The whole model's then refuses some keys."""
+    return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
+
+
 def _cached(config: Any) -> int:
+    """Counts one token's keys and values as if all layers had this config."""
     heads = getattr(config, "num_attention_heads", None)
     if not isinstance(heads, int):  # A recurrent model's state does not grow with its tokens.
         return 0

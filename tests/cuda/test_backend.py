@@ -82,6 +82,16 @@ def test_episodes_get_the_plain_passs_tokens_and_columns(name, lora, n_joins, gp
     assert gpu.n_replays > 30 and joins(sampler) == n_joins
 
 
+def test_layers_with_heads_of_their_own_size_are_sampled_even_where_those_are_too_wide_for_flash_attention(gpu):
+    keys = {"vocab_size_per_layer_input": TEXT["vocab_size"], "hidden_size_per_layer_input": 8, "head_dim": 8}
+    net = from_config("gemma4_text", **keys, global_head_dim=512, layer_types=["sliding_attention", "full_attention"])
+    sampler = BuiltinSampler(model := model_of(net))
+    check(model, play(sampler, PROMPTS, params_of(), max_tokens=5))
+    cache = net(input_ids=torch.tensor([[4]]), use_cache=True).past_key_values
+    assert Footprint.of_net(net, torch.float32).cached == sum(2 * layer.keys.numel() for layer in cache.layers)
+    assert isinstance(backend_of(sampler), cuda.CudaBackend)
+
+
 def test_the_triton_kernel_decodes_inside_a_replayed_step():
     with fake_cuda.gpu(interpreted=True) as gpu:
         sampler = BuiltinSampler(model := model_of(tiny.model("mistral", num_key_value_heads=1, num_hidden_layers=1)))

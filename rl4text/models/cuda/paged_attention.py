@@ -17,6 +17,8 @@ from rl4text.models.attention import AttentionOptions
 PROGRAMS = 512
 """A row's keys are split among several programs until there are about so many, to keep the whole GPU reading."""
 _KEYS, _WARPS, _STAGES = 64, 2, 3
+_NUMBERS = 8192
+"""A block of keys has at most so many numbers, so that it fits in a small card's shared memory."""
 
 
 @triton.jit
@@ -108,7 +110,8 @@ def attend(
     batch, n_heads, key_size = query_BAD.shape
     value_size, group = new_BW.shape[1] // n_kv_heads - key_size, n_heads // n_kv_heads
     splits = min(32, triton.next_power_of_2(max(1, PROGRAMS // (batch * n_kv_heads))))
-    is_narrow = max(key_size, value_size) <= 128
+    width = _padded(max(key_size, value_size))
+    block = max(16, min(_KEYS, _NUMBERS // width))
     out = query_BAD.new_empty(batch, n_heads, value_size)
     parts = out.new_empty(batch, n_heads, splits, value_size, dtype=torch.float32) if splits > 1 else out
     lse = out.new_empty(batch, n_heads, splits, dtype=torch.float32)
@@ -116,7 +119,7 @@ def attend(
         query_BAD.contiguous(), new_BW.contiguous(), cache_SW, slots_BL, positions_B, options.sinks_A, parts, lse,
         options.scale or key_size**-0.5, slots_BL.shape[1], n_kv_heads, group, key_size, value_size, splits,
         options.window or 2**30, options.softcap, _padded(group), _padded(key_size), _padded(value_size),
-        _KEYS if is_narrow else 32, num_warps=_WARPS if is_narrow else 4, num_stages=_STAGES,
+        block, num_warps=_WARPS if width <= 128 else 4, num_stages=_STAGES,
     )  # fmt: skip
     if splits > 1:
         merge_kernel[(batch * n_heads,)](parts, lse, out, value_size, splits, _padded(value_size))

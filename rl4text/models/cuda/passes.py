@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rl4text.models.attention import AttentionOptions
-from rl4text.models.cuda.varlen import VarlenBatch
+from rl4text.models.cuda.varlen import WIDEST_HEAD, VarlenBatch
 from rl4text.models.layout import Piece
 from rl4text.models.paged import CachedAttention, CachePass, KVCache
 
@@ -28,14 +28,14 @@ class KernelPass:
 
 
 class VarlenPass(CachePass):
-    """Any number of tokens a row, by flash attention on a copy of the rows' keys. Caps and sinks take plain torch."""
+    """Any number of tokens a row, by flash attention on a copy of the rows' keys, or else in plain torch."""
 
     def __init__(self, pieces: Sequence[Piece], cache: KVCache, device: torch.device) -> None:
         super().__init__(pieces, cache, device)
         self._batch = VarlenBatch.of([piece.length for piece in pieces], [piece.slots for piece in pieces], device)
 
     def _attend(self, query_NAD: Tensor, cache_SW: Tensor, n_heads: int, options: AttentionOptions) -> Tensor:
-        if not options.suits_kernels:
+        if not options.suits_kernels or query_NAD.shape[2] > WIDEST_HEAD:
             return super()._attend(query_NAD, cache_SW, n_heads, options)
         states_MW, n_key_numbers = cache_SW.index_select(0, self._batch.keys_M), n_heads * query_NAD.shape[2]
         key_MKD, value_MKE = (part.unflatten(1, (n_heads, -1)) for part in states_MW.tensor_split([n_key_numbers], 1))

@@ -16,6 +16,9 @@ from torch.nn.functional import pad
 from rl4text.models.attention import AttentionOptions
 from rl4text.models.inputs import upload
 
+WIDEST_HEAD = 256
+"""Flash attention has no kernel for wider heads."""
+
 _GQA: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 """torch 2.13 wants this for shared KV heads, and 2.11 does not take it."""
 
