@@ -32,6 +32,10 @@ class Scheduler:
         self.is_awake = False
         self._longest = 0
         """The most tokens that any row may reach."""
+        self._peak_rows = 1
+        """The most rows that have ever held slots at once."""
+        self._has_retried = False
+        """Whether memory has run out since the scheduler was last idle."""
         self._empty()
 
     @property
@@ -66,11 +70,12 @@ class Scheduler:
                 self.is_awake = True
             self._prefill(self._admit(version))
             self._decode()
+            self._has_retried &= self.is_busy
             return
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
-        self._halve()  # Outside the handler, whose traceback holds the failed pass's tensors.
+        self._recover()  # Outside the handler, whose traceback holds the failed pass's tensors.
 
     def pause(self) -> None:
         """Frees the cache. Each row keeps its tokens, and is prefilled again when it next joins."""
@@ -85,7 +90,7 @@ class Scheduler:
         while self.waiting:
             self.waiting.pop().future.cancel()
         self._cancelled.clear()
-        self._longest = 0
+        self._longest, self._has_retried = 0, False
 
     def _empty(self) -> None:
         self.running, self.slots, self._most_rows = Table(), Slots(), 0
@@ -120,6 +125,7 @@ class Scheduler:
             if n_missing:
                 spans.append((place, len(cached), ids[len(cached) : -1]))
         self._most_rows = max(self._most_rows, len(self.running))
+        self._peak_rows = max(self._peak_rows, len(self.running) + self.prefixes.n_episodes)
         return spans
 
     def _prefill(self, spans: list[_Span]) -> None:
@@ -174,12 +180,16 @@ class Scheduler:
             budget = min(budget, self.backend.limits.slots)
         return max(budget, self._longest)
 
-    def _halve(self) -> None:
-        """After running out of memory, it goes on with an empty cache and half the rows."""
-        n_holding = max(1, len(self.running) + self.prefixes.n_episodes)
+    def _recover(self) -> None:
+        """After running out of memory, it tries again with an empty cache, and only then with half the rows.
+
+        The largest batch so far is halved. The few rows that happen to be running say little about what fits.
+        """
         self.pause()
         self.backend.forget_sizes()
-        self.limit.halve(min([n_holding, *(self.max_batch(row.request.params) for row in self.waiting)]))
+        if self._has_retried:
+            self.limit.halve(min([self._peak_rows, *(self.max_batch(row.request.params) for row in self.waiting)]))
+        self._has_retried = True
 
 
 def _note_cancellation(cancelled: deque[Future[Turn]], future: Future[Turn]) -> None:

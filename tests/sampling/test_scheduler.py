@@ -284,6 +284,24 @@ def test_out_of_memory_rows_keep_their_tokens_and_go_on_with_a_smaller_cache(mon
         play(BuiltinSampler(model), PROMPTS, params_of())
 
 
+@pytest.mark.parametrize(("n_failures", "limit"), [(1, 8), (2, 4)])
+def test_running_out_of_memory_on_the_last_row_neither_ends_the_run_nor_leaves_a_batch_of_one(
+    n_failures, limit, monkeypatch
+):
+    sampler, params, failures = BuiltinSampler(model := model_of("llama")), params_of(ENDLESS, max_batch=8), []
+    requests = [Request(words(3, row), 2 if row else 6, row, params) for row in range(8)]
+
+    def failing(decoder, ids_B, pieces, own=Decoder.decode):
+        if len(ids_B) == 1 and len(failures) < n_failures:
+            failures.append(ids_B)
+            raise torch.OutOfMemoryError
+        return own(decoder, ids_B, pieces)
+
+    monkeypatch.setattr(Decoder, "decode", failing)
+    check(model, zip(requests, sampler.sample(requests), strict=True))
+    assert len(failures) == n_failures and sampler.schedulers[None].max_batch(params) == limit
+
+
 def test_logits_that_are_nan_stop_the_run():
     lm = load(tiny.model("llama"))
     lm.net.model.norm.weight.data.fill_(torch.nan)
