@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from unittest import mock
 
 import torch
+from torch._inductor import config as inductor_config
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -168,9 +169,10 @@ def gpu(*, interpreted=False, recorded=True, backend="aot_eager"):
 
         return replay
 
-    def counted(graph, inputs):
+    def counted(graph, inputs, options):
         seen.compiled.append(graph)
-        return torch._dynamo.lookup_backend(backend)(graph, inputs)
+        with inductor_config.patch(options):
+            return torch._dynamo.lookup_backend(backend)(graph, inputs)
 
     replacements = [
         (runtime, "is_gpu", lambda device: True),

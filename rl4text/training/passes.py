@@ -84,6 +84,13 @@ class Passes:
 
         return sum(map(float, self._run(policy, rollouts, add_gradient, undo, at_least=int(has_replicas))))
 
+    @contextlib.contextmanager
+    def uncompiled(self) -> Iterator[None]:
+        """The block is for a rare pass of the policy, which would otherwise be compiled in the middle of a run."""
+        self._prepare()
+        with self.policy.lm.compiler.paused(), (self.policy.critic or self.policy.lm).compiler.paused():
+            yield
+
     @functools.cached_property
     def _footprint(self) -> Footprint:
         return Footprint.of_net(self.policy.lm.net, self.policy.lm.dtype)

@@ -33,7 +33,9 @@ def check_outputs(passes: Passes, rollouts: Rollouts) -> None:
         logp_BT, _, values_BT = policy(part, values=policy.value_head is not None)
         return logp_BT + values_BT
 
-    if not passes.column(policy, replace(rollouts, allowed_BTW=None), outputs).isfinite().all():
+    with passes.uncompiled():
+        outputs_BT = passes.column(policy, replace(rollouts, allowed_BTW=None), outputs)
+    if not outputs_BT.isfinite().all():
         raise Diverged(f"The model has diverged: its outputs are not finite. {DIVERGED}")
 
 

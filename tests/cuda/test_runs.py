@@ -70,7 +70,7 @@ def test_layers_are_compiled_whole_and_never_after_the_first_iteration(
 
 
 def test_where_the_compiler_fails_the_run_goes_on_uncompiled_and_says_so(tmp_path, caplog):
-    def no_compiler(*_):
+    def no_compiler(*_, **__):
         raise OSError("No working C++ compiler was found.")
 
     with fake_cuda.gpu(recorded=False), pytest.MonkeyPatch.context() as patch:

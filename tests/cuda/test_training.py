@@ -7,13 +7,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 
 from rl4text.algorithms.preference import PreferenceAlgorithm
 from rl4text.models import budgets, logprobs
 from rl4text.models.attention import AttentionOptions
-from rl4text.models.cuda import training, varlen
+from rl4text.models.cuda import compiler, training, varlen
 from rl4text.models.footprint import Footprint
 from rl4text.models.settings import ModelSettings
+from rl4text.training.update import check_outputs
 from tests import fake_cuda, tiny
 from tests.cuda.test_backend import NETS, gpu  # noqa: F401
 from tests.experiment.test_peak_memory import large  # noqa: F401
@@ -67,6 +70,41 @@ def test_the_gradient_is_the_cpus(case, compiles, monkeypatch, caplog):
     assert (found - expected).norm() < 1e-4 * expected.norm()
     assert "slower" not in caplog.text and bool(seen.compiled) == compiles
     assert all(lm.uses_varlen == (name not in ("caps", "sinks")) for lm in there.loop.passes._lms)
+
+
+@pytest.mark.parametrize("failing", ["the entropy", "the entropy's gradient", "the second layer"])
+def test_losing_the_compiler_in_the_middle_of_a_checkpointed_pass_costs_no_step(failing, caplog):
+    def refuse(*_):
+        raise RuntimeError("No kernel.")
+
+    def backend(graph, inputs, options):
+        compiled.append(graph)
+        if len(compiled) == 2 and failing != "the entropy's gradient":
+            refuse()
+        backward = refuse if len(compiled) == 2 else lambda graph, _: make_boxed_func(graph)
+        return aot_autograd(fw_compiler=lambda graph, _: make_boxed_func(graph), bw_compiler=backward)(graph, inputs)
+
+    name, keys = "window" if failing == "the second layer" else "biases", GRPO | {"ent_coef": 0.1}
+    here, compiled = trainer_of("grpo", name, **keys), []
+    expected = gradient(here, batch := tiny.gather(here))
+    with fake_cuda.gpu(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "BACKEND", backend)
+        there = trainer_of("grpo", name, {"compile": True, "gradient_checkpointing": True}, **keys)
+        there.policy.lm.compiler.is_on = there.policy.lm.compiler.was_tried = True  # As after a trial that passed.
+        for _ in range(2):
+            there.policy.zero_grad()
+            assert (gradient(there, batch) - expected).norm() < 1e-4 * expected.norm()
+    torch.compiler.reset()
+    assert len(compiled) == 2 and not there.policy.lm.compiler.is_on
+    assert caplog.text.count("Training goes on uncompiled") == 1
+
+
+def test_the_check_before_a_save_compiles_nothing(gpu):  # noqa: F811
+    trainer = trainer_of("grpo", **GRPO)
+    rows, lm = tiny.gather(trainer).kept, trainer.policy.lm
+    lm.compiler.is_on = True
+    check_outputs(trainer.loop.passes, rows)
+    assert lm.compiler.is_on and not gpu.compiled
 
 
 def test_only_half_precision_logits_are_kept_and_no_more_than_a_micro_batchs(gpu):  # noqa: F811

@@ -29,6 +29,11 @@ _CONFIG = {
     "specialize_float": True,
 }
 
+_OPTIONS: dict[str, Any] = {
+    # Whether to fuse a norm's two backward reductions depends on the tokens, so other lengths would compile again.
+    "triton.mix_order_reduction": False,
+}
+
 
 class Compiler:
     """Until it is turned on, and after it has failed, functions run as they are."""
@@ -36,7 +41,7 @@ class Compiler:
     def __init__(self, work: str) -> None:
         self.work = work
         """What it speeds up, as messages call it."""
-        self.is_wanted = self.is_on = self.was_tried = False
+        self.is_wanted = self.is_on = self.was_tried = self._has_failed = False
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
@@ -45,13 +50,26 @@ class Compiler:
         _say(f"Compiling {self.work}, which takes up to a minute. To skip this, set model.compile to false.")
         start = time.perf_counter()
         yield
+        self.turn_off_if_failed()
         if self.is_on:
             _say(f"Compiled {self.work} in {time.perf_counter() - start:.0f} s.")
 
     def give_up(self, problem: str) -> None:
-        if self.is_on:
-            report(f"{self.work.capitalize()} goes on uncompiled, and so slower", problem)
-        self.is_on = False
+        """Nothing more is compiled. What has been stays in use until `turn_off_if_failed`."""
+        report(f"{self.work.capitalize()} goes on uncompiled, and so slower", problem)
+        self._has_failed = True
+
+    def turn_off_if_failed(self) -> None:
+        """Call it between passes only, as gradient checkpointing must recompute a function the way it first ran."""
+        self.is_on &= not self._has_failed
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_on, self.is_on = self.is_on, False
+        try:
+            yield
+        finally:
+            self.is_on = was_on
 
     def by_rows(self, function: Callable[..., T], *args: Any) -> T:
         """Calls a function whose tensors all vary in their first dimension."""
@@ -72,13 +90,15 @@ class Compiler:
     ) -> T:
         # The compiler takes sizes of 0 and 1 for constants.
         if self.is_on and all(tensor.shape[dimension] > 1 for tensor, dimension in varying):
-            from torch._dynamo import config, exc, maybe_mark_dynamic
+            from torch._dynamo import config, exc, maybe_mark_dynamic, run
+            from torch._functorch import config as autograd_config
 
             for tensor, dimension in varying:
                 maybe_mark_dynamic(tensor, dimension)
             try:
-                with config.patch(_CONFIG):
-                    return _compiled(function, BACKEND)(*args, **kwargs)
+                # The backward pass is compiled now, where a failure can be caught. `run` compiles nothing new.
+                with config.patch(_CONFIG), autograd_config.patch(force_non_lazy_backward_lowering=True):
+                    return (run(function) if self._has_failed else _compiled(function, BACKEND))(*args, **kwargs)
             except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:
                 self.give_up(described(error))
         return function(*args, **kwargs)
@@ -105,7 +125,7 @@ def _varying(arguments: Any, n_tokens: int) -> Iterable[tuple[Tensor, int]]:
 
 @functools.cache
 def _compiled(function: Callable[..., T], backend: Any) -> Callable[..., T]:
-    return torch.compile(function, fullgraph=True, backend=backend)
+    return torch.compile(function, fullgraph=True, backend=backend, options=_OPTIONS)
 
 
 @ranks.first_only

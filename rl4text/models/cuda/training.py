@@ -19,7 +19,7 @@ from rl4text.models.trial import logp_problem, random_ids
 from rl4text.parallel import ranks, shards
 
 LONG_TRIAL_TOKENS = 8192
-"""The compiler tunes its kernels for the first sizes that it sees, and has other kernels for short micro-batches."""
+"""The compiler tunes its kernels for the first sizes that it sees."""
 
 _GROUP, _PROMPT, _COMPLETION = 4, 8, 8
 _GRADIENT_SAMPLE = 1024
@@ -45,7 +45,8 @@ def use_varlen(lm: LanguageModel) -> None:
 
 
 def use_compiler(lm: LanguageModel, longest: int) -> None:
-    """`longest` is the most tokens that a row may have."""
+    """`longest` is the most tokens that a row may have. Call it before each pass."""
+    lm.compiler.turn_off_if_failed()
     if not runtime.is_gpu(lm.device) or lm.compiler.was_tried:
         return
     n_tokens = min(LONG_TRIAL_TOKENS, lm.tokens_at_once) if lm.uses_varlen else 0
