@@ -43,7 +43,7 @@ def test_it_gives_plain_attention_and_writes_only_the_new_tokens(
 
 
 def build(capability):
-    """With the arguments that `attend` launches them with, for Qwen2.5, Gemma 2, gpt-oss and DeepSeek-V3's heads."""
+    """With the arguments that `attend` gives them, for the heads of Qwen2.5, Gemma 2 and 4, gpt-oss and DeepSeek."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -77,6 +77,7 @@ def build(capability):
     for rows, heads, kv_heads, key, value, options in [
         (256, 12, 2, 128, 128, AttentionOptions(None)),
         (8, 8, 4, 256, 256, AttentionOptions(0.1, 4096, 50.0)),
+        (8, 8, 2, 512, 512, AttentionOptions(1.0)),
         (8, 64, 8, 64, 64, AttentionOptions(0.1, 128, None, sinks)),
         (64, 16, 16, 192, 128, AttentionOptions(0.1)),
     ]:
