@@ -1,6 +1,7 @@
 """The CUDA backend through recorded and replayed steps, against the model's own forward pass over each row alone."""
 
 import logging
+import weakref
 
 import pytest
 import torch
@@ -151,6 +152,19 @@ def test_there_is_one_graph_for_each_size_and_the_cache_stays_put_from_the_secon
     before = gpu.n_captures
     check(model, zip(requests, sampler.sample(requests), strict=True))
     assert gpu.n_captures - before == len({32, 16, 8})
+
+
+def test_no_graph_outlives_the_capture_of_a_larger_one_or_the_iteration(gpu):
+    sampler, params = BuiltinSampler(model_of("biases")), params_of(ENDLESS)
+    sampler.sample([Request([4], 30, row, params) for row in range(12)])  # The cache then stays put.
+    for n_rows, size in (3, 8), (9, 16):
+        for row in range(n_rows):
+            sampler.submit(Request([4], 20, row, params))
+        sampler.step()
+        assert [len(state.ids_B) for state in backend_of(sampler)._graphs.values()] == [size]
+    replay = weakref.ref(next(iter(backend_of(sampler)._graphs.values())).replay)
+    sampler.rest()
+    assert replay() is None
 
 
 def test_the_batch_and_the_cache_follow_the_free_memory(gpu):

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -51,10 +52,13 @@ class _GraphPool:
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()  # The allocator reuses a block only on the stream that freed it.
-        self._first: torch.cuda.CUDAGraph | None = None
-        """A pool lives as long as one of its graphs."""
+        self._graphs = weakref.WeakSet[torch.cuda.CUDAGraph]()
+        """The allocator can take a pool back only once all its graphs are gone. The next graph then starts another."""
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        free, total = torch.cuda.mem_get_info()
+        if not self._graphs and free < total / 4:  # Or earlier pools would leave nothing for the driver and NCCL.
+            torch.cuda.empty_cache()
         try:
             return self._capture(step)
         except torch.OutOfMemoryError:
@@ -63,16 +67,16 @@ class _GraphPool:
         return self._capture(step)
 
     def _capture(self, step: Callable[[], None]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
+        graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
         torch.cuda.synchronize()
         # `torch.cuda.graph` would collect garbage and empty the allocator's cache each time.
         with torch.cuda.stream(self._stream):
-            graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
+            graph.capture_begin(other.pool() if other else None, capture_error_mode="thread_local")
             try:
                 step()
             finally:
                 graph.capture_end()
-        self._first = self._first or graph
+        self._graphs.add(graph)
         return graph.replay
 
 

@@ -107,6 +107,8 @@ class CudaBackend(Backend):
         n_steps, n_rows = step.uniform_TB.shape
         size = next((size for size in BATCH_SIZES if size >= n_rows), n_rows + -n_rows % 128)
         with torch.no_grad(), runtime.selected(self.device):
+            if all(size > len(state.ids_B) for state in self._graphs.values()):
+                self._graphs.clear()  # A larger graph cannot use the blocks that smaller ones hold in the pool.
             if (key := (step.rule, size, step.slots_RL.shape[1])) not in self._graphs:
                 self._graphs[key] = _GraphState(*key[1:], self.steps, self.device)
             state, n_replays = self._graphs[key], n_steps
