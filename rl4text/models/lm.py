@@ -42,6 +42,8 @@ class LanguageModel(PlainModel):
         mixed = len({weight.dtype for weight in net.parameters()}) > 1
         super().__init__(net, bfloat16=bfloat16 and mixed, checkpointing=checkpointing)
         self.cached = self.trains_with_cache = self.packs = self.pages = self.fuses = False
+        self._problems: dict[str, str] = {}
+        """Why each shortcut that it goes without was lost."""
         self.suits_kernels = False
         """Whether torch's attention kernels can do what its layers ask for, which a cap or sinks rule out."""
         self.uses_varlen = False
@@ -104,6 +106,16 @@ class LanguageModel(PlainModel):
         """Whether `states` spends nothing on padding."""
         return self.packs and not any(isinstance(prompt, Pictured) for prompt in prompts)
 
+    def obstacle(self, shortcut: str, prompts: Sequence[Ids]) -> str | None:
+        """Why these prompts go without "packed rows" or "continuous batching", if they do."""
+        if self.packs if shortcut == "packed rows" else self.pages:
+            return "a prompt has images" if any(isinstance(prompt, Pictured) for prompt in prompts) else None
+        if self.encoder_decoder:
+            return "it is an encoder-decoder model"
+        # With no trial lost, it was `Routers` that turned packing off.
+        causes = (self._problems.get(name) for name in ("a KV cache", "shared prompts", shortcut))
+        return next(filter(None, causes), "algorithm.router_loss_coef needs whole rows")
+
     def hidden(self, prompts: Sequence[Ids], tokens_BT: Tensor) -> Tensor:
         if not self.encoder_decoder and self.shares(prompts) and len(distinct(prompts, self.device)[0]) < len(prompts):
             return self._hidden_after_prompts(prompts, tokens_BT)
@@ -161,7 +173,7 @@ class LanguageModel(PlainModel):
                 )
             if (problem := trial.problem_with(trial.decoded)) is not None:
                 logger.warning("%s samples without a KV cache, and so slowly. With one, %s.", self.name, problem)
-            self.cached = problem is None
+            self.cached = self._keeps("a KV cache", problem)
             if self.cached and not self.encoder_decoder:
                 self._try_what_builds_on_the_cache(trial)
 
@@ -193,6 +205,7 @@ class LanguageModel(PlainModel):
 
     def _keeps(self, shortcut: str, problem: str | None) -> bool:
         if problem is not None:
+            self._problems[shortcut] = problem
             logger.info("%s goes without %s: %s.", self.name, shortcut, problem)
         return problem is None
 

@@ -49,7 +49,9 @@ class BuiltinSampler(Sampler):
             raise UsageError(
                 f"A prompt has the token {token}, which the tokenizer has and the model's embedding lacks."
             )
-        if not self.model.lm.pages or params.n_beams > 1 or isinstance(request.prompt, Pictured):
+        problem = self.model.lm.obstacle("continuous batching", [request.prompt])
+        if problem or params.n_beams > 1:
+            choice.report_without_graphs(self.model.lm, problem or "beam search takes whole batches")
             self._batched.setdefault(params, []).append((request, future))
             return future
         if (mask_model := params.mask.model if params.mask else None) not in self.schedulers:

@@ -131,6 +131,7 @@ class Passes:
         if not rollouts:
             return []
         self._prepare()
+        cuda_training.report_if_unpacked(model.lm, rollouts.prompt_ids)
         batches, together = self._own_batches(model, rollouts), rollouts.rows_together
         if model.lm.is_sharded:  # Each pass gathers weights from all ranks, so all must make as many.
             results = []

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rl4text.models.cuda import runtime
 from rl4text.models.fallbacks import described, report
+from rl4text.models.inputs import Ids
 from rl4text.models.limits import shortened
 from rl4text.models.lm import LanguageModel
 from rl4text.models.logprobs import token_logprobs
@@ -41,7 +42,12 @@ def use_varlen(lm: LanguageModel) -> None:
             problem = _problem(lm, [_batch(lm, 2, _COMPLETION)])
         lm.uses_varlen = problem is None
     if problem is not None:
-        report(f"{lm.name} is trained without flash attention or compiled layers, and so slower", problem)
+        _report(lm, problem)
+
+
+def report_if_unpacked(lm: LanguageModel, prompts: Sequence[Ids]) -> None:
+    if runtime.is_gpu(lm.device) and (problem := lm.obstacle("packed rows", prompts)):
+        _report(lm, problem)
 
 
 def use_compiler(lm: LanguageModel, longest: int) -> None:
@@ -56,6 +62,10 @@ def use_compiler(lm: LanguageModel, longest: int) -> None:
     with lm.compiler.starting():
         if (problem := _problem(lm, batches)) is not None:
             lm.compiler.give_up(problem)
+
+
+def _report(lm: LanguageModel, problem: str) -> None:
+    report(f"{lm.name} is trained without flash attention or compiled layers, and so slower", problem)
 
 
 def _batch(lm: LanguageModel, n_groups: int, length: int) -> _Batch:

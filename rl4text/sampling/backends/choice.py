@@ -48,11 +48,16 @@ def use_compiler(backend: Backend) -> None:
                     copy.compiler.give_up(problem)
 
 
+def report_without_graphs(lm: LanguageModel, problem: str) -> None:
+    if runtime.is_gpu(lm.device):
+        report(f"{lm.name} is sampled without CUDA graphs, and so several times slower", problem)
+
+
 def _copy_of(lm: LanguageModel) -> DecodingCopy | None:
     if lm not in _copies:
         _copies[lm], problem = _proven_copy(lm)
         if problem is not None:
-            report(f"{lm.name} is sampled without CUDA graphs, and so several times slower", problem)
+            report_without_graphs(lm, problem)
     return _copies[lm]
 
 
