@@ -41,6 +41,13 @@ def training_bytes(
     return n_trained * all_layers + max(one_layer, logits)
 
 
+def gathered_key_bytes(model: Footprint, dtype: torch.dtype, *, checkpointing: bool, n_trained: int) -> float:
+    """For each completion, attention copies the keys and values of a shared prompt. This is for one of its tokens."""
+    all_layers = model.cached * dtype.itemsize
+    in_one_layer = (all_layers + 4 * model.cached) / model.n_layers  # They and their gradient pass through float32.
+    return in_one_layer + (all_layers / model.n_layers if checkpointing else n_trained * all_layers)
+
+
 def gradient_bytes(model: Footprint, dtype: torch.dtype, n_shards: int | None) -> float:
     """With the copies of weights that a pass makes: gathered from the shards, or cast to bfloat16."""
     if n_shards is not None:

@@ -51,6 +51,8 @@ class LanguageModel(PlainModel):
         self.compiler = Compiler("training")
         self.tokens_at_once = TOKENS_AT_ONCE
         """In a micro-batch, with any padding. On a GPU, `Passes` sets it by the free memory."""
+        self.gathered_key_cost = 0.0
+        """In such tokens, what a token of a shared prompt costs again for each further completion."""
         self.adds_in_place = False
         with torch.no_grad(), self.autocast():
             self._try_shortcuts()

@@ -27,6 +27,8 @@ class _Load(NamedTuple):
     group: int | None = None
     prompts: _Lengths = _Lengths()
     completions: _Lengths = _Lengths()
+    n_gathered: int = 0
+    """The tokens of shared prompts whose keys are copied for a further completion."""
 
 
 def micro_batches(rollouts: Rollouts, size: int | None, model: LanguageModel) -> Iterator[list[int]]:
@@ -42,11 +44,13 @@ def micro_batches(rollouts: Rollouts, size: int | None, model: LanguageModel) ->
     def with_row(load: _Load, row: int) -> _Load:
         is_computed = not shares or groups[row] != load.group
         prompt = load.prompts.plus(len(prompts[row])) if is_computed else load.prompts
-        return _Load(groups[row], prompt, load.completions.plus(lengths[row]))
+        n_gathered = load.n_gathered + (0 if is_computed else len(prompts[row]))
+        return _Load(groups[row], prompt, load.completions.plus(lengths[row]), n_gathered)
 
     def fits(load: _Load) -> bool:
         # One long prompt is not a reason to compute it again for each of its completions.
-        return load.completions.cost(packed) + (load.prompts.cost(packed) if load.prompts.n > 1 else 0) <= budget
+        n_computed = load.completions.cost(packed) + (load.prompts.cost(packed) if load.prompts.n > 1 else 0)
+        return n_computed + model.gathered_key_cost * load.n_gathered <= budget
 
     batch: list[int] = []
     load = _Load()

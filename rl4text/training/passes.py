@@ -99,21 +99,26 @@ class Passes:
         """Sizes a GPU's micro-batches by its free memory, once the rewards' models have taken theirs, and compiles."""
         policy = self.policy
         if runtime.is_gpu(policy.lm.device) and not self._is_sized:
-            self._is_sized, tokens = True, self._micro_batch_tokens()
-            for lm in self._lms:
-                lm.tokens_at_once = tokens
+            self._is_sized = True
+            self._size_micro_batches()
         for lm in self._lms if policy.lm.compiler.is_wanted else ():
             cuda_training.use_compiler(lm, policy.max_prompt_length + policy.max_episode_length)
 
-    def _micro_batch_tokens(self) -> int:
+    def _size_micro_batches(self) -> None:
         policy, lm, model = self.policy, self.policy.lm, self._footprint
         n_trained, n_ranks = 1 + (policy.critic is not None), ranks.place().size if ranks.have_joined() else 1
         to_come = n_trained * budgets.gradient_bytes(model, lm.dtype, n_ranks if lm.is_sharded else None)
-        if not policy.optimizer.state:  # Adam's moments, and DDP's buckets.
-            own = model.trained / n_ranks if lm.is_sharded else model.trained
-            to_come += n_trained * own * (12 if n_ranks > 1 and not lm.is_sharded else 8)
-        token_bytes = budgets.training_bytes(model, lm.dtype, checkpointing=lm.checkpointing, n_trained=n_trained)
-        return budgets.micro_batch_tokens(runtime.free_memory(lm.device), to_come, token_bytes)
+        if not policy.optimizer.state:  # Adam's moments, which a resumed run has loaded by now.
+            to_come += n_trained * 8 * model.trained / (n_ranks if lm.is_sharded else 1)
+        if n_ranks > 1 and not lm.is_sharded:  # DDP's buckets.
+            to_come += n_trained * 4 * model.trained
+        token_bytes, key_bytes = (
+            bytes_of(model, lm.dtype, checkpointing=lm.checkpointing, n_trained=n_trained)
+            for bytes_of in (budgets.training_bytes, budgets.gathered_key_bytes)
+        )
+        tokens = budgets.micro_batch_tokens(runtime.free_memory(lm.device), to_come, token_bytes)
+        for lm in self._lms:
+            lm.tokens_at_once, lm.gathered_key_cost = tokens, key_bytes / token_bytes
 
     @functools.cached_property
     def _summing(self) -> Callable[[Callable[[], Tensor]], Tensor]:

@@ -15,7 +15,10 @@ from rl4text.models import budgets, logprobs
 from rl4text.models.attention import AttentionOptions
 from rl4text.models.cuda import compiler, training, varlen
 from rl4text.models.footprint import Footprint
+from rl4text.models.micro_batches import micro_batches
+from rl4text.models.model import trained_states
 from rl4text.models.settings import ModelSettings
+from rl4text.parallel import ranks
 from rl4text.training.update import check_outputs
 from tests import fake_cuda, tiny
 from tests.cuda.test_backend import NETS, gpu  # noqa: F401
@@ -157,6 +160,35 @@ def test_a_micro_batch_of_7b_with_lora_fills_the_card(large, gib, keys, tokens):
     free = gib * 2**30 - model.frozen_bytes
     found = budgets.micro_batch_tokens(free, 0, each)
     assert found == pytest.approx(tokens, rel=0.15) and found * each < free
+
+
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_ddps_buckets_are_reserved_whether_or_not_the_optimiser_has_its_state(is_resumed, gpu, monkeypatch):  # noqa: F811
+    trainer, reserved = trainer_of("grpo", **GRPO), []
+    policy = trainer.policy
+    policy.optimizer.state.update({weight: {} for weight in policy.parameters() if is_resumed})
+    monkeypatch.setattr(budgets, "micro_batch_tokens", lambda free, to_come, _: reserved.append(to_come))
+    with monkeypatch.context() as patch:
+        patch.setattr(ranks, "have_joined", lambda: True)
+        for size in 1, 2:
+            patch.setattr(ranks, "place", lambda size=size: SimpleNamespace(size=size))
+            trainer.loop.passes._size_micro_batches()
+    assert reserved[1] - reserved[0] == sum(weight.nbytes for weight in policy.parameters())
+
+
+def test_many_short_answers_to_a_long_prompt_keep_no_more_than_a_micro_batchs_memory(gpu, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(budgets, "micro_batch_tokens", lambda *_: 200)
+    trainer = trainer_of("grpo", **GRPO)
+    rows, lm = tiny.gather(trainer).sampled, trainer.policy.lm
+    rows = rows.select([int(rows.length_B.argmin())] * 64)
+    rows = replace(rows, group_B=torch.arange(64) // 32, prompt_ids=[[4 + row // 32] * 40 for row in range(64)])
+    trainer.loop.passes._prepare()
+    most = max(
+        bytes_kept_for_backward(lambda: trained_states(lm, rows.select(batch)))  # noqa: B023
+        for batch in micro_batches(rows, None, lm)
+    )
+    one_row = bytes_kept_for_backward(lambda: lm.states([[4] * 40], torch.tensor([[5]]), np.ones((1, 1), bool)))
+    assert most < 1.1 * 200 * one_row / 40
 
 
 @pytest.mark.parametrize(("iterations", "compiles"), [(3, False), (500, True)])
