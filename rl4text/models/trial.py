@@ -1,6 +1,6 @@
 """A few short rows, on which a shortcut must give what the plain pass gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from rl4text.models.decoder import Decoder
 from rl4text.models.decoding import CachedDecoding
 from rl4text.models.fallbacks import described
+from rl4text.models.inputs import Ids
 from rl4text.models.layout import Piece
 from rl4text.models.plain import PlainModel
 
@@ -22,10 +23,22 @@ def random_ids(model: PlainModel, count: int, seed: int) -> list[int]:
     return np.random.default_rng(seed).choice(ids, count).tolist()
 
 
-def logp_problem(model: PlainModel, found_N: Tensor, expected_N: Tensor) -> str | None:
-    """In half precision, rounding moves a log-probability by hundredths, and a wrong attention by more than 1."""
-    error = float((found_N - expected_N).abs().mean())
-    if error <= (1e-3 if model.precise else 0.25):
+def plain_logp(model: PlainModel, prompts: Sequence[Ids], tokens_BT: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the tokens' log-probabilities and their logits, by the plain pass."""
+    logits_NV, tokens_N1 = (
+        model.logits(PlainModel.hidden(model, prompts, tokens_BT).flatten(0, 1)),
+        tokens_BT.view(-1, 1),
+    )
+    return logits_NV.log_softmax(1).gather(1, tokens_N1)[:, 0], logits_NV.detach().gather(1, tokens_N1)[:, 0]
+
+
+def logp_problem(model: PlainModel, found_N: Tensor, expected_N: Tensor, logits_N: Tensor) -> str | None:
+    """In half precision, rounding moves a log-probability by hundredths, and a wrong attention by more than 1.
+
+    Large logits are themselves rounded by tenths: GPT-2's lie near -100, where bfloat16 has steps of 0.5.
+    """
+    error, rounding = float((found_N - expected_N).abs().mean()), float(logits_N.abs().mean()) * 2**-8
+    if error <= (1e-3 if model.precise else 0.25 + rounding):
         return None
     return f"its log-probabilities differ from the plain pass's by {error:.2g}"
 

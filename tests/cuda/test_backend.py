@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as hf
 
-from rl4text.models import budgets
+from rl4text.models import budgets, trial
 from rl4text.models.cuda import paged_attention, runtime
 from rl4text.models.footprint import Footprint
 from rl4text.models.model import Model
@@ -246,3 +246,13 @@ def test_a_model_that_calls_its_products_in_another_order_goes_without_joining_t
     sampler = BuiltinSampler(model := model_of(net))
     check(model, play(sampler, PROMPTS, params_of()))
     assert joins(sampler) == 0
+
+
+def test_the_trial_allows_for_the_rounding_of_large_logits_and_no_more():
+    lm, generator = load(tiny.model("gpt2"), precision="bfloat16"), torch.Generator().manual_seed(0)
+    logits_NV, noise_NV = torch.randn(2, 24, 500, generator=generator)
+    logits_NV, moved_NV = 2 * logits_NV - 150, 2 * logits_NV - 150 + 0.4 * noise_NV
+    expected_N, found_N = (one.bfloat16().float().log_softmax(1)[:, 0] for one in (logits_NV, moved_NV))
+    assert trial.logp_problem(lm, found_N, expected_N, logits_NV[:, 0]) is None
+    assert trial.logp_problem(lm, found_N, expected_N, logits_NV[:, 0] + 150) is not None
+    assert trial.logp_problem(lm, found_N.roll(1), expected_N, logits_NV[:, 0]) is not None

@@ -15,8 +15,7 @@ from rl4text.models.inputs import Ids
 from rl4text.models.limits import shortened
 from rl4text.models.lm import LanguageModel
 from rl4text.models.logprobs import token_logprobs
-from rl4text.models.plain import PlainModel
-from rl4text.models.trial import logp_problem, random_ids
+from rl4text.models.trial import logp_problem, plain_logp, random_ids
 from rl4text.parallel import ranks, shards
 
 LONG_TRIAL_TOKENS = 8192
@@ -82,14 +81,17 @@ def _problem(lm: LanguageModel, batches: list[_Batch]) -> str | None:
         return token_logprobs(lm, hidden_NH, batch.tokens_BT.flatten(), 1.0)[0]
 
     def plain(batch: _Batch) -> Tensor:
-        logits_NV = lm.logits(PlainModel.hidden(lm, *batch).flatten(0, 1))
-        return logits_NV.log_softmax(1).gather(1, batch.tokens_BT.view(-1, 1))[:, 0]
+        logp_N, logits_N = plain_logp(lm, *batch)
+        logits.append(logits_N)
+        return logp_N
 
+    logits: list[Tensor] = []
     groups = [_Batch(p[n : n + _GROUP], t[n : n + _GROUP]) for p, t in batches for n in range(0, len(p), _GROUP)]
     with ranks.in_step("try the fast paths") if lm.is_sharded else contextlib.nullcontext():
         try:
             (found_N, found), (expected_N, expected) = _results(lm, fast, batches), _results(lm, plain, groups)
-            problem = logp_problem(lm, found_N, expected_N) or _gradient_problem(lm, found, expected)
+            problem = logp_problem(lm, found_N, expected_N, torch.cat(logits))
+            problem = problem or _gradient_problem(lm, found, expected)
         except Exception as error:  # A model or a GPU that it does not fit may fail in any way.
             lm.abandon_pass()
             problem = described(error)

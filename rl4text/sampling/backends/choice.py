@@ -13,10 +13,9 @@ from rl4text.models.limits import shortened
 from rl4text.models.lm import LanguageModel
 from rl4text.models.memory import RowLimit
 from rl4text.models.model import Model
-from rl4text.models.plain import PlainModel
 from rl4text.models.settings import Sampling
 from rl4text.models.tokenizer import Vocabulary
-from rl4text.models.trial import logp_problem, random_ids
+from rl4text.models.trial import logp_problem, plain_logp, random_ids
 from rl4text.sampling.backends.base import Backend
 from rl4text.sampling.backends.cuda import CudaBackend
 from rl4text.sampling.backends.plain import PlainBackend
@@ -88,8 +87,12 @@ def _problem(lm: LanguageModel, copy: DecodingCopy, n_first: int = 0) -> str | N
         _sample(backend, [Request(random_ids(lm, 1, 0), 2, 0, many)] * n_first)
         turns = _sample(backend, requests)
         with torch.no_grad():
-            expected_N = torch.cat([_plain_logp(lm, *pair) for pair in zip(requests, turns, strict=True)])
-        return logp_problem(lm, torch.cat([turn.columns["logp"] for turn in turns]), expected_N.cpu())
+            rows = (
+                plain_logp(lm, [request.prompt], torch.tensor([turn.tokens], device=lm.device))
+                for request, turn in zip(requests, turns, strict=True)
+            )
+            expected_N, logits_N = (torch.cat(column).cpu() for column in zip(*rows, strict=True))
+        return logp_problem(lm, torch.cat([turn.columns["logp"] for turn in turns]), expected_N, logits_N)
     except Exception as error:  # A model or a GPU that it does not fit may fail in any way.
         return described(error)
 
@@ -105,9 +108,3 @@ def _sample(backend: Backend, requests: Sequence[Request]) -> list[Turn]:
     finally:
         scheduler.cancel()
     return [future.result() for future in futures]
-
-
-def _plain_logp(lm: LanguageModel, request: Request, turn: Turn) -> torch.Tensor:
-    tokens_1T = torch.tensor([turn.tokens], device=lm.device)
-    logp_TV = lm.logits(PlainModel.hidden(lm, [request.prompt], tokens_1T)[0]).log_softmax(1)
-    return logp_TV.gather(1, tokens_1T.T)[:, 0]
