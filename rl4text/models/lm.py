@@ -194,7 +194,7 @@ class LanguageModel(PlainModel):
         # Only these cache layers support a backward pass.
         kinds = {type(layer) for layer in getattr(trial.cache, "layers", [trial.cache])}
         others = sorted(kind.__name__ for kind in kinds - {PreallocatedCacheLayer, DynamicSlidingWindowLayer})
-        problem = f"no gradient passes its {others[0]}" if others else None
+        problem = f"its cache has a {others[0]}" if others else None
         self.trains_with_cache = self._keeps("shared prompts", problem)
         self.packs = self.trains_with_cache and self._keeps("packed rows", trial.problem_with(packed))
         self._try_paging(trial)

@@ -1,7 +1,6 @@
 """The CUDA backend through recorded and replayed steps, against the model's own forward pass over each row alone."""
 
 import logging
-import weakref
 
 import pytest
 import torch
@@ -162,9 +161,8 @@ def test_no_graph_outlives_the_capture_of_a_larger_one_or_the_iteration(gpu):
             sampler.submit(Request([4], 20, row, params))
         sampler.step()
         assert [len(state.ids_B) for state in backend_of(sampler)._graphs.values()] == [size]
-    replay = weakref.ref(next(iter(backend_of(sampler)._graphs.values())).replay)
     sampler.rest()
-    assert replay() is None
+    assert not backend_of(sampler)._graphs
 
 
 def test_the_batch_and_the_cache_follow_the_free_memory(gpu):

@@ -89,12 +89,12 @@ def test_where_the_compiler_fails_the_run_goes_on_uncompiled_and_says_so(tmp_pat
     ("net", "algorithm", "losses", "why"),
     [
         (lambda: tiny.model("t5"), {}, ["sampled", "trained"], "it is an encoder-decoder model"),
-        (lambda: from_config("lfm2", full_attn_idxs=[1]), {}, ["sampled", "trained"], "no gradient passes its"),
+        (lambda: from_config("lfm2", full_attn_idxs=[1]), {}, ["sampled", "trained"], "its cache has a"),
         (NETS["experts"], {"router_loss_coef": 0.1}, ["trained"], "algorithm.router_loss_coef needs whole rows"),
     ],
 )
 def test_a_run_that_never_reaches_a_fast_path_says_so_once(net, algorithm, losses, why, tmp_path, caplog):
     with fake_cuda.gpu(recorded=False):
         train(tmp_path, net(), 2, env={"n_envs": 8, "max_episode_length": 3}, algorithm=algorithm)
-    warnings = [message for message in caplog.messages if "slower" in message]
+    warnings = [message for message in caplog.messages if message.split()[1] == "is"]
     assert [message.split()[2] for message in warnings] == losses and all(why in message for message in warnings)
