@@ -96,5 +96,5 @@ def test_where_the_compiler_fails_the_run_goes_on_uncompiled_and_says_so(tmp_pat
 def test_a_run_that_never_reaches_a_fast_path_says_so_once(net, algorithm, losses, why, tmp_path, caplog):
     with fake_cuda.gpu(recorded=False):
         train(tmp_path, net(), 2, env={"n_envs": 8, "max_episode_length": 3}, algorithm=algorithm)
-    warnings = [message for message in caplog.messages if message.split()[1] == "is"]
+    warnings = [message for message in caplog.messages if "and so" in message]
     assert [message.split()[2] for message in warnings] == losses and all(why in message for message in warnings)
