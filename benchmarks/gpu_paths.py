@@ -29,6 +29,7 @@ from rl4text.sampling.sampler import Request, SamplingParams
 SIZES = {"vocab_size": 1000, "hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "eos_token_id": 0}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.08, "pad_token_id": 1}
 WINDOW = {"head_dim": 64, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 64}
 LORA = {"lora": {"r": 16, "init_lora_weights": False}}
 EAGER = {"args": {"attn_implementation": "eager"}}
 """In transformers 5.17, the default attention passes over a cap."""
@@ -40,7 +41,8 @@ FAMILIES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "gemma2, caps": ("gemma2", WINDOW | {"attn_logit_softcapping": 2.0}, EAGER),
     # With every expert in use, no rounding error changes which are chosen.
     "gpt-oss, sinks": ("gpt_oss", WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 4}, {}),
-    "qwen3, experts": ("qwen3_moe", {"num_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 64}, {}),
+    "qwen3, experts": ("qwen3_moe", EXPERTS, {}),
+    "experts, LoRA": ("qwen3_moe", EXPERTS, LORA),
 }
 TOLERANCE = 3
 """Times the error of transformers' own pass in bfloat16."""

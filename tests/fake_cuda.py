@@ -92,8 +92,9 @@ def varlen_attn(query, key, value, query_starts, key_starts, _, longest, *, scal
 class Recording(TorchDispatchMode):
     """Like a capture, it leaves all memory as it was."""
 
-    def __init__(self):
+    def __init__(self, waits):
         super().__init__()
+        self._waits = waits
         self.calls, self._undo, self._addresses = [], [], []
 
     def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
@@ -101,7 +102,7 @@ class Recording(TorchDispatchMode):
         if operator is torch.ops.rl4text.attend_in_progress.default:  # A capture holds its kernels, and not its Python.
             with self:
                 return passes.attend_in_progress(*args, **kwargs)
-        if operator.overloadpacket in WAITS:
+        if operator.overloadpacket in self._waits:
             raise RuntimeError(f"{operator} is not permitted when a stream is capturing")
         written = [arg for arg, spec in zip(args, operator._schema.arguments, strict=False) if spec.is_write]
         return self.record(operator, args, kwargs, written)
@@ -132,6 +133,7 @@ class Recording(TorchDispatchMode):
 @dataclass
 class Seen:
     free_memory: int = 2**34
+    has_grouped_products: bool = True
     n_captures: int = 0
     n_replays: int = 0
     compiled: list = field(default_factory=list)
@@ -156,7 +158,9 @@ def gpu(*, interpreted=False, recorded=True, backend="aot_eager"):
     def capture(step, _):
         seen.n_captures += 1
         if recorded:
-            recordings.append(recording := Recording())
+            recordings.append(
+                recording := Recording(WAITS if seen.has_grouped_products else WAITS | {aten._grouped_mm})
+            )
             try:
                 with torch.compiler.set_stance("force_eager"), recording:
                     step()
@@ -178,6 +182,7 @@ def gpu(*, interpreted=False, recorded=True, backend="aot_eager"):
         (runtime, "is_gpu", lambda device: True),
         (runtime, "obstacle", lambda device, dtype: None),
         (runtime, "free_memory", lambda device: seen.free_memory),
+        (runtime, "has_grouped_products", lambda device: seen.has_grouped_products),
         (runtime, "selected", contextlib.nullcontext),
         (runtime, "without_waits", lambda step: step()),
         (import_utils, "is_cuda_stream_capturing", lambda: bool(recordings)),

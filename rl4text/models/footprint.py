@@ -83,7 +83,7 @@ class Footprint:
             frozen_bytes=sum(w.numel() * _NF4_BYTES if w in in_4_bits else w.nbytes for w in frozen),
             parameters=sum(weight.numel() for weight in net.parameters()),
             trained=sum(weight.numel() for weight in learned),
-            float32_matrices=sum(w.numel() for w in matrices if w in learned or w.dtype == torch.float32),
+            float32_matrices=sum(w.numel() for w in matrices + experts if w in learned or w.dtype == torch.float32),
             unquantized_matrices=sum(weight.numel() for weight in matrices),
             activations=sum(kept) + per_expert * n_chosen,
             widest=sum(width for width in kept + unkept + temporary if width == greatest),

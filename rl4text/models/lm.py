@@ -15,6 +15,7 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 from rl4text.data.images import Pictured
 from rl4text.errors import UsageError
 from rl4text.models.cpu import fused, prepacked
+from rl4text.models.cuda import experts, runtime
 from rl4text.models.cuda.compiler import Compiler, decoder_layers
 from rl4text.models.decoder import Decoder, decoding_mode
 from rl4text.models.decoding import CachedDecoding, PlainDecoding
@@ -57,6 +58,8 @@ class LanguageModel(PlainModel):
         with torch.no_grad(), self.autocast():
             self._try_shortcuts()
         self.autocasts = bfloat16
+        if runtime.is_gpu(self.device):
+            experts.implement(experts.replaceable(net), experts.GROUPED)
 
     def forward(self, compute: Callable[[], T]) -> T:
         """Calls a function that uses the weights and returns tensors. A sharded model gathers them for it."""
@@ -150,13 +153,14 @@ class LanguageModel(PlainModel):
     def _packed_states(self, row: PackedRow, attention: PackedAttention, places: np.ndarray) -> Tensor:
         ids_N, positions_N, states = (upload(array, self.device) for array in (row.ids_N, row.positions_N, places))
         compiled = decoder_layers(self.net) if self.compiler.is_on and self.uses_varlen else []
+        loras = experts.bare_loras(self.net) if compiled else []
 
         def forward_of(layer: torch.nn.Module) -> Callable[..., Any]:
             return functools.partial(self.compiler.layer_forward, layer)
 
         @contextlib.contextmanager
         def as_packed() -> Iterator[None]:
-            with packed_attention(self.net.config), other_forward(compiled, forward_of):
+            with packed_attention(self.net.config), other_forward(compiled, forward_of), experts.compilable(loras):
                 yield
 
         inputs = {"input_ids": ids_N[None], "position_ids": positions_N[None], "packing": attention}

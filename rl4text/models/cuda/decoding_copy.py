@@ -11,6 +11,7 @@ from torch.nn.functional import linear
 
 from rl4text.models import paged
 from rl4text.models.cpu.prepacked import is_intercepted, is_plain
+from rl4text.models.cuda import experts, runtime
 from rl4text.models.cuda.compiler import Compiler, decoder_layers
 from rl4text.models.lm import LanguageModel
 
@@ -32,15 +33,21 @@ class DecodingCopy:
         net.config.get_text_config()._attn_implementation = paged.NAME
         for layer in decoder_layers(net):
             vars(layer)["forward"] = functools.partial(self.compiler.layer_forward, layer)
+        self._experts, self._loras = experts.replaceable(net), experts.bare_loras(net)
+        self._captured_experts = experts.GROUPED if runtime.has_grouped_products(lm.device) else experts.DENSE
         self.lm = lm.around(net)
         self.lm.autocasts = False
         self._joints = [module for module in net.modules() if isinstance(module, _Joint)]
 
-    def run(self, into_head: Callable[[Tensor], Tensor], inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    def run(
+        self, into_head: Callable[[Tensor], Tensor], inputs: dict[str, Any], *, captured: bool = False
+    ) -> tuple[Tensor, Tensor]:
         """NH and NV: the states of one row of tokens, and the logits of `into_head` of them."""
+        experts.implement(self._experts, self._captured_experts if captured else experts.GROUPED)
         for joint in self._joints:  # A pass that failed between two siblings has left some.
             joint.outputs.clear()
-        hidden_1NH, output = self.lm.run(into_head, **inputs)
+        with experts.compilable(self._loras):
+            hidden_1NH, output = self.lm.run(into_head, **inputs)
         return hidden_1NH[0], output.logits[0]
 
     def wake(self) -> None:

@@ -20,6 +20,11 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return "the model computes in float32" if dtype == torch.float32 else None
 
 
+def has_grouped_products(device: torch.device) -> bool:
+    """Whether torch has a kernel for `grouped_mm`. Elsewhere it loops over the groups, and waits for the device."""
+    return torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
 def free_memory(device: torch.device) -> int:
     """In bytes, with what torch's allocator holds and does not use."""
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -127,7 +127,7 @@ class CudaBackend(Backend):
         outputs, inputs = [], paged.model_inputs(state.ids_B, state.positions_B, _ATTENTION)
         for copy, cache in zip(self.copies, self.caches, strict=True):
             with _ATTENTION.by(KernelPass(cache, state.slots_BL, state.positions_B)):
-                outputs.append(copy.run(lambda states: states, inputs))
+                outputs.append(copy.run(lambda states: states, inputs, captured=True))
         (hidden_BH, logits_BV), *masks = outputs
         too_short_B, uniform_B = state.done_1 < state.n_too_short_B, state.uniform_TB.index_select(0, state.done_1)[0]
         of_mask_BV, call = masks[0][1] if masks else None, self.copies[0].compiler.by_rows
