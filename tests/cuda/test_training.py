@@ -180,15 +180,17 @@ def test_many_short_answers_to_a_long_prompt_keep_no_more_than_a_micro_batchs_me
     monkeypatch.setattr(budgets, "micro_batch_tokens", lambda *_: 200)
     trainer = trainer_of("grpo", **GRPO)
     rows, lm = tiny.gather(trainer).sampled, trainer.policy.lm
-    rows = rows.select([int(rows.length_B.argmin())] * 64)
-    rows = replace(rows, group_B=torch.arange(64) // 32, prompt_ids=[[4 + row // 32] * 40 for row in range(64)])
+    rows = rows.select([int(rows.length_B.argmin())] * 40)
+    rows = replace(rows, group_B=torch.zeros(40, dtype=torch.long), prompt_ids=[[4] * 100] * 40)
     trainer.loop.passes._prepare()
     most = max(
         bytes_kept_for_backward(lambda: trained_states(lm, rows.select(batch)))  # noqa: B023
         for batch in micro_batches(rows, None, lm)
     )
-    one_row = bytes_kept_for_backward(lambda: lm.states([[4] * 40], torch.tensor([[5]]), np.ones((1, 1), bool)))
-    assert most < 1.1 * 200 * one_row / 40
+    # The budget leaves out the one prompt.
+    assert most < 1.1 * bytes_kept_for_backward(
+        lambda: lm.states([[4] * 300], torch.tensor([[5]]), np.ones((1, 1), bool))
+    )
 
 
 @pytest.mark.parametrize(("iterations", "compiles"), [(3, False), (500, True)])
