@@ -4,8 +4,6 @@ env:
   id: ../envs/calculator.py:Products
   tools: ../envs/calculator.py:calculate
   max_turns: 2
-  n_envs: 16
-  max_prompt_length: 160
   max_episode_length: 96
 rewards:
   - {id: math, args: {strict: false}}

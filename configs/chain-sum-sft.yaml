@@ -7,6 +7,6 @@ data:
   eval_size: 300
   system: Answer with the number only.
 rewards: [reasoning_gym]
-env: {n_envs: 8, max_prompt_length: 64, max_episode_length: 16}
+env: {n_envs: 8, max_episode_length: 16}
 algorithm: {id: sft, learning_rate: 1e-4, lr_schedule: linear}
 run: {iterations: 10, eval_every: 0, save_every: 0, output: ../runs/chain-sum-sft}

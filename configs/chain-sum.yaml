@@ -8,6 +8,6 @@ data:
   eval_size: 300
   system: Answer with the number only.
 rewards: [reasoning_gym]
-env: {n_envs: 64, max_prompt_length: 64, max_episode_length: 6}
+env: {n_envs: 64, max_episode_length: 6}
 algorithm: {id: grpo, learning_rate: 2e-5, lr_schedule: linear}
 run: {iterations: 20, eval_every: 0, save_every: 0, output: ../runs/chain-sum}

@@ -2,8 +2,8 @@
 # To learn, it needs a real set of tasks in data.train. These 12 are model-written, and only show the format.
 # No gain has been measured with it.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-data: {train: code-tasks.jsonl, ground_truth: tests, chat: true, eval_size: 4}
-env: {n_envs: 16, max_prompt_length: 96, max_episode_length: 96}
+data: {train: code-tasks.jsonl, ground_truth: tests, eval_size: 4}
+env: {max_episode_length: 96}
 rewards:
   - {id: code, args: {score: share, time_limit: 1}}
 algorithm: {id: grpo, learning_rate: 1e-5}

@@ -8,7 +8,7 @@ data:
   ground_truth: ref
   merge_references: true
 rewards: [bleu]  # sft only evaluates with it.
-env: {n_envs: 16, max_prompt_length: 80, max_episode_length: 48}
+env: {max_prompt_length: 80, max_episode_length: 48}
 algorithm: {id: sft, learning_rate: 1e-3, warmup: 3, lr_schedule: linear}
 metrics: [bleu, chrf, reference_perplexity]
 eval: {sampling: {temperature: 0}}

@@ -5,13 +5,12 @@ data:
   train: hf:openai/gsm8k
   eval: hf:openai/gsm8k
   subset: main
-  chat: true
   prompt: "{question}\nThink step by step, and put the final answer in \\boxed{}."
   ground_truth: answer
   overlong: drop
 rewards: [math]
-env: {n_envs: 256, max_prompt_length: 256, max_episode_length: 512}
+env: {n_envs: 256, max_prompt_length: 256}
 sampling: {max_batch: 256}
-algorithm: {id: dapo, filter_metric: accuracy, filter_rounds: 3, warmup: 5}
+algorithm: {id: dapo, learning_rate: 1e-6, filter_metric: accuracy, filter_rounds: 3, warmup: 5}
 eval: {sampling: {temperature: 0}, limit: 256}
 run: {epochs: 1, eval_every: 20, save_every: 20}

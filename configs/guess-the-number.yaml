@@ -4,9 +4,7 @@ data: {system: Answer with a number only.}
 env:
   id: textarena:GuessTheNumber-v0
   args: {max_number: 9, max_turns: 2}
-  n_envs: 16
   max_turn_length: 6
-  max_prompt_length: 192
   max_episode_length: 160
 algorithm: {id: grpo, learning_rate: 3e-5}
 eval: {limit: 96}

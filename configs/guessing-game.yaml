@@ -6,7 +6,6 @@ env:
   args: {largest: 7}
   max_turns: 3
   n_envs: 32
-  max_prompt_length: 64
   max_episode_length: 64
 sampling: {stop: [".", "\n"]}  # Or the model would chat away the whole episode in its first turn.
 algorithm: {id: grpo, learning_rate: 2e-5}

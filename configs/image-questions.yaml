@@ -12,7 +12,7 @@ data:
 rewards:
   - {id: math, name: accuracy, weight: 0.9, args: {marker: boxed}}
   - {id: think_format, name: format, weight: 0.1, args: {answer: boxed}}
-env: {n_envs: 128, max_prompt_length: 384, max_episode_length: 512}
-algorithm: {id: dapo, scale_epsilon: 1e-6, filter_metric: accuracy, filter_rounds: 3}
+env: {n_envs: 128, max_prompt_length: 384}
+algorithm: {id: dapo, learning_rate: 1e-6, scale_epsilon: 1e-6, filter_metric: accuracy, filter_rounds: 3}
 eval: {sampling: {temperature: 0}, limit: 128}
 run: {epochs: 1, eval_every: 20, save_every: 20}

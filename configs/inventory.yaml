@@ -7,7 +7,6 @@ env:
   tools: [sql]
   max_turns: 4
   max_turn_length: 64
-  max_prompt_length: 256
   max_episode_length: 384
 rewards: [../envs/inventory.py:is_booked]
 algorithm: {id: grpo, learning_rate: 5e-6}

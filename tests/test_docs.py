@@ -150,19 +150,21 @@ def test_the_config_for_verls_users_trains(manual):
 def test_data_from_a_table_fills_its_template(manual, capsys):
     for name in ("reviews.csv", "reviews-dev.csv"):
         Path(name).write_text("title,text\ngood,a b\n")
-    assert "\n<unk> good\n" in dry_run(manual, manual.example("data", "yaml", "reviews-dev.csv"), capsys)
+    assert "\nuser : <unk> good <end>" in dry_run(manual, manual.example("data", "yaml", "reviews-dev.csv"), capsys)
 
 
 def test_data_from_the_hub_is_replaced_by_a_file(manual, capsys):
     Path("hard.jsonl").write_text('{"question": "a b", "answer": "c"}\n')
     overrides = ["data.train=hard.jsonl", "data.eval.0.source=hard.jsonl"]
-    assert "\na b\n" in dry_run(manual, manual.example("data", "yaml", "hf:openai/gsm8k"), capsys, *overrides)
+    assert "\nuser : a b <end>" in dry_run(
+        manual, manual.example("data", "yaml", "hf:openai/gsm8k"), capsys, *overrides
+    )
 
 
 def test_data_is_rewritten_by_a_function(manual, capsys):
     Path("rows.py").write_text(manual.example("data", "python", "def opening"))
     Path("reviews.tsv").write_text("bad bad\t0\na b c d e f\t1\n")
-    assert "\na b c d\n" in dry_run(manual, manual.example("data", "yaml", "map_args"), capsys)
+    assert "\nuser : a b c d <end>" in dry_run(manual, manual.example("data", "yaml", "map_args"), capsys)
 
 
 def test_a_reward_of_ones_own_scores_from_yaml_python_and_a_pool(manual):

@@ -31,6 +31,11 @@ if TYPE_CHECKING:
 
 Aggregate = Literal["token", "sequence", "constant"]
 
+_WIDTH_OF_7B, _MOST_FOR_WIDTH = 4096, 10
+"""An Adam step changes a layer's output in proportion to its width, so a narrower model takes a higher rate."""
+_FOR_ADAPTER = 10
+"""At the same rate, LoRA moves a model a tenth as far as whole weights do, or less."""
+
 _BUILT_IN_METRICS = (
     "step",
     "kl",
@@ -80,6 +85,8 @@ class Algorithm(Section):
     """Inherited keys that mean nothing here, and are refused."""
     default_minibatches: ClassVar[int] = 1
     """An iteration's, without `minibatch_size`. A clip acts only from the second."""
+    rate_follows_width: ClassVar[bool] = False
+    """Whether the default learning rate is that of a 7B model, and higher for a narrower one."""
     has_critic: ClassVar[bool] = False
     is_sampled: ClassVar[bool] = True
     """False where it learns from stored text, which `stored_rows` gives."""
@@ -145,6 +152,15 @@ class Algorithm(Section):
 
     def rows_in_minibatch(self, n_episodes: int) -> int:
         return min(self.minibatch_size or math.ceil(n_episodes / self.default_minibatches), n_episodes)
+
+    def default_learning_rate(self, model_config: Any, *, has_adapter: bool) -> float:
+        """Returns the rate for a run that names none. A default of the user's own class holds for every model."""
+        owner = next(cls for cls in type(self).__mro__ if "learning_rate" in inspect.get_annotations(cls))
+        if not owner.__module__.startswith("rl4text.algorithms."):
+            return self.learning_rate
+        width = getattr(model_config.get_text_config(), "hidden_size", None) if self.rate_follows_width else None
+        factor = min(max(_WIDTH_OF_7B / (width or _WIDTH_OF_7B), 1), _MOST_FOR_WIDTH)
+        return float(f"{self.learning_rate * factor * (_FOR_ADAPTER if has_adapter else 1):.2g}")
 
     def check_sizes(self, n_episodes: int, max_episode_length: int) -> None:
         """Refuses settings that do not fit the environment's."""

@@ -53,6 +53,7 @@ class GRPOAlgorithm(PolicyGradient):
     filter_rounds: Count = 10
     overlong_buffer: Buffer = 0
 
+    rate_follows_width: ClassVar[bool] = True
     kl_in_loss: ClassVar[bool] = True
 
     @field_validator("group_size")

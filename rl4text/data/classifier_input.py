@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from rl4text.data.chats.by_default import as_chat
 from rl4text.data.chats.calls import plain_text
 from rl4text.data.chats.encoder import ChatEncoder
 from rl4text.data.chats.template import text_of
@@ -32,7 +33,7 @@ class ClassifierInput:
 
     def encode(self, sample: Sample, completion: str) -> Inputs:
         """If the text is too long the prompt loses its start, and only then the completion its end."""
-        prompt, answer = sample.prompt, PIECE.findall(self._as_text(completion))
+        prompt, answer = as_chat(sample).prompt, PIECE.findall(self._as_text(completion))
         n_in_prompt = _count_pieces(prompt)
 
         def without(count: int) -> Inputs:
@@ -73,7 +74,7 @@ class RewardModelInput(ClassifierInput):
         self._chats = ChatEncoder(tokenizer, {})
 
     def encode(self, sample: Sample, completion: str) -> Inputs:
-        return self.together(sample, [[{"role": "assistant", "content": completion}]])[0][0]
+        return self.together(as_chat(sample), [[{"role": "assistant", "content": completion}]])[0][0]
 
     def together(self, sample: Sample, answers: Sequence[Sequence[Message]]) -> list[tuple[Inputs, bool]]:
         """Returns a row for each answer, and whether it is cut.

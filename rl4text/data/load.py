@@ -11,10 +11,12 @@ from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
+from rl4text.data.chats.by_default import TextAsChat
+from rl4text.data.chats.template import ChatTemplate
 from rl4text.data.files import is_table, read_rows
 from rl4text.data.hub import dataset_rows, open_dataset
 from rl4text.data.last_turn import settle_last_turns
-from rl4text.data.pairs import PairMaker
+from rl4text.data.pairs import PairMaker, WholeTexts
 from rl4text.data.reasoning_gym import generate_rows
 from rl4text.data.rows import Row, as_row, is_chat
 from rl4text.data.samples import SampleMaker, doubtful, expected_columns, ground_truth_columns
@@ -68,6 +70,17 @@ def load_data(settings: DataSettings, *, form: Form = "prompts") -> Data:
         train = _merge_references(train, settings)
         held_out = {name: _merge_references(samples, settings) for name, samples in held_out.items()}
     return Data(train, held_out)
+
+
+@_without_collection()
+def texts_to_chats(samples: Iterable[Sample], template: ChatTemplate) -> bool:
+    """Makes each text prompt a user's message, if the template suits most of them. Returns whether it did."""
+    texts = [each for each in samples if isinstance(each.prompt, str) and not (each.images or type(each) is WholeTexts)]
+    if sum(template.suits(sample.prompt_text) for sample in texts) <= len(texts) / 2:
+        return False
+    for sample in texts:
+        sample.prompt = TextAsChat.of(sample.prompt_text)
+    return True
 
 
 def source_weights(settings: DataSettings) -> dict[str, float]:

@@ -3,13 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from rl4text.errors import UsageError, suggestion
 from rl4text.types import Sample
 
 if TYPE_CHECKING:
     from rl4text.data.prompts import PromptEncoder
+
+T = TypeVar("T")
 
 MAX_CHECKED = 1000
 MAX_CHECKED_CHARACTERS = 2_000_000
@@ -29,7 +31,7 @@ def fit(samples: list[Sample], encoder: "PromptEncoder", overlong: str) -> Fitte
     match overlong:
         case "truncate":
             pictured = any(sample.images for sample in samples)
-            checked = even_sample(_spread(samples, MAX_CHECKED_WITH_IMAGES) if pictured else samples)
+            checked = even_sample(spread(samples, MAX_CHECKED_WITH_IMAGES) if pictured else samples)
             long = list(_too_long(checked, encoder))
             for index in long if pictured else long[:1]:
                 encoder(checked[index])  # What cannot fit fails now, and not in the middle of a run.
@@ -44,7 +46,7 @@ def fit(samples: list[Sample], encoder: "PromptEncoder", overlong: str) -> Fitte
         case "error":
             for index in _too_long(samples, encoder):
                 sample = samples[index]
-                length = encoder.uncut_length(sample)
+                length = encoder.length(sample, exact=True)
                 raise UsageError(
                     f"The prompt of sample {index + 1 if sample.id is None else sample.id} "
                     f"({sample.prompt_text[:40]!r}...) has {length} tokens, but max_prompt_length is "
@@ -55,13 +57,13 @@ def fit(samples: list[Sample], encoder: "PromptEncoder", overlong: str) -> Fitte
 
 
 def even_sample(samples: list[Sample]) -> list[Sample]:
-    chosen = _spread(samples, MAX_CHECKED)
+    chosen = spread(samples, MAX_CHECKED)
     excess = sum(len(sample.prompt_text) for sample in chosen) / MAX_CHECKED_CHARACTERS
-    return _spread(chosen, math.ceil(len(chosen) / excess)) if excess > 1 else chosen
+    return spread(chosen, math.ceil(len(chosen) / excess)) if excess > 1 else chosen
 
 
-def _spread(samples: list[Sample], count: int) -> list[Sample]:
-    return samples if len(samples) <= count else [samples[index * len(samples) // count] for index in range(count)]
+def spread(items: list[T], count: int) -> list[T]:
+    return items if len(items) <= count else [items[index * len(items) // count] for index in range(count)]
 
 
 def _too_long(samples: Sequence[Sample], encoder: "PromptEncoder") -> Iterator[int]:
@@ -70,8 +72,8 @@ def _too_long(samples: Sequence[Sample], encoder: "PromptEncoder") -> Iterator[i
     doubtful = []
     for index, sample in enumerate(samples):
         if sample.images or any(column in sample.meta for column in encoder.row_columns):  # These cannot be batched.
-            yield from [index] * (encoder.uncut_length(sample) > limit)
-        elif not encoder.surely_fits(sample.prompt):
+            yield from [index] * (encoder.length(sample) > limit)
+        elif not encoder.surely_fits(sample):
             doubtful.append(index)
     for start in range(0, len(doubtful), BATCH_SIZE):
         batch = doubtful[start : start + BATCH_SIZE]

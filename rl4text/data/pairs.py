@@ -20,6 +20,10 @@ SIDES = ("chosen", "rejected")
 """A pair's keys in its sample's `meta`, each an answer without the prompt: a text, or messages."""
 
 
+class WholeTexts(StoredSample):
+    """A pair whose prompt is only what its two texts begin with, and so is no message of a user."""
+
+
 class PairMaker(SampleMaker):
     """Where a row has no ground truth, the chosen answer serves rewards and metrics as one."""
 
@@ -42,11 +46,12 @@ class PairMaker(SampleMaker):
         chosen, rejected = (read_cell(values.pop(name), row, name) for name in columns)
         given = plain(values.get(self.prompt_column))
         is_inside = not isinstance(chosen, str) and chosen[0]["role"] != "assistant"
+        kind = StoredSample
         if is_inside or (self.prompt_column == "prompt" and given is None):
             prompt, chosen, rejected = _split(chosen, rejected, row)
             values[self.prompt_column] = prompt
             if isinstance(prompt, str):
-                self._without_prompt = self._without_prompt or row
+                kind, self._without_prompt = WholeTexts, self._without_prompt or row
                 self._n_unrelated += len(prompt.split()) < 2
             elif len(prompt) > 1 if self._has_template else given and not _agree(read_cell(given, row), prompt):
                 self.doubt(row, "data.prompt gives another prompt than both answers begin with. Keep only one.")
@@ -54,7 +59,7 @@ class PairMaker(SampleMaker):
             self._has_prompts = True
         self._n_rows += 1
         sample = super().__call__(row._replace(values=values), default_id)
-        return self._paired(sample, chosen, rejected, row)
+        return self._paired(sample, chosen, rejected, row, kind)
 
     def adopt(self, sample: Sample, default_id: str | int) -> Sample:
         row = Row(dict(sample.meta), 0, f"The meta of sample {default_id}")
@@ -63,7 +68,7 @@ class PairMaker(SampleMaker):
                 f"Sample {default_id} is not a pair. Put its two answers in its meta, as chosen and rejected."
             )
         chosen, rejected = (read_cell(sample.meta[side], row, side) for side in SIDES)
-        return self._paired(super().adopt(sample, default_id), chosen, rejected, row)
+        return self._paired(super().adopt(sample, default_id), chosen, rejected, row, StoredSample)
 
     def finish(self, samples: list[Sample]) -> list[Sample]:
         """What two texts begin with is their prompt only if the whole source is written in that way."""
@@ -80,7 +85,7 @@ class PairMaker(SampleMaker):
                 self.doubt(row, f"a chat needs a prompt, and this pair has only two texts that begin alike. {advice}")
         return super().finish(samples)
 
-    def _paired(self, sample: Sample, chosen: Prompt, rejected: Prompt, row: Row) -> Sample:
+    def _paired(self, sample: Sample, chosen: Prompt, rejected: Prompt, row: Row, kind: type[Sample]) -> Sample:
         prompt, chats = sample.prompt, [answer for answer in (chosen, rejected) if not isinstance(answer, str)]
         if any(chat[0]["role"] != "assistant" or chat[-1]["role"] != "assistant" for chat in chats):
             raise UsageError(f"{row.where}: after the prompt, both answers should start and end with the assistant.")
@@ -91,7 +96,7 @@ class PairMaker(SampleMaker):
         meta = {**sample.meta, "chosen": chosen, "rejected": rejected}
         if "margin" in meta:
             meta["margin"] = _margin(meta["margin"], row)
-        return StoredSample(prompt, truth, meta=meta, id=sample.id, images=sample.images)
+        return kind(prompt, truth, meta=meta, id=sample.id, images=sample.images)
 
 
 def pair_of(sample: Sample) -> list[list[Message]]:

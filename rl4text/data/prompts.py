@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 
 _SEAM_TOKENS = 4
 """An allowance for the tokens that split differently where a message meets the chat template."""
+MESSAGE_TOKENS = 32
+"""An allowance for what a chat template adds to a message."""
+_TOOL_TOKENS = 512
+"""An allowance for the words with which a chat template introduces tools."""
 _WINDOW = 4096
 """A field of up to so many characters is tokenised whole, however little of it fits."""
 
@@ -34,9 +38,9 @@ class EncodedPrompt(NamedTuple):
 class PromptEncoder:
     """Encodes a sample's prompt in at most `max_length` tokens, by cutting its longest fields on `side`.
 
-    Any `tools` in `chat_template_kwargs` are described in every prompt, a text too, and that is never cut. Nor are
-    images, whose processor is asked of `load_processor` when the first one comes. Of a sample's `meta`, the
-    `row_columns` add to `chat_template_kwargs`.
+    With no `side`, a longer prompt is refused. Any `tools` in `chat_template_kwargs` are described in every prompt, a
+    text too, and that is never cut. Nor are images, whose processor is asked of `load_processor` when the first one
+    comes. Of a sample's `meta`, the `row_columns` add to `chat_template_kwargs`.
     """
 
     def __init__(
@@ -44,12 +48,12 @@ class PromptEncoder:
         tokenizer: "PreTrainedTokenizerBase",
         max_length: int | None,
         *,
-        side: str = "left",
+        side: str | None = "left",
         chat_template_kwargs: Mapping[str, Any] | None = None,
         load_processor: Callable[[], Any] | None = None,
         row_columns: Collection[str] = (),
     ) -> None:
-        if side not in ("left", "right"):
+        if side not in ("left", "right", None):
             raise UsageError(f"The truncation side should be left or right, not {side!r}.")
         if max_length is not None and max_length < 1:
             raise UsageError(f"max_prompt_length should be at least 1, not {max_length}.")
@@ -68,6 +72,11 @@ class PromptEncoder:
             encoder = self  # Its tools may need the room that training takes from the answer, and sampling cannot.
         ids, cut = encoder._fitted(sample, images)
         return EncodedPrompt(images.into(ids) if images else ids, cut)
+
+    def with_limit(self, max_length: int, side: str | None) -> "PromptEncoder":
+        encoder = copy.copy(self)
+        encoder.max_length, encoder.side = max_length, side
+        return encoder
 
     def row_options(self, sample: Sample, *, is_stored: bool = False) -> dict[str, Any]:
         """Returns the template options in a sample's row. A transcript or pair `is_stored`, and always has them."""
@@ -117,26 +126,34 @@ class PromptEncoder:
         chats = iter(self.chats([prompt for prompt in prompts if not isinstance(prompt, str)]))
         return [next(plain if isinstance(prompt, str) else chats) or [self._start_id()] for prompt in prompts]
 
-    def uncut_length(self, sample: Sample) -> int:
+    def length(self, sample: Sample, *, exact: bool = False) -> int:
+        """Counts the uncut prompt's tokens. Unless `exact`, it may stop counting once it is well over the limit."""
         added = Prepared.of(sample, self._processor).added_length if sample.images else 0
         prompt = chat_with_images(sample) if sample.images else sample.prompt
-        return added + len(self.for_row(sample).encode_whole([prompt])[0])
+        return added + len(self.for_row(sample).encode_whole([prompt if exact else self._clipped(prompt)])[0])
 
     def are_over(self, prompts: Sequence[Prompt]) -> list[bool]:
         """Whether each is over the limit. Of a very long one, only enough is tokenised to tell."""
         limit = self.max_length or math.inf
         return [len(ids) > limit for ids in self.encode_whole([self._clipped(prompt) for prompt in prompts])]
 
-    def surely_fits(self, prompt: Prompt) -> bool:
+    def surely_fits(self, sample: Sample) -> bool:
         """Whether the prompt is so short that it need not be tokenised to tell."""
-        if self.max_length is None:
-            return True
+        return self.max_length is None or self.most_tokens(sample) <= self.max_length
+
+    def most_tokens(self, sample: Sample) -> int:
+        """Returns a bound on the tokens of a prompt's text, without tokenising it."""
+        prompt, meta = sample.prompt, sample.meta
+        options = [meta[column] for column in TEMPLATE_COLUMNS if column in meta]
+        bound = _TOOL_TOKENS + 2 * most_tokens(repr(options)) if options else 0
         if isinstance(prompt, str):
-            return self._overhead(None) + most_tokens(prompt) <= self.max_length
-        if not all(len(message) == 2 and isinstance(message.get("content"), str) for message in prompt):
-            return False
-        roles = tuple(message["role"] for message in prompt)
-        return self._overhead(roles) + sum(most_tokens(message["content"]) for message in prompt) <= self.max_length
+            return bound + self._overhead(None) + most_tokens(prompt)
+        roles: tuple[str, ...] = ()
+        for message in prompt:
+            if len(message) != 2 or not isinstance(content := message.get("content"), str):
+                return bound + self._overhead(("user",)) + 2 * most_tokens(repr(prompt)) + MESSAGE_TOKENS * len(prompt)
+            roles, bound = (*roles, message["role"]), bound + most_tokens(content)
+        return bound + self._overhead(roles)
 
     @cached_property
     def _processor(self) -> Any:
@@ -154,6 +171,11 @@ class PromptEncoder:
         [ids], added = self.encode_whole([prompt]), images.added_length if images else 0
         if self.max_length is None or len(ids) + added <= self.max_length:
             return EncodedPrompt(ids, cut=False)
+        if self.side is None:
+            raise UsageError(
+                f"The prompt of {named(sample)} is over the {self.max_length} tokens that the run keeps for a prompt. "
+                "Set env.max_prompt_length, which cuts what is longer still."
+            )
         if isinstance(prompt, str) and not isinstance(prompt, Filled) and not self.chats.template.tools:
             return EncodedPrompt(self._cut_tokens(ids, self.max_length), cut=True)
         bare = self._bare_length(prompt) + added

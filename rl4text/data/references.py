@@ -7,16 +7,14 @@ from typing import Any, NamedTuple
 
 from rl4text.data.images import named
 from rl4text.data.overlong import MAX_CHECKED
-from rl4text.data.prompts import PromptEncoder, most_tokens
+from rl4text.data.pairs import pair_of
+from rl4text.data.prompts import MESSAGE_TOKENS, PromptEncoder, most_tokens
 from rl4text.data.rows import is_chat
 from rl4text.errors import UsageError
 from rl4text.support.settings import SettingError
 from rl4text.types import Message, Sample
 
 Answer = Sequence[Message]
-
-_TEMPLATE_TOKENS = 32
-"""An allowance for what a chat template adds to a message."""
 
 
 def answers_of(sample: Sample) -> list[Answer]:
@@ -48,16 +46,22 @@ class Cuts(NamedTuple):
 
 def count_cuts(samples: Sequence[Sample], encoder: PromptEncoder, limit: int, *, apart: bool) -> Cuts:
     """Of the answers that are over `limit` tokens. Only the longest are encoded, and the first, to try the template."""
-    counts, sizes = zip(*map(_measure, samples), strict=True) if samples else ((), ())
+    sizes = list(map(most_answer_tokens, samples))
+    total = sum(1 if isinstance(sample.ground_truth, str) else len(answers_of(sample)) for sample in samples)
     doubtful = [index for index, size in enumerate(sizes) if size > limit or index == 0]
     longest = [samples[index] for index in heapq.nlargest(MAX_CHECKED, doubtful, key=sizes.__getitem__)]
     shown = (encoder.demonstration(s, [], answer, apart=apart) for s in longest for answer in answers_of(s))
-    return Cuts(sum(len(each.ids) > limit for each in shown), sum(counts), len(longest) == len(doubtful))
+    return Cuts(sum(len(each.ids) > limit for each in shown), total, len(longest) == len(doubtful))
 
 
-def _measure(sample: Sample) -> tuple[int, int]:
-    """How many answers it has, and more than the tokens of any."""
-    if isinstance(sample.ground_truth, str):  # The usual case, and there may be millions.
-        return 1, most_tokens(sample.ground_truth) + _TEMPLATE_TOKENS
-    answers = answers_of(sample)
-    return len(answers), max((2 * most_tokens(repr(answer)) + _TEMPLATE_TOKENS for answer in answers), default=0)
+def most_answer_tokens(sample: Sample, *, pairs: bool = False) -> int:
+    """Returns a bound on the tokens of any answer of the sample, without tokenising one."""
+    if isinstance(sample.ground_truth, str) and not pairs:  # The usual case, and there may be millions.
+        return most_tokens(sample.ground_truth) + MESSAGE_TOKENS
+    answers = pair_of(sample) if pairs else answers_of(sample)
+    return max((sum(map(_most_message_tokens, answer)) for answer in answers), default=0)
+
+
+def _most_message_tokens(message: Message) -> int:
+    is_plain = len(message) == 2 and isinstance(message.get("content"), str)
+    return MESSAGE_TOKENS + (most_tokens(message["content"]) if is_plain else 2 * most_tokens(repr(message)))

@@ -189,7 +189,8 @@ class DataSettings(Section):
     shuffle: bool = True
     curriculum: IdAndArgs | None = None
 
-    chat: bool = False
+    chat: bool | None = None
+    """Whether a text prompt is a user's message. None leaves that to the run, which knows the chat template."""
     system: str | None = None
     chat_columns: bool = True
     """Whether a row's `system`, `tools` and `chat_template_kwargs` go into its prompt."""

@@ -40,8 +40,13 @@ class StoredRow(NamedTuple):
 class StoredEncoder:
     """`prompts` has `max_prompt_length` as its limit. An encoder-decoder model writes its answers `apart`."""
 
-    def __init__(self, prompts: PromptEncoder, max_episode_length: int, *, apart: bool) -> None:
-        self.prompts, self.max_episode_length, self.apart = prompts, max_episode_length, apart
+    def __init__(
+        self, prompts: PromptEncoder, max_episode_length: int, *, apart: bool, cuts_answers: bool = True
+    ) -> None:
+        self.prompts, self.apart = prompts, apart
+        self.answer_limit = max_episode_length if cuts_answers else None
+        self.shares_limits = cuts_answers and prompts.side is not None and not apart
+        """Whether the prompt and the answer of a transcript or pair each get what the other leaves over."""
         self.max_prompt_length = prompts.max_length or 0
         self.max_length = self.max_prompt_length + max_episode_length
 
@@ -52,19 +57,19 @@ class StoredEncoder:
     def reference(self, sample: Sample, prompt_ids: Sequence[int], answer: Answer) -> StoredRow:
         """The prompt and the answer each keep their own limit."""
         shown = self.prompts.demonstration(sample, prompt_ids, answer, apart=self.apart)
-        return StoredRow.of(answer, shown, self.max_episode_length)
+        return StoredRow.of(answer, shown, self.answer_limit)
 
     def together(self, sample: Sample, answers: Sequence[Answer]) -> list[StoredRow]:
-        """Rows with one prompt, each within the two limits' sum: prompt and answer get what the other leaves over."""
+        """Returns rows with one prompt. If the limits are shared, each row is within their sum."""
         encoder = copy.copy(self.prompts.for_row(sample, is_stored=True))
-        encoder.max_length = self.max_prompt_length if self.apart else self.max_length - 1
+        encoder.max_length = self.max_length - 1 if self.shares_limits else self.max_prompt_length
         prompt = encoder(sample)
         shown = self._after(encoder, sample, prompt.ids, answers)
         excess = len(shown[0].prompt_ids) + max(len(each.ids) for each in shown) - self.max_length
         if excess > 0 and len(prompt.ids) > self.max_prompt_length:
             prompt = self._shorter(encoder, sample, max(self.max_prompt_length, len(prompt.ids) - excess)) or prompt
             shown = self._after(encoder, sample, prompt.ids, answers)
-        room = self.max_episode_length if self.apart else max(1, self.max_length - len(shown[0].prompt_ids))
+        room = max(1, self.max_length - len(shown[0].prompt_ids)) if self.shares_limits else self.answer_limit
         return [StoredRow.of(*both, room, is_prompt_cut=prompt.cut) for both in zip(answers, shown, strict=True)]
 
     def _shorter(self, encoder: PromptEncoder, sample: Sample, limit: int) -> EncodedPrompt | None:

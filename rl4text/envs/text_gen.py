@@ -8,11 +8,12 @@ import numbers
 import warnings
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import gymnasium
 import numpy as np
 
+from rl4text.data.chats.by_default import ShownAsChat, as_chat, as_text
 from rl4text.data.completeness import check_messages
 from rl4text.data.images import Pictured
 from rl4text.data.overlong import fit
@@ -52,6 +53,22 @@ class _Limits(Section):
     tool_concurrency: Count | None
 
 
+class Presets(NamedTuple):
+    """What a run decides for its environments, and cannot pass as arguments, since a subclass may take no others."""
+
+    stop_at_turn_end: bool = True
+    texts_are_chats: bool = False
+    """Whether a text prompt that the environment makes is shown as a user's message."""
+    uncut_limit: int | None = None
+    """The `max_prompt_length` that was worked out, and that the user did not set. A longer prompt is refused."""
+
+    def make(self, env_class: type["TextGenEnv"], /, **kwargs: Any) -> "TextGenEnv":
+        env = env_class.__new__(env_class)
+        env._presets = self
+        env_class.__init__(env, **kwargs)
+        return env
+
+
 class TextGenEnv(gymnasium.Env[Observation, int]):
     """An episode writes one completion. An action is a token id, and the last one earns the completion's score.
 
@@ -71,6 +88,8 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
     A subclass may override `make_sample`, `begin_episode`, `reply` and `end_episode`, keep an episode's notes in
     `state`, and have its methods named among the `tools`.
     """
+
+    _presets = Presets()
 
     def __init__(
         self,
@@ -122,14 +141,14 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self._encoder = PromptEncoder(
             self.tokenizer,
             max_prompt_length,
-            side=prompt_truncation_side,
+            side=None if max_prompt_length == self._presets.uncut_limit else prompt_truncation_side,
             chat_template_kwargs=kwargs,
             load_processor=functools.partial(processor_from, tokenizer, **processor_args or {}),
         )
         self.samples = [sample if isinstance(sample, Sample) else Sample(sample) for sample in samples]
         self._turns_checked = False
         if self.tokenizer is not None:
-            self._adopt_template(stop_at_turn_end)
+            self._adopt_template(stop_at_turn_end and self._presets.stop_at_turn_end)
         self._encoded: dict[str, list[int]] = {}
         self.reward_function = load_reward(reward_function)
         self.reward_function._bind(self.vocabulary)
@@ -184,17 +203,25 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
 
     def _reset(self, options: Mapping[str, Any]) -> None:
         self.state, self._paid_ahead = {}, None
-        given = options.get("sample") or self.make_sample(self.np_random)
+        given = as_text(options.get("sample") or self.make_sample(self.np_random))
         self.sample: Sample = given if type(self) is TextGenEnv else sample_copy(given)
         with self._ending_on_error():
             self._is_begun = True
             _call_user(self.begin_episode)
+            if isinstance(text := self.sample.prompt, str) and self._is_for_template(text, given, options):
+                self.sample = replace(self.sample, prompt=ShownAsChat(text))
             self._begin(options.get("prompt_ids") if self.sample.prompt == given.prompt else None)
+
+    def _is_for_template(self, text: str, given: Sample, options: Mapping[str, Any]) -> bool:
+        """Whether a text prompt is shown as a chat: like the sample that the run dealt, or else by `data.chat`."""
+        if options.get("sample"):
+            return isinstance(given.prompt, ShownAsChat)
+        return self._presets.texts_are_chats and self._encoder.chats.template.suits(text)
 
     def _begin(self, prompt_ids: Sequence[int] | None) -> None:
         # Whoever encoded the prompt may not know a subclass's tools. But only they can encode images.
         given = None if self._toolbox.tools and not self.sample.images else prompt_ids
-        self._prompt: Sequence[int] = given or self._encode(self.sample)
+        self._prompt: Sequence[int] = given or self._encode(as_chat(self.sample))
         self._transcript = self._new_transcript()
         self._tokens: list[int] = []  # Of the turn under way.
         self._end = len(self._prompt)
@@ -441,7 +468,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         """Ends a turn where the chat template does, unless the prompts are known to be texts."""
         chats = self._encoder.chats
         only_texts = self.samples and all(isinstance(s.prompt, str) and not s.images for s in self.samples)
-        if not chats.template.source or only_texts:
+        if not chats.template.source or (only_texts and not self._presets.texts_are_chats):
             return
         if self.samples and self._converses:
             self._check_turns()
@@ -452,7 +479,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             self.vocabulary = self.vocabulary.ending_on(chats.end_ids())
 
     def _new_transcript(self) -> Transcript:
-        prompt = self.sample.prompt
+        prompt = as_chat(self.sample).prompt
         if self._converses and self.sample.images:  # Then even a text is shown as a chat, and so must go on as one.
             prompt = Transcript(prompt).messages
             self._encoder.find_template(self.sample)

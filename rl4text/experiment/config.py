@@ -22,6 +22,8 @@ from rl4text.workers.settings import WorkerSettings
 
 MOST_EPISODES = 1_000_000
 """In one iteration, or in one evaluation."""
+SAMPLED_TOKENS = 512
+"""The default of `max_episode_length`, where the model's context has room for it."""
 _MOST_ROWS_SAVED, _MOST_CHARACTERS_SAVED = 2000, 100_000
 
 
@@ -31,8 +33,10 @@ class EnvSettings(WorkerSettings):
     args: dict[str, Any] = {}
     n_envs: Annotated[Count, Field(le=MOST_EPISODES)] = 16
     n_workers: Whole | None = None
-    max_prompt_length: Count = 128
-    max_episode_length: Count = 32
+    max_prompt_length: Count | None = None
+    """None cuts no prompt."""
+    max_episode_length: Count | None = None
+    """None cuts no stored answer, and samples up to `SAMPLED_TOKENS`."""
     tools: Annotated[list[Any], BeforeValidator(listed)] = []
     """Each a function, `file.py:function`, or the name of a method of `id`."""
     max_turns: Count | None = None
@@ -47,6 +51,17 @@ class EnvSettings(WorkerSettings):
     def _enough_workers(self) -> "EnvSettings":
         self.check_count(self.n_workers)
         return self
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The two length limits, of a config that a `Plan` has completed."""
+        assert self.max_prompt_length is not None and self.max_episode_length is not None
+        return self.max_prompt_length, self.max_episode_length
+
+    def with_limits(self, max_prompt_length: int, max_episode_length: int) -> "EnvSettings":
+        return self.model_copy(
+            update={"max_prompt_length": max_prompt_length, "max_episode_length": max_episode_length}
+        )
 
     @property
     def for_workers(self) -> dict[str, Any]:
@@ -165,7 +180,7 @@ class Config(Section):
         if self.sampling.engine == "vllm":
             check_sampling(self.sampling)
             check_sampling(self.eval_sampling, "eval.sampling")
-        algorithm.check_sizes(self.env.n_envs, self.env.max_episode_length)
+        algorithm.check_sizes(self.env.n_envs, self.env.max_episode_length or SAMPLED_TOKENS)
         return self
 
     @property

@@ -11,7 +11,7 @@ from rl4text.envs.turns import Task
 from rl4text.errors import RewardError, printable
 from rl4text.experiment import changes
 from rl4text.experiment.folder import RunFolder
-from rl4text.experiment.origin import Past, Stored
+from rl4text.experiment.origin import Stored
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.source import ConfigSource
 from rl4text.models.folders import adapter_keys
@@ -30,7 +30,9 @@ def describe(source: ConfigSource, *, resume: bool) -> Iterator[str]:
     if not ranks.is_first():
         return
     stored = Stored.read(RunFolder.to_resume(source.output, source.name).path) if resume else None
-    plan = Plan(source.config, Past.of_run(stored) if stored and RunFolder(stored.path).saved_steps else None)
+    past = source.past(stored if stored and RunFolder(stored.path).saved_steps else None)
+    source = source.for_checks()
+    plan = Plan(source.config, past, source.kept)
     config, settings = plan.config, plan.config.env
     plan.check_trainable()
     if config.run.output is not None:
@@ -58,7 +60,7 @@ def describe(source: ConfigSource, *, resume: bool) -> Iterator[str]:
         yield from _evaluation(plan, envs)
     yield from _sizes(plan)
     yield from _servers(plan)
-    yield from peak_memory.describe(config)
+    yield from peak_memory.describe(config.model_copy(update={"env": settings.with_limits(*plan.longest)}))
 
 
 def _resume(source: ConfigSource, plan: Plan) -> Iterator[str]:
@@ -83,9 +85,8 @@ def _data(plan: Plan) -> Iterator[str]:
         yield "Samples: made by the environment, from other seeds in evaluation than in training."
         return
     yield f"Samples: {len(plan.train) or 'made by the environment'} for training, {held_out} held out."
-    limit = plan.stored.max_length if plan.is_whole(plan.train) else plan.encoder.max_length
     kind = "sample" if plan.is_whole(plan.train) else "prompt"
-    yield from plan.cuts or [f"No {kind} that was checked is over {limit} tokens, so none is cut."]
+    yield from plan.cuts or [f"No {kind} that was checked is over a length limit, so none is cut."]
 
 
 def _first_task(plan: Plan) -> Task:
@@ -99,6 +100,7 @@ def _episode(plan: Plan, envs: PooledEnvironments) -> Iterator[str]:
     from rl4text.training.tasks import Tasks
 
     rollouts = play(plan, envs, _first_task(plan))
+    plan.longest = max(plan.longest[0], len(rollouts.prompt_ids[0])), plan.longest[1]  # The environment may make it.
     if rollouts.prompt_ids[0]:
         yield from _shown(plan, "A prompt as the model sees it", rollouts.prompt_ids[0])
     _refuse_failures(rollouts)
@@ -166,7 +168,7 @@ def _shown(plan: Plan, title: str, ids: Sequence[int]) -> Iterator[str]:
 def _servers(plan: Plan) -> Iterator[str]:
     config = plan.config
     if config.sampling.engine == "vllm":
-        context = config.env.max_prompt_length + config.env.max_episode_length
+        context = sum(config.env.limits)
         command = ServeCommand.of(config.model, config.sampling, context, adapter_keys(config.model))
         sent = "whole weights" if command.lora_rank is None else "the adapter"
         yield f"Sampling: on vLLM, which gets {sent}. A dry run contacts no server. To start each:"
@@ -176,11 +178,8 @@ def _servers(plan: Plan) -> Iterator[str]:
 def _sizes(plan: Plan) -> Iterator[str]:
     algorithm, env = plan.config.algorithm, plan.config.env
     rows, n_prompts = algorithm.rows_in_minibatch(env.n_envs), env.n_envs // algorithm.rows_per_prompt
-    length = (
-        f"{plan.stored.max_length} tokens with the prompt"
-        if plan.is_whole(plan.train)
-        else f"{env.max_episode_length} tokens"
-    )
+    prompt, answer = plan.longest
+    length = f"{prompt + answer} tokens with the prompt" if plan.is_whole(plan.train) else f"{answer} tokens"
     updates = algorithm.n_epochs * math.ceil(env.n_envs / rows)
     yield (
         f"An iteration of {algorithm.display_name}: {n_prompts} prompts x {algorithm.rows_per_prompt} "
@@ -191,5 +190,6 @@ def _sizes(plan: Plan) -> Iterator[str]:
         yield f"Ranks: {n_ranks}, each with up to {math.ceil(n_prompts / n_ranks)} of the prompts{idle}."
     micro = f"{algorithm.micro_batch_size} completions" if algorithm.micro_batch_size else "a bounded number of tokens"
     yield f"Updates an iteration: {updates}, on minibatches of {rows} completions, in micro-batches of {micro}."
+    yield f"Learning rate: {algorithm.learning_rate:g}."
     epochs = plan.iterations * env.n_envs / algorithm.rows_per_prompt / len(plan.train) if plan.train else None
     yield f"Iterations: {plan.iterations}" + (f", which is {epochs:.3g} passes over the data." if epochs else ".")

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+from rl4text.data.chats.by_default import as_chat
 from rl4text.data.references import answers_of
 from rl4text.data.stored import StoredRow
 from rl4text.envs.games import FIRST_HELD_OUT_SEED, GameEnv, game_sample
@@ -169,11 +170,11 @@ class Evaluation:
         """Over all tokens of every reference, with its EOS, as far as the model's context goes."""
         policy, encoder, apart = passes.policy, self.plan.encoder, self.plan.is_encoder_decoder
         limit = room_after(policy.lm.net.config, policy.max_prompt_length)
-        prompts = zip(rollouts.completions, rollouts.prompt_ids, strict=True)
+        prompts = list(zip(rollouts.completions, rollouts.prompt_ids, strict=True))[:: self.config.eval.n]
         groups = [
-            (each.sample, [StoredRow.of(answer, encoder.demonstration(each.sample, ids, answer, apart=apart), limit)])
-            for each, ids in list(prompts)[:: self.config.eval.n]
-            for answer in answers_of(each.sample)
+            (sample, [StoredRow.of(answer, encoder.demonstration(sample, ids, answer, apart=apart), limit)])
+            for sample, ids in ((as_chat(each.sample), ids) for each, ids in prompts)
+            for answer in answers_of(sample)
             if ids
         ]
         if not groups:

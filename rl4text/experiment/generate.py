@@ -60,7 +60,7 @@ class _Writer:
             yield text, answer
 
     def _sample(self, text: str, number: int) -> Sample:
-        return self.settings.data.sample(text, number, has_template=bool(self.policy.tokenizer.chat_template))
+        return self.settings.data.sample(text, number, template=self.encoder.chats.template)
 
     def _complete(self, samples: Sequence[Sample]) -> Iterator[str]:
         for limit, alike in itertools.groupby(samples, self._limit):

@@ -112,15 +112,19 @@ class Past:
     """The splits of earlier stages of format 1 or 2, which have no hashes."""
     own_old_split: dict[str, Any] | None = None
     """The split of the run itself, if that is of such a format."""
+    prompts_were_text: bool = False
+    """Whether the model comes from a run that prompted it without the chat template."""
 
     @classmethod
     def of_models(cls, names: Iterable[object]) -> Self:
         """Reads the runs that these models come from."""
         past = cls()
         for run in filter(None, dict.fromkeys(map(run_of, names))):
+            stored = Stored.read(run)
+            past.prompts_were_text |= stored is not None and stored.origin.prompts.get("chat") is False
             if (run / TRAINED).exists():
                 past.trained = np.union1d(past.trained, np.fromfile(run / TRAINED, NO_HASHES.dtype))
-            elif (stored := Stored.read(run)) and stored.origin.old_split:
+            elif stored and stored.origin.old_split:
                 past.old_splits.append(stored.origin.old_split)
         return past
 

@@ -28,7 +28,7 @@ class MemoryEstimate:
     def __init__(self, config: Config, device: torch.device, capacity: float) -> None:
         """On a GPU, the sizes of batches follow from its `capacity`."""
         self.config, self.on_cpu, self.dtype = config, device.type == "cpu", product_dtype(config.model, device)
-        self.capacity = capacity
+        self.capacity, (self.prompt_length, self.episode_length) = capacity, config.env.limits
         self.model = Footprint.of(config.model, self.dtype)
         teacher = getattr(config.algorithm, "teacher", None)
         self.teacher = Footprint.of(teacher, self.dtype, trained=False) if teacher else None
@@ -69,18 +69,18 @@ class MemoryEstimate:
             limits = budgets.sampling_limits(model, self.dtype, free, self.n_sampled)
         max_batch = config.sampling.max_batch or limits.rows
         rows = min(max_batch, math.ceil(config.env.n_envs / self.n_ranks))
-        longest = config.env.max_prompt_length + config.env.max_episode_length
+        longest = sum(config.env.limits)
         fitting = min(max_batch * longest, math.inf if limits.slots is None else limits.slots)
         budget = max(longest, config.sampling.max_cache_tokens or fitting)
         cache = min(budget, 1.5 * self._tokens(rows)) * model.cached * size  # It doubles as it grows.
-        prompts = self._tokens(rows) - rows * config.env.max_episode_length
+        prompts = self._tokens(rows) - rows * self.episode_length
         prefill = 0 if self.on_cpu else budgets.prefill_bytes(model, self.dtype, min(prompts, budgets.PREFILL_TOKENS))
         return (cache + copies) * self.n_sampled + DRAW_BYTES * rows * model.vocabulary_size + prefill
 
     @property
     def update(self) -> float:
         config, model, rows, size = self.config, self.model, self.micro_batch_rows, self.dtype.itemsize
-        tokens, sampled = self._tokens(rows), rows * config.env.max_episode_length
+        tokens, sampled = self._tokens(rows), rows * self.episode_length
         if not self.on_cpu:
             share = min(sampled, self.token_budget) / tokens
             return self._gradients_and_copies + tokens * self._token_bytes(share)
@@ -123,14 +123,14 @@ class MemoryEstimate:
         fitting = (
             rows
             for rows in range(min(most, self.token_budget), 1, -1)  # A single prompt is not counted.
-            if self._tokens(rows) - (rows <= algorithm.rows_per_prompt) * env.max_prompt_length <= self.token_budget
+            if self._tokens(rows) - (rows <= algorithm.rows_per_prompt) * self.prompt_length <= self.token_budget
         )
         return next(fitting, 1)
 
     def _tokens(self, rows: int) -> int:
         """A group's rows share their prompt."""
-        env, n_prompts = self.config.env, math.ceil(rows / self.config.algorithm.rows_per_prompt)
-        return n_prompts * env.max_prompt_length + rows * env.max_episode_length
+        n_prompts = math.ceil(rows / self.config.algorithm.rows_per_prompt)
+        return n_prompts * self.prompt_length + rows * self.episode_length
 
 
 def describe(config: Config) -> Iterator[str]:
@@ -197,7 +197,7 @@ def _remedies(config: Config, *, shard: bool) -> Iterator[tuple[str, Any]]:
     """Those that leave the result as it is come first."""
     model, env = config.model, config.env
     yield "model.gradient_checkpointing", True
-    yield "sampling.max_cache_tokens", 8 * (env.max_prompt_length + env.max_episode_length)
+    yield "sampling.max_cache_tokens", 8 * sum(env.limits)
     yield "algorithm.micro_batch_size", 2 if config.algorithm.learns_from == "pairs" else 1
     if shard != model.shard:
         yield "model.shard", shard

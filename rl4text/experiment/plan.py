@@ -6,13 +6,15 @@ import functools
 import hashlib
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from rl4text.data.chats.by_default import as_text
 from rl4text.data.completeness import check_samples
-from rl4text.data.load import load_data
+from rl4text.data.images import named
+from rl4text.data.load import load_data, texts_to_chats
 from rl4text.data.overlong import fit
 from rl4text.data.prompts import PromptEncoder
 from rl4text.data.references import count_cuts
@@ -20,10 +22,11 @@ from rl4text.data.samples import chat_columns
 from rl4text.data.splits import ALLOW, Splitter
 from rl4text.data.stored import StoredEncoder
 from rl4text.data.transcripts import Transcript
-from rl4text.envs.games import nothing_more
+from rl4text.envs.games import GameEnv, nothing_more
 from rl4text.envs.pooled import PooledEnvironments
-from rl4text.envs.text_gen import TextGenEnv
+from rl4text.envs.text_gen import Presets, TextGenEnv
 from rl4text.envs.tools import Toolbox
+from rl4text.errors import printable
 from rl4text.experiment.checks import (
     at_key,
     check_code,
@@ -36,9 +39,12 @@ from rl4text.experiment.checks import (
     checked_env,
     checked_tools,
 )
-from rl4text.experiment.config import MOST_EPISODES, Config
-from rl4text.experiment.lengths import THE_SUM, fit_whole
+from rl4text.experiment.config import MOST_EPISODES, SAMPLED_TOKENS, Config
+from rl4text.experiment.display import say
+from rl4text.experiment.lengths import fit_whole, limit_in_words
+from rl4text.experiment.limits import UNSEEN_TOKENS, Ruler
 from rl4text.experiment.origin import Past, samples_digest, sources_digest
+from rl4text.models.folders import adapter_keys
 from rl4text.models.tokenizer import (
     Vocabulary,
     check_context,
@@ -63,16 +69,17 @@ OWN_SAMPLES = 64
 """An evaluation has so many episodes where the environment makes its samples, unless `eval.limit` is given."""
 REFERENCE_PERPLEXITY = "reference_perplexity"
 """The one metric that needs the policy, and so is no reward."""
-_TURN_KEYS = {"max_turns", "max_turn_length", "stop_at_turn_end", "max_tool_output", "tool_timeout", "tool_concurrency"}
+_TURN_KEYS = {"max_turns", "max_turn_length", "max_tool_output", "tool_timeout", "tool_concurrency"}
 
 
 class Plan:
     """The checks that import no torch come first, so that most mistakes show at once."""
 
-    def __init__(self, config: Config, past: Past | None = None) -> None:
-        """By default, `past` is read from the runs that the config's model comes from."""
+    def __init__(self, config: Config, past: Past | None = None, kept: Mapping[str, Any] | None = None) -> None:
+        """By default, `past` is read from the runs that the model comes from. `kept` has a stored run's defaults."""
         self.config, self.past = config, past or Past.of_models([config.model.name, config.model.adapter])
         self.settled: dict[str, Any] = {}
+        self._kept = kept or {}
         loaded = load_data(config.data, form=config.algorithm.learns_from)
         self._splitter = Splitter(config.data, loaded.train, loaded.eval, sources_digest(config.data.train))
         data = self.past.split(self._splitter, allow_trained=config.eval.allow_trained)
@@ -97,10 +104,7 @@ class Plan:
         if config.algorithm.writes_text and getattr(model_config, "rl4text_reward_model", False):
             advice = "Name the model that it began with, and give this one to the classifier reward."
             raise SettingError(["model", "name"], f"{{key}} is a reward model, which writes no text. {advice}")
-        check_context(model_config, config.env.max_prompt_length, config.env.max_episode_length)
-        with at_key("algorithm"):
-            limits = config.env.max_prompt_length, config.env.max_episode_length
-            config.algorithm.check_model(model_config, self.tokenizer, limits)
+        self._check_model(model_config, (config.env.max_prompt_length or 1, config.env.max_episode_length or 1))
         check_routers(config, model_config)
         check_one_turn(config, self.env_class, model_config)
         with at_key("env", "tools"):
@@ -109,6 +113,7 @@ class Plan:
         sampled = [data.train if config.algorithm.is_sampled else [], *data.eval.values()]
         check_engine(config, sampled, model_config, len(self.tokenizer))
         check_images([data.train, *data.eval.values()], model_config)
+        self._presets = Presets(config.env.stop_at_turn_end)
         self.chat_template_kwargs = self._subclass_kwargs(data.train) or toolbox.described_in(
             config.data.chat_template_kwargs
         )
@@ -121,27 +126,35 @@ class Plan:
             load_processor=functools.partial(load_processor, config.model),
             row_columns=chat_columns(config.data),
         )
-        self.stored = StoredEncoder(self.encoder, config.env.max_episode_length, apart=self.is_encoder_decoder)
+        self._choose_chat([sample for samples in (data.train, *data.eval.values()) for sample in samples])
         strict, form, writes_text = config.data.strict, config.algorithm.learns_from, config.algorithm.writes_text
         for samples in data.train, *data.eval.values():
             check_samples(samples, self.encoder, form, model_config, strict=strict, writes_text=writes_text)
         self.cuts: list[str] = []
-        self.train = self._fit(config.algorithm.usable_samples(data.train), "training")
-        self.eval = {name: self._fit(samples, name)[: config.eval.limit] for name, samples in data.eval.items()}
+        self.train, self.eval = config.algorithm.usable_samples(data.train), data.eval
+        self._choose_limits(model_config)
+        self.train = self._fit(self.train, "training")
+        self.eval = {name: self._fit(samples, name)[: config.eval.limit] for name, samples in self.eval.items()}
 
         if config.run.iterations is None and config.run.epochs is None:
-            self.settle("run", iterations=DEFAULT_ITERATIONS)
+            has_epochs = self.train and not config.algorithm.is_sampled
+            self.settle("run", **({"epochs": 1.0} if has_epochs else {"iterations": DEFAULT_ITERATIONS}))
+        if "learning_rate" not in config.algorithm.model_fields_set:
+            has_adapter = adapter_keys(config.model) is not None or hasattr(config.model.name, "peft_config")
+            rate = config.algorithm.default_learning_rate(model_config, has_adapter=has_adapter)
+            self.settle("algorithm", learning_rate=self._kept.get("algorithm.learning_rate", rate))
         if self.n_held_out * config.eval.n > MOST_EPISODES:
             problem = f"may have at most {MOST_EPISODES:,} completions, not {self.n_held_out * config.eval.n:,}."
             raise SettingError(["eval"], f"An evaluation {problem} Lower eval.n, or set a lower eval.limit.")
 
         held_out = [sample for samples in self.eval.values() for sample in samples]
         self._check_template([*self.train[:1], *held_out[:1]], model_config)
-        if config.algorithm.learns_from == "answers":
+        if config.algorithm.learns_from == "answers" and config.env.max_episode_length:
             self._count_cut_references()
         check_when = self.past.own_old_split is None  # A run of an old format may have begun with any `when`.
-        self.reward.prepare(self.train or held_out, others=held_out, check_when=check_when)
-        self.metrics.prepare(held_out, others=self.train, check_when=check_when)
+        train, held_out = list(map(as_text, self.train)), list(map(as_text, held_out))
+        self.reward.prepare(train or held_out, others=held_out, check_when=check_when)
+        self.metrics.prepare(held_out, others=train, check_when=check_when)
         if self.wants_reference_perplexity and held_out and not any(sample.references for sample in held_out):
             raise SettingError(["metrics"], f"{REFERENCE_PERPLEXITY} needs references. Name them in data.ground_truth.")
 
@@ -183,18 +196,19 @@ class Plan:
         kwargs = {
             **({"tokenizer": Vocabulary.of(self.tokenizer)} if plain else self._what_encodes()),
             "reward_function": self.reward if config.rewards else load_reward(nothing_more),
-            "max_prompt_length": config.env.max_prompt_length,
-            "max_episode_length": config.env.max_episode_length,
+            # A subclass may be asked for its tools before the limits are known.
+            "max_prompt_length": config.env.max_prompt_length or UNSEEN_TOKENS,
+            "max_episode_length": config.env.max_episode_length or SAMPLED_TOKENS,
             "prompt_truncation_side": config.data.truncation_side,
             "chat_template_kwargs": config.data.chat_template_kwargs,
             # Those that are left at their defaults are a subclass's to set.
             **config.env.model_dump(include=_TURN_KEYS, exclude_defaults=True),
             **({"tools": config.env.tools} if config.env.tools else {}),
         }
-        return [functools.partial(self.env_class, **kwargs | self._env_args)] * config.env.n_envs
+        return [functools.partial(self._presets.make, self.env_class, **kwargs | self._env_args)] * config.env.n_envs
 
     def is_whole(self, samples: list[Sample]) -> bool:
-        """Whether they are pairs or transcripts, whose length limit is the two limits' sum."""
+        """Whether they are pairs or transcripts, whose prompt and answer are encoded together."""
         return self.config.algorithm.learns_from == "pairs" or any(isinstance(each, Transcript) for each in samples)
 
     def check_trainable(self) -> None:
@@ -215,6 +229,58 @@ class Plan:
     def _complete_config(self, section: str, **keys: Any) -> None:
         """With what was found out here, since the policy is made from the config."""
         self.config = self.config.model_copy(update={section: getattr(self.config, section).model_copy(update=keys)})
+
+    def _check_model(self, model_config: Any, limits: tuple[int, int]) -> None:
+        check_context(model_config, *limits)
+        with at_key("algorithm"):
+            self.config.algorithm.check_model(model_config, self.tokenizer, limits)
+
+    def _choose_chat(self, samples: list[Sample]) -> None:
+        """Where `data.chat` is unset, text prompts go through the chat template, unless an earlier stage's did not."""
+        config = self.config
+        if pictured := next((sample for sample in samples if sample.images), None):
+            self.encoder.find_template(pictured)
+        template = self.encoder.chats.template
+        has_own_prompts = self.env_makes_samples and not samples and not issubclass(self.env_class, GameEnv)
+        if config.data.chat is None and template.source:
+            if self.past.prompts_were_text and config.model.chat_template is None and config.data.system is None:
+                self.settle("data", chat=False)
+                say("Text prompts stay plain text, as in the model's last run. For the chat template, set data.chat.")
+            elif texts_to_chats(samples, template) or has_own_prompts:
+                say("Text prompts go through the model's chat template. For plain text, set data.chat to false.")
+        self._presets = self._presets._replace(texts_are_chats=self.config.data.chat is not False)
+
+    def _choose_limits(self, model_config: Any) -> None:
+        """Works out the length limits that are unset. Only that of sampling is stored, so other data is not cut."""
+        config, given = self.config, self.config.env
+        teacher = getattr(config.algorithm, "teacher", None)
+        ruler = Ruler(config, self.encoder, [model_config, *([load_config(teacher)] if teacher else [])])
+        n_samples = len(self.train) + sum(map(len, self.eval.values()))
+        self.train = ruler.fit(self.train, is_held_out=False)
+        self.eval = {name: ruler.fit(samples, is_held_out=True) for name, samples in self.eval.items()}
+        if n_dropped := n_samples - len(self.train) - sum(map(len, self.eval.values())):
+            self._note_cut(f"{n_dropped} of the {n_samples} samples are too long for the context, and are dropped.")
+        prompt, episode = ruler.limits(env_makes_prompts=self.env_makes_samples)
+        self.config = config.model_copy(update={"env": given.with_limits(prompt, episode)})
+        if not (given.max_prompt_length and given.max_episode_length):
+            self._check_model(model_config, (prompt, episode))
+        if given.max_episode_length is None and config.algorithm.is_sampled:
+            self.settle("env", max_episode_length=episode)
+            if episode < SAMPLED_TOKENS:
+                longest = (
+                    f" The longest prompt is that of {named(ruler.longest_sample)}." if ruler.longest_sample else ""
+                )
+                say(printable(f"The model's context leaves {episode} tokens for a completion.{longest}"))
+        if given.max_prompt_length is None:
+            self._presets = self._presets._replace(uncut_limit=prompt)
+            self.encoder = self.encoder.with_limit(prompt, None)
+        cuts_answers = given.max_episode_length is not None
+        self.stored = StoredEncoder(self.encoder, episode, apart=self.is_encoder_decoder, cuts_answers=cuts_answers)
+        self.longest = (
+            given.max_prompt_length or ruler.longest_prompt,
+            given.max_episode_length or ruler.longest_answer or episode,
+        )
+        """The tokens of the longest prompt and of the longest answer that training is expected to meet."""
 
     def _subclass_kwargs(self, samples: list[Sample]) -> dict[str, Any] | None:
         """A subclass may have tools of its own. It is asked only where it does not encode the prompts itself."""
@@ -247,15 +313,18 @@ class Plan:
             self._complete_config("model", eos_token=end)
 
     def _count_cut_references(self) -> None:
-        limit = self.config.env.max_episode_length
+        limit = self.config.env.limits[1]
         samples = [sample for sample in self.train if not isinstance(sample, Transcript)]
         n_cut, total, is_exact = count_cuts(samples, self.encoder, limit, apart=self.is_encoder_decoder)
         if n_cut:
-            self.cuts.append(
+            self._note_cut(
                 f"{'' if is_exact else 'At least '}{n_cut} of the {total} references are over {limit} tokens, and are "
                 "cut, so the model does not learn to end them. Raise env.max_episode_length."
             )
-            logger.warning(self.cuts[-1])
+
+    def _note_cut(self, message: str) -> None:
+        self.cuts.append(message)
+        logger.warning(message)
 
     def _what_encodes(self) -> dict[str, Any]:
         """For an environment that may encode prompts of its own."""
@@ -267,19 +336,21 @@ class Plan:
         return {"tokenizer": self.tokenizer} | ({"processor_args": args} if args and self.sees_images else {})
 
     def _fit(self, samples: list[Sample], name: str) -> list[Sample]:
-        algorithm, data = self.config.algorithm, self.config.data
-        if self.is_whole(samples):
+        """Applies `data.overlong` to the samples that are over a limit which the user set."""
+        algorithm, data, is_whole = self.config.algorithm, self.config.data, self.is_whole(samples)
+        if self.encoder.side is None and not (is_whole and self.stored.answer_limit):
+            return samples
+        if is_whole:
             kept, n_cut, n_checked = fit_whole(samples, algorithm, self.stored, data.overlong)
             kind = "pairs" if algorithm.learns_from == "pairs" else "transcripts"
-            limit, cut = f"{self.stored.max_length} tokens, {THE_SUM}", "cut"
+            limit, cut = limit_in_words(algorithm, self.stored), "cut"
         else:
             kept, n_cut, n_checked = fit(samples, self.encoder, data.overlong)
             kind, limit, cut = "prompts", f"{self.encoder.max_length} tokens", f"cut on the {data.truncation_side}"
         if n_cut:
             among = f"{n_checked} {name} {kind}{' checked' if n_checked < len(samples) else ''}"
             fate = "dropped" if data.overlong == "drop" else cut
-            self.cuts.append(f"{n_cut} of the {among} are over {limit}, and are {fate}.")
-            logger.warning(self.cuts[-1])
+            self._note_cut(f"{n_cut} of the {among} are over {limit}, and are {fate}.")
         return kept
 
 

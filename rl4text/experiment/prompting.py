@@ -12,12 +12,14 @@ from huggingface_hub.errors import EntryNotFoundError
 from pydantic import AfterValidator, Field
 
 from rl4text import migrations
+from rl4text.data.chats.template import ChatTemplate
 from rl4text.data.rows import as_row
 from rl4text.data.samples import SampleMaker
 from rl4text.data.settings import DataSettings
 from rl4text.data.template import placeholders
 from rl4text.errors import UsageError
 from rl4text.experiment import yaml_file
+from rl4text.experiment.config import SAMPLED_TOKENS
 from rl4text.experiment.display import say
 from rl4text.experiment.saved_run import SavedRun, prompting_keys
 from rl4text.experiment.source import overridden
@@ -33,11 +35,11 @@ _OVERRIDE = re.compile(r"[a-z_]{3,}(\.\w+)+=")
 class _Data(Section):
     prompt: str = "prompt"
     chat: bool | None = None
-    """None is true where the tokenizer has a chat template."""
+    """None is true where the tokenizer has a chat template, unless the text is already in its form."""
     system: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
-    def sample(self, text: str, number: int, *, has_template: bool) -> Sample:
+    def sample(self, text: str, number: int, *, template: ChatTemplate) -> Sample:
         """The text fills the prompt's template. For one of several columns, it is a JSON object of them."""
         columns = list(dict.fromkeys(placeholders(self.prompt)))
         row = _json_object(text) if columns[1:] else {columns[0] if columns else "prompt": text}
@@ -47,7 +49,7 @@ class _Data(Section):
             raise UsageError(
                 f"The prompt's template has several columns, so prompt {number} should be {example}. {advice}"
             )
-        chat = has_template if self.chat is None else self.chat
+        chat = template.suits(text) if self.chat is None else self.chat
         settings = DataSettings(
             prompt=self.prompt if columns else "prompt", chat=chat, system=self.system, images=False
         )
@@ -55,7 +57,7 @@ class _Data(Section):
 
 
 class _Env(Section):
-    max_episode_length: Count = 256
+    max_episode_length: Count = SAMPLED_TOKENS
 
 
 class _Run(Section):

@@ -8,7 +8,7 @@ from rl4text.errors import UsageError
 from rl4text.experiment import changes
 from rl4text.experiment.bases import keep_bases
 from rl4text.experiment.folder import RunFolder
-from rl4text.experiment.origin import Origin, Past, Stored
+from rl4text.experiment.origin import Origin, Stored
 from rl4text.experiment.plan import Plan
 from rl4text.experiment.source import ConfigSource
 from rl4text.parallel import ranks
@@ -42,10 +42,10 @@ def run(source: ConfigSource, *, resume: bool) -> tuple["Trainer", RunFolder]:
         RunFolder.claim(source.output, source.name, resume=resume) as folder,
     ):
         stored = ranks.from_first(lambda: Stored.read(folder.path))
-        past = ranks.from_first(lambda: _past(source, stored if folder.saved_steps else None))
+        past = ranks.from_first(lambda: source.past(stored if folder.saved_steps else None))
         origin = stored.origin if stored else Origin(bases=keep_bases(source.models, folder))
         source = source.continuing(stored).with_bases(origin.bases, folder.path)
-        plan = Plan(source.config, past)
+        plan = Plan(source.config, past, source.kept)
         plan.check_trainable()
         defaults = source.defaults() | plan.settled | origin.defaults
         resolved = source.as_saved(plan.settled)
@@ -57,11 +57,6 @@ def run(source: ConfigSource, *, resume: bool) -> tuple["Trainer", RunFolder]:
         from rl4text.experiment.session import train_in  # SB3 loads only once the checks have passed.
 
         return train_in(folder, plan, resolved, origin.model_copy(update={"defaults": defaults}), changed), folder
-
-
-def _past(source: ConfigSource, stored: Stored | None) -> Past:
-    models = (name for key, name in source.models.items() if key[0] == "model" and key[-1] != "tokenizer")
-    return Past.of_run(stored) if stored else Past.of_models(models)
 
 
 def _check_ranks_agree(config: Mapping[str, Any], plan: Plan) -> None:

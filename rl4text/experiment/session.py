@@ -45,7 +45,7 @@ def train_in(
         trainer.set_logger(open_log(folder.path / "tensorboard", plan.config.run.tensorboard, timesteps))
         trainer.tensorboard_log = trainer.logger.dir
         done, total, sizes = resumed_at or 0, plan.iterations, plan.config.env
-        most_tokens = (total - done) * sizes.n_envs * sizes.max_episode_length
+        most_tokens = (total - done) * sizes.n_envs * sizes.limits[1]
         sb3 = TrainerHook(trainer, most_tokens, callbacks, ends_on_error=True)
         with Signals() as signals, contextlib.closing(trainer.logger), display.progress(done, total) as show:
             recorder = Recorder(plan, folder, evaluation, sb3, signals, [show, trackers.log])

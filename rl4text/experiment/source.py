@@ -20,9 +20,10 @@ from rl4text.errors import UsageError
 from rl4text.experiment import yaml_file
 from rl4text.experiment.changes import may_change_freely
 from rl4text.experiment.config import Config, RunSettings, plain
-from rl4text.experiment.origin import Stored
+from rl4text.experiment.origin import Past, Stored
 from rl4text.experiment.paths import absolute, edit_texts, is_path_key, joined, model_paths, too_deep
-from rl4text.models.folders import BASES
+from rl4text.models.folders import BASES, is_checkpoint, is_run, newest, resolve
+from rl4text.models.settings import ModelSettings
 from rl4text.support.environ import expand
 from rl4text.support.settings import Key, Section, SettingError
 
@@ -65,7 +66,8 @@ class ConfigSource:
             tree = _with_absolute_paths(tree, Path())
             edit_texts(tree, self._note_escape)
             self.tree: dict[str, Any] = adapt(edit_texts(tree, self._expand))
-        self._kept: dict[str, Any] = {}
+        self.kept: dict[str, Any] = {}
+        """By dotted key, the defaults that a stored run began with."""
 
     @functools.cached_property
     def config(self) -> Config:
@@ -102,6 +104,26 @@ class ConfigSource:
             source._bad_escape = None
         return source._with(migrations.without_outdated_keys(source.tree)) if stored.is_old else source
 
+    def past(self, stored: Stored | None) -> Past:
+        """Returns what the model was trained on: in the run that is resumed, or else in those that it comes from."""
+        models = (name for key, name in self.models.items() if key[0] == "model" and key[-1] != "tokenizer")
+        return Past.of_run(stored) if stored else Past.of_models(models)
+
+    def for_checks(self) -> Self:
+        """Returns a source that is never trained, and that can be checked before any model is written to `bases/`.
+
+        A new adapter on a killed run gets a model made from its checkpoint. Here that run's base stands in for it.
+        """
+        keys = self.tree.get("model")
+        if not isinstance(keys, Mapping) or not isinstance(name := keys.get("name"), str) or not is_run(Path(name)):
+            return self
+        with self.locating_errors():
+            given = ModelSettings.parse(keys, "model")
+            if given.lora is None or not is_checkpoint(newest(Path(name), "model")):
+                return self
+            base = resolve(given.model_copy(update={"lora": None}), "model")
+        return self._with(self.tree | {"model": base.model_copy(update={"lora": given.lora, "adapter": None})})
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """Returns this source with these values, by dotted key, in place of today's defaults."""
         tree = self.tree
@@ -112,7 +134,7 @@ class ConfigSource:
                 if field and value != plain(field.default) and not _names(tree, section, key, field.default):
                     tree = _assign(tree, (section, key), value, ())
         source = self._with(tree)
-        source._kept = dict(defaults)
+        source.kept = dict(defaults)
         return source
 
     def with_bases(self, names: Mapping[str, str], run: Path) -> Self:
@@ -134,7 +156,7 @@ class ConfigSource:
             for key, field in _fields_of(self.tree, section).items()
             if not _names(self.tree, section, key, field.default) and not may_change_freely((section, key))
         }
-        return {key: value for key, value in found.items() if not isinstance(value, dict)} | self._kept
+        return {key: value for key, value in found.items() if not isinstance(value, dict)} | self.kept
 
     def _with(self, tree: dict[str, Any]) -> Self:
         source = copy.copy(self)

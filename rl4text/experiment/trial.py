@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple, cast
 
+from rl4text.data.chats.by_default import as_chat
 from rl4text.data.chats.calls import Parsed, ToolCall, with_calls_in_content
 from rl4text.data.chats.encoder import ChatEncoder
 from rl4text.data.chats.template import text_of
@@ -74,7 +75,7 @@ class _Script(Sampler):
         sample, options, max_turns, schemas = self.envs.ask("get", [(0, name) for name in names])
         chats = ChatEncoder(self.tokenizer, options)
         if schemas and number == 0 and max_turns != 1:
-            text = _call(chats, sample, schemas[0]["function"])
+            text = _call(chats, as_chat(sample), schemas[0]["function"])
         else:
             text = chats.template.text.following(reference_text(sample))
 

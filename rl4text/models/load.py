@@ -36,6 +36,9 @@ def load_model(settings: ModelSettings, device: torch.device, *, trained: bool =
     with reading_own_rows(device) if is_sharded else contextlib.nullcontext():
         net = _network(settings, dtype, device, trained=trained)
     fast.fuse_activations(net)
+    if _is_rounded(settings, net):
+        unrounded = settings.model_copy(update={"quantize": None, "args": {**settings.args, "dtype": "auto"}})
+        net.load_unrounded = lambda: _network(unrounded, dtype, torch.device("cpu"))
     if is_sharded:
         return ShardedModel.of(net, device, trained=trained, bfloat16=half, checkpointing=checkpointing)
     if device.type == "cpu":
@@ -106,6 +109,14 @@ def base_dtype(settings: ModelSettings, products: torch.dtype, *, trained: bool 
     """Frozen weights are held as the products use them, unless they are computed here, as PiSSA's are."""
     is_frozen = not trained or settings.lora is not None or settings.adapter is not None
     return products if is_frozen and not moves_base(settings.lora or {}) else torch.float32
+
+
+def _is_rounded(settings: ModelSettings, net: Any) -> bool:
+    """Whether an adapter's base was rounded as it loaded, which undoes most of an earlier stage's change."""
+    if not isinstance(settings.name, str) or "dtype" in settings.args or not hasattr(net, "merge_and_unload"):
+        return False
+    is_half = any(weight.dtype == torch.bfloat16 for weight in net.parameters())
+    return is_half and load_config(settings).dtype != torch.bfloat16
 
 
 def _network(settings: ModelSettings, products: torch.dtype, device: torch.device, *, trained: bool = True) -> Any:

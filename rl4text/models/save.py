@@ -7,7 +7,7 @@ import itertools
 import logging
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.utils import GENERATION_CONFIG_NAME
 
+from rl4text.errors import UsageError
 from rl4text.models.adapters import first_factors, moves_base
 from rl4text.models.plain import PlainModel
 from rl4text.models.tokenizer import Vocabulary
@@ -120,11 +121,28 @@ def merged(adapted: Any, dtype: torch.dtype = torch.float32, scratch: Path | Non
     In half precision, most of a small update is rounded away. With `scratch`, the copy is kept in files there.
     """
     if hasattr(adapted, "merges_in_place"):  # It was gathered for this, and may fill the memory once already.
-        return _merge(adapted, dtype, scratch)
-    if hasattr(adapted, "load_unquantized"):
-        return _merge(_on_unquantized_base(adapted), dtype, scratch)
-    on_cpu = {id(old): nn.Parameter(old.detach().cpu(), old.requires_grad) for old in adapted.parameters()}
-    return _merge(copy.deepcopy(adapted, on_cpu), dtype, scratch)
+        net = adapted
+    elif hasattr(adapted, "load_unquantized"):
+        net = _on_unquantized_base(adapted)
+    else:
+        on_cpu = {id(old): nn.Parameter(old.detach().cpu(), old.requires_grad) for old in adapted.parameters()}
+        net = copy.deepcopy(adapted, on_cpu)
+    if dtype == torch.float32 and hasattr(adapted, "load_unrounded"):
+        _undo_rounding(net, adapted.load_unrounded)
+    return _merge(net, dtype, scratch)
+
+
+def _undo_rounding(net: Any, load_unrounded: Callable[[], Any]) -> None:
+    """Gives each frozen weight the value that the base's files have, if it is that value rounded."""
+    try:
+        with torch.random.fork_rng([]):  # A new adapter draws its first weights.
+            stored = dict(load_unrounded().named_parameters())
+    except UsageError as error:
+        logger.warning("The adapter is merged into its base in bfloat16, as the base's files are gone. %s", error)
+        return
+    for name, weight in net.named_parameters():
+        if not weight.requires_grad and name in stored and torch.equal(stored[name].to(weight.dtype), weight):
+            weight.data = stored[name].data
 
 
 def _on_unquantized_base(adapted: Any) -> Any:

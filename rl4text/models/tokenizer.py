@@ -163,10 +163,15 @@ def tokenizer_from(source: str | os.PathLike[str], **args: Any) -> Any:
     return tokenizer
 
 
+def context_of(config: Any) -> int | None:
+    """Returns the most tokens that the model reads, or None where it sets no limit."""
+    context = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return context if context is not None and context > 0 else None
+
+
 def room_after(config: Any, prompt_length: int) -> int | None:
     """How many tokens the model's context has left to write after such a prompt. None where it sets no limit."""
-    context = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if context is None or context <= 0:
+    if (context := context_of(config)) is None:
         return None
     if config.is_encoder_decoder:  # Each side has a context of its own.
         return context - 1 if prompt_length <= context else 0
@@ -179,7 +184,7 @@ def check_context(config: Any, max_prompt_length: int, max_episode_length: int) 
         raise SettingError(
             ["env"],
             f"max_prompt_length ({max_prompt_length}) and max_episode_length ({max_episode_length}) do not fit "
-            f"the model's context of {config.get_text_config().max_position_embeddings} tokens.",
+            f"the model's context of {context_of(config)} tokens.",
         )
 
 

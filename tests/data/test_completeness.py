@@ -226,7 +226,7 @@ def test_a_prompt_and_a_reference_get_their_rows_tools_and_options():
     [sample], encoder = loaded([row], "answers", tokenizer)
     tools = [{"type": "function", "function": tool} for tool in TOOLS]
     expected = tokenizer.apply_chat_template([ASK], tools, add_generation_prompt=True, return_dict=False, **options)
-    assert (encoder(sample).ids, encoder.uncut_length(sample)) == (expected, len(expected))
+    assert (encoder(sample).ids, encoder.length(sample)) == (expected, len(expected))
     stored = StoredEncoder(encoder, 99, apart=False).reference(sample, expected, answers_of(sample)[0])
     assert tokenizer.decode(stored.prompt_ids + stored.ids) == tokenizer.decode(expected) + "Blue.<|im_end|>"
     [sample], encoder = loaded([row], "answers", tokenizer, chat_columns=False)

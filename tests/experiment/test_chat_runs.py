@@ -95,7 +95,7 @@ def dry_run(project, *keys):
 
 def test_references_that_are_cut_are_counted(project, caplog):
     project.write_rows([{"prompt": "a", "answer": ["good " * 4, "good " * 5]}, {"prompt": "b", "answer": "bad " * 9}])
-    status, said = dry_run(project, "algorithm.id=sft")
+    status, said = dry_run(project, "algorithm.id=sft", "data.chat=false")
     assert status == 0 and "2 of the 3 references are over 5 tokens" in said
     assert "learns to write after that (5 tokens), between the lines:\n---\ngood good good good <eos>\n" in said
     assert "2 of the 3 references" in caplog.text
@@ -176,8 +176,8 @@ def test_an_unknown_form_of_call_is_refused_only_for_chats(project):
     (project.folder / "odd.jinja").write_text(template)
     project.add_code("def one(): return 1")
     keys = f"model.chat_template={project.folder}/odd.jinja", f"env.tools={project.folder}/mine.py:one"
-    assert dry_run(project, *keys, "env.max_prompt_length=59")[0] == 0
-    status, said = dry_run(project, *keys, "env.max_prompt_length=59", "data.chat=true")
+    assert dry_run(project, *keys, "env.max_prompt_length=59", "data.chat=false")[0] == 0
+    status, said = dry_run(project, *keys, "env.max_prompt_length=59")
     assert status == 2 and "a form that rl4text does not know" in said
 
 

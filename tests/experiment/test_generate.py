@@ -67,7 +67,9 @@ def test_a_seed_repeats_the_completions(project, tiny_folder):
 
 def test_a_run_is_prompted_as_in_training_even_if_it_was_killed(project, asked):
     project.write_rows([{"prompt": "a", "answer": "b"}])
-    project.train("data.prompt=c {prompt} d", "sampling.stop=bad", "model.lora.r=2", "run.iterations=1")
+    project.train(
+        "data.prompt=c {prompt} d", "data.chat=false", "sampling.stop=bad", "model.lora.r=2", "run.iterations=1"
+    )
     expected = by_transformers(project.out / "model", "c a d", 1)
     for model in project.out, project.out / "adapter", project.out / "checkpoints/1":
         assert project.run("generate", model, "a", GREEDY, "env.max_episode_length=1")[1].split() == expected
@@ -89,7 +91,7 @@ def test_a_chat_has_its_runs_system_message_and_its_history(project, chat_model,
 
 
 def test_a_chat_model_gets_plain_text_only_where_its_run_did(project, chat_model, asked):
-    project.train(f"model={chat_model}", "data.eval=null", "run.iterations=1")
+    project.train(f"model={chat_model}", "data.eval=null", "data.chat=false", "run.iterations=1")
     outputs = [project.run("generate", model, "a", "run.seed=0")[1] for model in (project.out, chat_model)]
     assert [prompt for prompt, _ in asked] == ["a", [{"role": "user", "content": "a"}]]
     assert "\\x" in outputs[1] and not re.search("[\x00-\x08\x1b]", outputs[1])  # A random model writes control bytes.
@@ -133,7 +135,7 @@ def test_a_run_that_was_resumed_and_killed_generates_from_its_last_checkpoint(pr
 def test_an_export_and_a_copied_model_prompt_and_stop_as_in_training(project, asked):
     ends = [tiny.EOS, *tiny.ids("a b c")]
     keys = "data.prompt=d {prompt}", "sampling.stop=bad", f"env.args.eos_token_ids={ends[1:]}", "run.iterations=1"
-    project.train(*keys)
+    project.train(*keys, "data.chat=false")
     project.run("export", project.out, "made")
     shutil.copytree(project.out / "model", "copied")
     outputs = [project.run("generate", model, *"e" * 20, "run.seed=0")[1] for model in (project.out, "made", "copied")]

@@ -100,7 +100,7 @@ def test_a_dry_run_shows_the_rows_and_counts_the_cuts(project, chat_model, id, k
     status, output, errors = project.run("train", project.config, "--dry-run")
     assert status == 0, errors
     assert f"1 of the 2 training {kind} are over 20 tokens" in output
-    assert ("assistant's 5 tokens alone" if id == "sft" else "bad <eos>\n---") in output
+    assert ("assistant's 5 tokens alone" if id == "sft" else "bad <end>") in output
     assert "Samples: 1 for training" in project.run("train", project.config, "--dry-run", "data.overlong=drop")[1]
     assert "sample 2 is over 20 tokens" in project.run("train", project.config, "data.overlong=error")[2]
 

@@ -206,7 +206,10 @@ def test_evaluation_gives_corpus_figures_pass_at_n_and_splits(project):
     assert figures["eval/length"] == pytest.approx(sum(len(row["output"].split()) for row in rows) / 24)
     net = tiny.model().eval()
     logp = torch.cat(
-        [tiny.plain_logp(net, tiny.ids(row["input"]), tiny.ids(row["gts"] + " <eos>")) for row in rows[::4]]
+        [
+            tiny.plain_logp(net, tiny.ids(f"user : {row['input']} <end> assistant :"), tiny.ids(row["gts"] + " <end>"))
+            for row in rows[::4]
+        ]
     )
     assert figures["eval/reference_perplexity"] == pytest.approx(math.exp(-logp.mean().item()), rel=1e-4)
 

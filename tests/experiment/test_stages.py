@@ -74,6 +74,26 @@ def test_a_run_that_was_killed_gives_its_newest_weights(project, first):
     assert_same(project.out / "model", "newest")
 
 
+def test_a_dry_run_and_a_sweep_take_a_new_adapter_on_a_run_that_was_killed(project):
+    project.train(*FIRST, "run.iterations=2")
+    shutil.move("first/model", "newest")
+    keys = project.config, "model.name=first", "model.lora.r=2", "run.iterations=1"
+    status, output, errors = project.run("train", *keys, "--dry-run")
+    assert (status, "Peak memory" in output, project.out.exists()) == (0, True, False), errors
+    for _ in range(2):
+        assert project.run("sweep", *keys, "algorithm.learning_rate=[0]")[0] == 0
+    assert_same(project.out / "algorithm.learning_rate=0/seed-0/model", "newest")
+
+
+def test_a_second_adapter_in_bfloat16_keeps_all_that_the_first_stage_learnt(project):
+    keys = "model.lora.r=2", "model.precision=bfloat16", "run.iterations=1"
+    project.train(*FIRST, *keys, "algorithm.learning_rate=1e-5")
+    project.train("model.name=first", *keys, "algorithm.learning_rate=0")
+    assert_same(project.out / "model", "first/model")
+    assert project.run("export", project.out, "made")[0] == 0
+    assert_same("made", "first/model")
+
+
 def test_an_adapter_is_never_put_on_other_weights(project, tiny_folder):
     shutil.copytree(tiny_folder, "base")
     project.train("model.name=base", "model.lora.r=2", "run.iterations=1")

@@ -81,7 +81,7 @@ def convert(tree: Tree) -> Tree:
     ours = theirs.sections()
     if theirs.tokenizer.model_name != ours["model"]["name"]:
         ours["model"]["tokenizer"] = theirs.tokenizer.model_name
-    ours["data"] = pool.data() | ours["data"]
+    ours["data"] = pool.data() | ours["data"] | {"chat": False}  # RL4LMs applies no chat template.
     ours["metrics"] = convert_metrics(theirs.train_evaluation.metrics or [])
     ours["run"] = pool.run() | ours["run"]
     return {section: ours[section] for section in _OUR_SECTIONS if ours.get(section)}

@@ -39,6 +39,15 @@ class ChatTemplate:
     def text(self) -> TextEncoder:
         return TextEncoder(self.tokenizer, self.source)
 
+    def suits(self, text: str) -> bool:
+        """Whether there is a template to put the text in. One that is empty, or already rendered, stays as it is."""
+        return bool(self.source and text) and not (self._end_of_question and self._end_of_question in text)
+
+    @cached_property
+    def _end_of_question(self) -> str:
+        """The first word that the template writes after a user's message, such as `<|im_end|>` or `[/INST]`."""
+        return next(iter(self.trial([{"role": "user", "content": PROBE}]).partition(PROBE)[2].split()), "")
+
     def continues(self, chat: Sequence[Message]) -> bool:
         """Whether the model goes on with the chat's last message. Either of transformers' two options decides that."""
         if "continue_final_message" in self.options or "add_generation_prompt" in self.options:

@@ -73,7 +73,7 @@ class Job:
         folder = RunFolder(self.folder)
         folder.check_free(resume=True)
         if (stored := Stored.read(self.folder)) is None:
-            self.source.as_saved()
+            self.source.for_checks().as_saved()
             return
         source = self.source.continuing(stored)
         with source.locating_errors():
@@ -113,7 +113,7 @@ def plan_sweep(config: str, arguments: Sequence[str], n_seeds: int | None) -> tu
     lines = [[f"{key}={json.dumps(each[key])}" if key in each else text for key, text in fixed] for each in choices]
     bases = [Job(config, line, keys) for line, keys in zip(lines, unused_keys(config, lines), strict=True)]
 
-    first = bases[0].source
+    first = bases[0].source.for_checks()
     root = Path(first.config.run.output or Path("runs", f"{first.name}-sweep")).absolute()
     if (root / "metrics.jsonl").exists():
         raise UsageError(f"{root} holds a single run. Give the sweep a folder of its own, with run.output=FOLDER.")
@@ -165,7 +165,7 @@ def _check_axes(keys: Sequence[str], axes: Mapping[str, Any], *, seeds_twice: bo
 def _notes(jobs: Sequence[Job]) -> Iterator[str]:
     for job in jobs:
         if job.left_out:
-            name = job.source.config.algorithm.display_name
+            name = job.source.for_checks().config.algorithm.display_name
             yield f"Left out for {name}, to which it does not apply: {', '.join(job.left_out)}."
 
 

@@ -35,7 +35,7 @@ def _study(config: str, overrides: Sequence[str]) -> tuple[type[Algorithm], list
         keys.extend(_not_taken(tree))
         return without(tree, keys)
 
-    parsed = ConfigSource(config, overrides, adapt=adapt).config
+    parsed = ConfigSource(config, overrides, adapt=adapt).for_checks().config
     algorithm, curriculum = parsed.algorithm, parsed.data.curriculum
     has_groups = algorithm.is_sampled and algorithm.rows_per_prompt > 1
     if curriculum is not None and str(curriculum.id).lower() == "difficulty" and not has_groups:
