@@ -3,10 +3,11 @@
 import bisect
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rl4text.data.chats.by_default import as_chat
+from rl4text.data.chats.by_default import TextAsChat, as_chat
 from rl4text.data.chats.calls import plain_text
 from rl4text.data.chats.encoder import ChatEncoder
 from rl4text.data.chats.template import text_of
@@ -17,6 +18,9 @@ from rl4text.types import Message, Prompt, Sample
 
 Inputs = dict[str, list[int]]
 """One row, as a tokenizer gives it."""
+
+READS_CHATS = "rl4text_reads_chats"
+"""The key in a reward model's `tokenizer_config.json` that says whether its prompts were chats in training."""
 
 PIECE = re.compile(r"\s*\S{1,16}|\s+")
 """Where a text may be cut: between words, or inside a long run, as some scripts have no spaces."""
@@ -74,7 +78,9 @@ class RewardModelInput(ClassifierInput):
         self._chats = ChatEncoder(tokenizer, {})
 
     def encode(self, sample: Sample, completion: str) -> Inputs:
-        return self.together(as_chat(sample), [[{"role": "assistant", "content": completion}]])[0][0]
+        if isinstance(sample.prompt, str) and self.tokenizer.init_kwargs.get(READS_CHATS):
+            sample = replace(sample, prompt=TextAsChat.of(sample.prompt))
+        return self.together(sample, [[{"role": "assistant", "content": completion}]])[0][0]
 
     def together(self, sample: Sample, answers: Sequence[Sequence[Message]]) -> list[tuple[Inputs, bool]]:
         """Returns a row for each answer, and whether it is cut.

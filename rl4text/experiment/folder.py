@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from filelock import FileLock, Timeout
 
+from rl4text.data.chats.by_default import ShownAsChat
 from rl4text.errors import RunError, UsageError
 from rl4text.experiment import yaml_file
 from rl4text.experiment.origin import ORIGIN, TRAINED, USED_CONFIG, Origin, Stored
@@ -261,5 +262,6 @@ def _rows(rollouts: "Rollouts", step: int) -> Iterator[dict[str, Any]]:
             **{name: value for name, value in optional.items() if value},
             **({} if completion.plain_text in (None, completion.text) else {"plain_output": completion.plain_text}),
             **({} if completion.reasoning_starts is None else {"reasoning_starts": list(completion.reasoning_starts)}),
+            **({"text_prompt": True} if isinstance(completion.sample.prompt, ShownAsChat) else {}),
             **({} if completion.episode_text is None else {"episode_text": completion.episode_text}),
         }

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rl4text.algorithms.registry import BUILT_IN, DEFAULT_ID
+from rl4text.data.classifier_input import READS_CHATS
 from rl4text.errors import UsageError
 from rl4text.experiment.folder import RunFolder
 from rl4text.experiment.origin import Stored
@@ -49,6 +50,10 @@ class SavedRun:
         base = {"base": record.get("base"), "revision": record["model"]["args"].get("revision")}
         notes = {"step": step, **base, **self.prompting()}
         (folder / NOTES).write_text(json.dumps(notes, indent=2, sort_keys=True) + "\n")
+        if not self.writes_text:
+            file = folder / "tokenizer_config.json"
+            keys = json.loads(file.read_bytes()) | {READS_CHATS: self.origin.prompts.get("chat", False)}
+            file.write_text(json.dumps(keys, indent=2, sort_keys=True) + "\n")
 
     def step(self, which: str) -> int:
         """A saved one: `best`, `last` or a number. Without evaluations, the last is taken for the best."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rl4text.data.cells import from_table, spelt_out, without_padding
+from rl4text.data.chats.by_default import ShownAsChat
 from rl4text.data.files import is_table, read_rows
 from rl4text.data.rows import Row, is_chat
 from rl4text.errors import UsageError
@@ -53,13 +54,17 @@ def _completion(row: Row) -> Completion:
         found = f"{text!r} there" if "output" in values else f"only {', '.join(values)}"
         raise UsageError(f"{row.where}: a row needs the completion's text as `output`, and this has {found}.")
     messages = values["messages"] if is_chat(values.get("messages")) else ()
-    if messages and messages[-1].get("content") == text:  # Our own dump of a chat.
+    if values.get("text_prompt") in (True, "True", "true"):  # Our own dump of a text that was shown as a chat.
+        prompt = ShownAsChat(str(prompt))
+    elif messages and messages[-1].get("content") == text:  # Our own dump of a chat.
         prompt = messages[:-1]
     meta = {name: value for name, value in values.items() if name not in _OWN}
     if isinstance(meta.get("meta"), dict):  # Our own dump of the sample's columns.
         meta |= meta.pop("meta")
     own_id = row.line if values.get("id") is None else values["id"]
-    sample = Sample(prompt if is_chat(prompt) else str(prompt), values.get("gts"), meta=meta, id=own_id)
+    sample = Sample(
+        prompt if is_chat(prompt) or isinstance(prompt, str) else str(prompt), values.get("gts"), meta=meta, id=own_id
+    )
     state = values["state"] if isinstance(values.get("state"), dict) else {}
     finished, plain = values.get("finished") is not False, values.get("plain_output")
     return Completion(

@@ -62,7 +62,7 @@ def trained(model, rows, output, algorithm, **sections):
     """After one step, by default of size 0."""
     config = {
         "model": {"name": model, "precision": "float32", **sections.pop("model_keys", {})},
-        "data": {"train": rows, "shuffle": False, **sections.pop("data", {})},
+        "data": {"train": rows, "shuffle": False, "chat": False, **sections.pop("data", {})},
         "env": {"n_envs": 2 * len(rows), "n_workers": 0, "max_prompt_length": 30, "max_episode_length": 30},
         "algorithm": {"learning_rate": 0, **algorithm},
         "eval": {"allow_trained": True},

@@ -13,6 +13,8 @@ from rl4text import Sample, TextGenEnv, UsageError
 from rl4text.algorithms import GRPOAlgorithm
 from rl4text.algorithms.registry import load_algorithm
 from rl4text.cli import main
+from rl4text.data.chats.by_default import ShownAsChat
+from rl4text.data.classifier_input import RewardModelInput
 from rl4text.data.prompts import PromptEncoder
 from rl4text.envs.turns import Task
 from rl4text.experiment import limits, yaml_file
@@ -72,7 +74,7 @@ def test_other_text_prompts_stay_text(tiny_folder, prompt, data, template, capsy
     assert "chat template" not in capsys.readouterr().err
 
 
-def test_rewards_get_the_text_and_a_reward_model_reads_the_chat_that_it_was_trained_on(tiny_folder, tmp_path):
+def test_rewards_get_the_text(tiny_folder, tmp_path):
     def ours(completion, prompt):
         return prompt.split() == ["a", "b"]
 
@@ -81,10 +83,16 @@ def test_rewards_get_the_text_and_a_reward_model_reads_the_chat_that_it_was_trai
 
     train(tmp_path, tiny_folder, data={"train": ["a b"]}, rewards=[ours, trls])
     assert json.loads((tmp_path / "metrics.jsonl").read_text())["reward/mean"] == 2
-    plan = plan_of(tiny_folder, [{"prompt": "a b", "chosen": "good", "rejected": "bad"}], "reward_model")
-    Task(0, plan.train[0], [2]).reset(env := plan.env_fns()[0]())
-    chosen = stored_rows(plan)[0]
-    assert plan.stored.for_reward_model.encode(env.sample, "good")["input_ids"] == chosen.prompt_ids + chosen.ids[:-1]
+
+
+@pytest.mark.parametrize(("chat", "start"), [(None, "user : a b <end>"), (False, "a b good")])
+def test_a_reward_model_reads_a_text_prompt_as_it_did_in_training(tiny_folder, tmp_path, chat, start):
+    data = {"train": [{"prompt": "a b", "chosen": " good", "rejected": " bad"}], "chat": chat}
+    train(tmp_path / "run", tiny_folder, data=data, algorithm="reward_model", rewards=[])
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "made")]) == 0
+    for folder, prompt in ("run/model", "a b"), ("made", ShownAsChat("a b")):
+        reader = RewardModelInput(transformers.AutoTokenizer.from_pretrained(tmp_path / folder), 64)
+        assert reader.encode(Sample(prompt), " good")["input_ids"][: len(start.split())] == tiny.ids(start)
 
 
 def test_a_pair_of_texts_is_a_chat_only_if_it_has_a_prompt(tiny_folder):

@@ -213,7 +213,9 @@ def test_where_the_products_are_bfloat16_so_is_the_base_and_the_merged_model_kee
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     saved = load_file(tmp_path / "model" / "model.safetensors")
     assert {weight.dtype for weight in saved.values()} == {torch.float32}
-    expected = copy.deepcopy(model.net).float().merge_and_unload().state_dict()
+    unrounded = load(base, lora=LORAS[kind], precision="float32").net
+    unrounded.load_state_dict({name: w for name, w in model.net.named_parameters() if w.requires_grad}, strict=False)
+    expected = unrounded.merge_and_unload().state_dict()
     layers = {name: weight for name, weight in saved.items() if ".layers." in name}
     torch.testing.assert_close(layers, {name: expected[name] for name in layers}, atol=0, rtol=0)
     assert opened(tmp_path / "model").dtype == torch.float32
