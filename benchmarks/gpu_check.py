@@ -46,9 +46,11 @@ def gradient(loop: Loop, batch: Batch) -> Tensor:
     found: list[Tensor] = []
 
     def keep(*_: object) -> None:
-        found.extend(w.grad.flatten().to("cpu", copy=True) for w in loop.policy.parameters() if w.grad is not None)
+        found.extend(
+            w.grad.flatten().to("cpu", copy=True) for w in loop.learner.policy.parameters() if w.grad is not None
+        )
 
-    with loop.policy.optimizer.register_step_pre_hook(keep):
+    with loop.learner.policy.optimizer.register_step_pre_hook(keep):
         loop.learn(batch, POSITION)
     return torch.cat(found)
 

@@ -88,7 +88,7 @@ def config_of(work: Workload, folder: str) -> dict[str, Any]:
     ]
     return {
         "model": {"name": folder, "tokenizer": f"{folder}/tokenizer", "lora": LORA if work.lora else None},
-        "data": {"train": rows, **({"ground_truth": "answer"} if work.algorithm == "sft" else {})},
+        "data": {"train": rows, "chat": False, **({"ground_truth": "answer"} if work.algorithm == "sft" else {})},
         "rewards": [] if answers else [f"{Path(__file__).with_name('toy.py')}:evenness"],
         "env": {"n_envs": work.n_rows, "max_prompt_length": work.prompt_length, "max_episode_length": work.max_length},
         "algorithm": {"id": work.algorithm, "learning_rate": LEARNING_RATE},

@@ -86,7 +86,7 @@ def one_iteration(n_episodes: int) -> dict[str, float]:
         found.update(seconds=time.perf_counter() - start, bytes=max(sizes) - before)
 
     loop.sampler_for = AtRandom
-    loop.Loop.run = lambda self, envs, positions, hooks: run_loop(self, envs, positions_timed(positions), hooks)
+    loop.Loop.run = lambda self, agent, positions, hooks: run_loop(self, agent, positions_timed(positions), hooks)
     net = GPT2LMHeadModel(GPT2Config(n_embd=4, n_layer=1, n_head=1, n_positions=TOKENS + 8))
     with tempfile.TemporaryDirectory() as folder:
         config = {

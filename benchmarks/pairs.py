@@ -44,7 +44,7 @@ def ours(id: str, options: argparse.Namespace, folder: str, times: list[float]) 
     quiet = {"save_every": 0, "tensorboard": False}
     rl4text.train(
         model={"name": options.model, "precision": "float32", "device": "cpu"},
-        data={"train": rows(options), "shuffle": False},
+        data={"train": rows(options), "chat": False, "shuffle": False},
         env={"n_envs": 2 * options.pairs, "n_workers": 0, **limits},
         algorithm=id,
         run={"iterations": options.steps + 2, "output": folder, "callbacks": [Clock()], **quiet},

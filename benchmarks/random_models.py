@@ -72,7 +72,7 @@ def config_for(model: dict[str, Any], algorithm: dict[str, Any], rows: int, prom
         {
             "model": {"tokenizer": f"{model['name']}/tokenizer", **model},
             "algorithm": algorithm,
-            "data": {"train": samples, **({} if pairs else {"ground_truth": "answer"})},
+            "data": {"train": samples, "chat": False, **({} if pairs else {"ground_truth": "answer"})},
             "rewards": [] if pairs else [evenness],
             "env": {"n_envs": rows, "n_workers": 0, "max_prompt_length": prompt, "max_episode_length": completion},
             "sampling": {"min_new_tokens": completion},
@@ -85,16 +85,14 @@ def started(config: Config) -> Iterator[tuple[Loop, Batches]]:
     """A run that writes nothing."""
     keep_tensorflow_out()
     from rl4text.experiment import build
-    from rl4text.sb3.vec_env import environments_of
 
     plan = Plan(config)
-    with build.started_envs(plan) as env:
-        loop = build.make_trainer(plan, env).loop
-        batches = loop.batches(environments_of(env))
+    with build.started_agent(plan) as agent:
+        loop = build.make_loop(plan)
+        batches = loop.batches(agent)
         with contextlib.closing(batches.collector):
             yield loop, batches
 
 
 def iterate(loop: Loop, batches: Batches) -> None:
-    loop.learn(batches.next(loop.state.iterations, POSITION), POSITION)
-    loop.sampler.set_weights(loop.state.iterations)
+    loop.learn(batches.next(loop.learner.state.iterations, POSITION), POSITION)

@@ -48,7 +48,7 @@ def as_a_rank(model: str, url: str | None, output: str) -> None:
     with mock.patch.object(Policy, "step", step_and_count):
         rl4text.train(
             model={"name": model, "shard": True, "precision": "float32"},
-            data={"train": [f"The number after {n} is" for n in range(8)]},
+            data={"train": [f"The number after {n} is" for n in range(8)], "chat": False},
             rewards=[lambda completion: len(completion)],
             env={"n_envs": 16, "n_workers": 0, "max_prompt_length": 16, "max_episode_length": 8},
             algorithm={"id": "grpo", "group_size": 4, "kl_coef": 0.01},

@@ -97,7 +97,7 @@ def slow_tools(tiny: bool) -> None:
     config = {
         "model": settings,
         "data": {"train": [f"Wait for job {number}." for number in range(64)], "chat": True},
-        "algorithm": {"id": "grpo", "group_size": 8},
+        "algorithm": {"id": "grpo", "group_size": 8, "learning_rate": 1e-6},
         "rewards": [lambda completion: random.random()],
         "env": {"tools": [now, block, wait], "tool_concurrency": N_EPISODES, **limits},
     }

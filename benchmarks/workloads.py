@@ -66,14 +66,14 @@ def grpo_gsm8k() -> Config:
         "data": {"train": GSM8K, "prompt": "question", "chat": True, "shuffle": False},
         "rewards": [digits],
         "env": {"n_envs": 16, "max_prompt_length": 512, "max_episode_length": 64},
-        "algorithm": {"id": "grpo"},
+        "algorithm": {"id": "grpo", "learning_rate": 1e-6},
         "run": {"iterations": 4},
     }
 
 
 def grpo_long_prompts() -> Config:
     return grpo_gsm8k() | {
-        "data": {"train": long_prompts(), "shuffle": False},
+        "data": {"train": long_prompts(), "chat": False, "shuffle": False},
         "env": {"n_envs": 8, "max_prompt_length": 512, "max_episode_length": 64},
         "sampling": {"min_new_tokens": 64},
     }

@@ -13,11 +13,13 @@ if TYPE_CHECKING:
     from rl4text.envs.games import GameEnv
     from rl4text.envs.python import python_tool
     from rl4text.envs.text_gen import TextGenEnv
+    from rl4text.experiment.evaluate import evaluate
     from rl4text.experiment.runner import train
     from rl4text.models.rollouts import Rollouts
     from rl4text.sb3.named import A2C, GRPO, NLPO, PPO
     from rl4text.sb3.policy import TextPolicy
     from rl4text.sb3.vec_env import TextVecEnv
+    from rl4text.training.learner import Learner
 
 __all__ = [
     "A2C",
@@ -27,6 +29,7 @@ __all__ = [
     "Completion",
     "Curriculum",
     "GameEnv",
+    "Learner",
     "Reply",
     "RewardError",
     "Rollouts",
@@ -37,6 +40,7 @@ __all__ = [
     "TextPolicy",
     "TextVecEnv",
     "UsageError",
+    "evaluate",
     "python_tool",
     "train",
 ]
@@ -52,6 +56,8 @@ __getattr__ = lazy_exports(
         "envs.python": ["python_tool"],
         "envs.text_gen": ["TextGenEnv"],
         "sb3.vec_env": ["TextVecEnv"],
+        "training.learner": ["Learner"],
+        "experiment.evaluate": ["evaluate"],
         "experiment.runner": ["train"],
     },
 )

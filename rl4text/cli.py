@@ -50,9 +50,9 @@ def sweep(arguments: argparse.Namespace) -> Iterator[str]:
 
 def evaluate(arguments: argparse.Namespace) -> Iterator[str]:
     """Print a model's rewards and metrics on the held-out data, as one JSON object."""
-    from rl4text.experiment.evaluate import evaluate
+    from rl4text.experiment.evaluate import evaluate_with
 
-    yield json_line(evaluate(Path(arguments.config), arguments.overrides))
+    yield json_line(evaluate_with(arguments.config, arguments.overrides, {}))
 
 
 def generate(arguments: argparse.Namespace) -> Iterator[str]:
@@ -63,7 +63,7 @@ def generate(arguments: argparse.Namespace) -> Iterator[str]:
 
     from rl4text.experiment.generate import completions  # torch loads only once the keys have passed.
 
-    for prompt, text in completions(settings, prompts):
+    for prompt, text in completions(settings, prompts, arguments.n):
         yield json_line({"input": prompt, "output": text}) if arguments.jsonl else printable(text)
 
 
@@ -156,6 +156,7 @@ def make_parser() -> argparse.ArgumentParser:
     generating.add_argument(
         "overrides", nargs="*", default=[], metavar="PROMPT", help="a prompt, or an override such as sampling.top_p=0.9"
     )
+    generating.add_argument("-n", type=int, default=1, help="completions for each prompt (default: 1)")
     generating.add_argument("--jsonl", action="store_true", help="print a JSON line of input and output for each")
     exporting = add("export", export)
     exporting.add_argument("run", type=Path, metavar="RUN")

@@ -20,6 +20,7 @@ ORDER = [
     "sampling",
     "rewards",
     "envs",
+    "agents",
     "algorithms",
     "training",
     "sb3",

@@ -110,10 +110,13 @@ def trainer(id="ppo", net=None, env=None, model_keys=None, sampling=None, **keys
 
 def gather(trainer):
     """An iteration's batch, before any update."""
+    from rl4text.agents.environment import EnvironmentAgent
     from rl4text.sb3.vec_env import environments_of
     from rl4text.training.schedule import Position
 
-    return trainer.loop.batches(environments_of(trainer.env)).next(trainer.loop.state.iterations, Position(0, 1, 1))
+    return trainer.loop.batches(EnvironmentAgent(environments_of(trainer.env))).next(
+        trainer.learner.state.iterations, Position(0, 1, 1)
+    )
 
 
 def learn(trainer, batch, done=0, total=1):
@@ -125,7 +128,7 @@ def learn(trainer, batch, done=0, total=1):
 
 def annotated(trainer, batch=None):
     """The rows to learn from, with their advantages."""
-    return trainer.algorithm.annotate((batch or gather(trainer)).kept, trainer.loop.passes)
+    return trainer.algorithm.annotate((batch or gather(trainer)).kept, trainer.learner.passes)
 
 
 def backward(trainer, rollouts, **keys):
@@ -133,16 +136,16 @@ def backward(trainer, rollouts, **keys):
     from rl4text.training.passes import Passes
     from rl4text.training.update import Update
 
-    algorithm, loop = trainer.algorithm.model_copy(update=keys), trainer.loop
+    algorithm, learner = trainer.algorithm.model_copy(update=keys), trainer.learner
     algorithm.take_logged()
-    loop.policy.zero_grad()
-    passes = Passes(loop.policy, loop.passes.frozen, algorithm.micro_batch_size)
+    learner.policy.zero_grad()
+    passes = Passes(learner.policy, learner.passes.frozen, algorithm.micro_batch_size)
     return Update(algorithm, passes).backward(rollouts.with_old_logp(rollouts.logp_BT))
 
 
 def logprobs(trainer, rollouts):
     """Under the policy, by the update's pass."""
-    return trainer.loop.passes.logprobs(trainer.loop.policy, rollouts)
+    return trainer.learner.passes.logprobs(trainer.learner.policy, rollouts)
 
 
 def plain_logits(net, prompt, tokens):

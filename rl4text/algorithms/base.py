@@ -16,7 +16,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr
 from rl4text.data.settings import Form
 from rl4text.errors import UsageError
 from rl4text.sampling.vllm.limits import refusal
-from rl4text.support.settings import Count, NonNegative, Positive, Section, Share
+from rl4text.support.settings import Count, IdAndArgs, NonNegative, Positive, Section, Share
 from rl4text.support.user_code import load_object
 from rl4text.types import Sample, Score
 
@@ -47,7 +47,19 @@ _BUILT_IN_METRICS = (
     "grad_norm",
     "learning_rate",
 )
-_BUILT_IN_GROUPS = ("reward", "rewards", "counts", "length", "time", "eval", "filter", "turns", "tools", "sampler")
+_BUILT_IN_GROUPS = (
+    "reward",
+    "rewards",
+    "counts",
+    "length",
+    "time",
+    "eval",
+    "filter",
+    "turns",
+    "segments",
+    "tools",
+    "sampler",
+)
 
 
 def _function(value: Any) -> Any:
@@ -70,6 +82,7 @@ class Algorithm(Section):
     adam_betas: tuple[Annotated[Share, Field(lt=1)], Annotated[Share, Field(lt=1)]] = (0.9, 0.999)
     adam_eps: Positive = 1e-8
     weight_decay: NonNegative = 0.0
+    optimizer: IdAndArgs | None = None
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup: NonNegative = 0.0
     min_lr_ratio: Share = 0.0

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from rl4text.models.model import Models
     from rl4text.models.rollouts import Rollouts
 
+_TIE = 1e-5
+"""A smaller margin is rounding, as every margin is before DPO's first step."""
+
 
 class PreferenceAlgorithm(Algorithm):
     """Sizes count completions here too, and so two for each pair."""
@@ -47,7 +50,7 @@ class PreferenceAlgorithm(Algorithm):
     def total_loss(self, rollouts: Rollouts, models: Models) -> Tensor:
         rewards_B, loss_P = self.compare(rollouts, models)
         margin_P = margins(rewards_B)
-        self._log("accuracy", margin_P > 0)
+        self._log("accuracy", margin_P > _TIE)
         self._log("margin", margin_P)
         self._log("chosen_reward", rewards_B[::2])
         self._log("rejected_reward", rewards_B[1::2])
@@ -57,7 +60,9 @@ class PreferenceAlgorithm(Algorithm):
         rewards_B, loss_P = self.compare(rollouts, models)
         pairs = zip(rewards_B.view(-1, 2).tolist(), loss_P.tolist(), strict=True)
         return [
-            Score(reward, extras={"side": side, "loss": loss, "accuracy": float(good > bad), "margin": good - bad})
+            Score(
+                reward, extras={"side": side, "loss": loss, "accuracy": float(good - bad > _TIE), "margin": good - bad}
+            )
             for (good, bad), loss in pairs
             for side, reward in (("chosen", good), ("rejected", bad))
         ]

@@ -72,6 +72,11 @@ def load_data(settings: DataSettings, *, form: Form = "prompts") -> Data:
     return Data(train, held_out)
 
 
+def load_rows(rows: Any, settings: DataSettings, label: str) -> list[Sample]:
+    """Makes prompts of texts, chats, rows or `Sample`s that are in memory."""
+    return _samples(_rows_in_memory(rows, label), settings, "prompts", label)
+
+
 @_without_collection()
 def texts_to_chats(samples: Iterable[Sample], template: ChatTemplate) -> bool:
     """Makes each text prompt a user's message, if the template suits most of them. Returns whether it did."""

@@ -120,12 +120,12 @@ def _holds_prose(item: Mapping[str, Any]) -> bool:
     return any(map(is_chat, values)) or any(not (_COLUMN_NAME.fullmatch(text) or placeholders(text)) for text in texts)
 
 
-def _source(value: Any, *where: int) -> Source:
+def _source(value: Any, *where: int | str) -> Source:
     if isinstance(value, str | PurePath) and value != "":
         return Source(source=os.fspath(value))
     if isinstance(value, Mapping | Source):
         return Source.parse(value, *where)
-    raise SettingError(where, f"{{key}} should be a file, hf:NAME or a list, not {reprlib.repr(value)}.")
+    raise SettingError(where, f"{{key}} should be a file or hf:NAME, not {reprlib.repr(value)}.")
 
 
 def _sources_or_rows(value: Any, _pydantics_checks: object) -> Any:
@@ -140,6 +140,8 @@ def _sources_or_rows(value: Any, _pydantics_checks: object) -> Any:
         return value
     if value is None:
         return None
+    if isinstance(value, Mapping) and "source" not in value and not value.keys() & Source.model_fields.keys() and value:
+        return [_source(item, name).model_copy(update={"name": str(name)}) for name, item in value.items()]
     source = _source(value)
     return source.source if isinstance(value, str | PurePath) else source
 

@@ -51,8 +51,6 @@ class PooledEnvironments:
     """Environment `i` lives in worker `i % n_workers`. A batch of completions is scored by whichever is free."""
 
     plays_unattended = True
-    scores_by_prompt = False
-    """Whether a completion that comes in no group is a group by itself, as in a group algorithm's evaluation."""
 
     def __init__(
         self,
@@ -127,7 +125,6 @@ class PooledEnvironments:
             )
 
         scores: dict[int, Score | None] = {}
-        groups = groups or (range(len(envs)) if self.scores_by_prompt else None)
         scorers = self._env_scorers or await on_caller(self.scorers)
         await together(*(score(*share) for share in _rows_by_scorer(scorers, envs).items()))
         for row, coming in enumerate(completions):

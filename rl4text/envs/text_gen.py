@@ -18,8 +18,8 @@ from rl4text.data.completeness import check_messages
 from rl4text.data.images import Pictured
 from rl4text.data.overlong import fit
 from rl4text.data.prompts import PromptEncoder
+from rl4text.envs.completions import completion_of, trl_parses_thinking, turn_texts
 from rl4text.envs.isolation import deep_copy, sample_copy
-from rl4text.envs.raw_turns import decoded_alone, raw_turns, trl_parses_thinking
 from rl4text.envs.spaces import spaces_for
 from rl4text.envs.tokenizer import is_for_encoder_decoder, open_tokenizer
 from rl4text.envs.tools import Toolbox, with_methods_of
@@ -28,7 +28,6 @@ from rl4text.envs.turns import ONE_TURN_ONLY, PIXELS, Rules
 from rl4text.errors import UsageError
 from rl4text.models.tokenizer import Vocabulary, processor_from
 from rl4text.rewards.base import Reward
-from rl4text.rewards.builtin._thinking import reasoning_starts
 from rl4text.rewards.load import load_reward
 from rl4text.rewards.scoring import Scorer, number
 from rl4text.support import event_loop
@@ -389,53 +388,27 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
 
     def _turn_text(self) -> tuple[str, str]:
         """Of the turn under way: with special tokens, and without."""
-        vocabulary, start = self.vocabulary, self._end - len(self._tokens)
-        written = self._tokens[:-1] if self._closed() else self._tokens
+        start, written = self._end - len(self._tokens), self._tokens[:-1] if self._closed() else self._tokens
         before = () if self._transcript.is_chat else self._ids[start - 1 : start].tolist()
-        text = plain = vocabulary.continuation(before, written)
-        if not vocabulary.special_ids.isdisjoint(written):
-            plain = vocabulary.continuation(before, written, skip_special=True)
-        return text, plain
+        return turn_texts(before, written, self.vocabulary)
 
     def _closed(self) -> bool:
         return self._over and bool(self._tokens) and self._tokens[-1] in self.vocabulary.eos_ids
 
     def _completion(self) -> Completion:
         """The episode so far."""
-        past = self._transcript
-        texts, plain_texts, messages = past.texts, past.plain_texts, past.messages
-        if self._tokens:
-            text, plain = self._turn_text()
-            texts, plain_texts = [*texts, text], [*plain_texts, plain]
-            messages = [*messages, {"role": "assistant", "content": text}]
-        sampled = (*past.token_ids, *self._tokens)
-        prompt_ends = (self.vocabulary.decode(self._ids[:start][-16:].tolist()) for start in self._edges[::2])
-        return Completion(
+        return completion_of(
             self.sample,
-            "\n".join(texts),
-            token_ids=sampled,
+            self._transcript.with_turn(self._tokens, *self._turn_text()) if self._tokens else self._transcript,
+            self._ids[: self._end],
+            self._edges,
+            self.vocabulary,
+            converses=self._converses,
+            trl_parses=bool(self._toolbox.tools) and trl_parses_thinking(self.tokenizer),
             finished=self._ended or self._closed(),
-            messages=tuple(messages) if past.is_chat or self._converses else (),
-            tool_calls=past.tool_calls,
             state=deep_copy(self.state) if self._over else dict(self.state),
-            plain_text="\n".join(plain_texts),
             done=self._over,
-            reasoning_starts=reasoning_starts(prompt_ends, texts),
-            **(self._for_other_frameworks(sampled, plain_texts[0]) if self._over else {}),
         )
-
-    def _for_other_frameworks(self, sampled: Sequence[int], first_text: str) -> dict[str, Any]:
-        """The fields of a finished `Completion` from which TRL's and verl's rewards get their arguments."""
-        vocabulary, template = self.vocabulary, self.vocabulary.response_template
-        if len(self._edges) == 1:
-            fields: dict[str, Any] = {"episode_text": decoded_alone(sampled, first_text, vocabulary)}
-        else:
-            whole = self._ids[len(self._prompt) : self._end].tolist()
-            fields = {"episode_ids": tuple(whole), "episode_text": vocabulary.decode(whole, skip_special=True)}
-        if self._transcript.is_chat and (template or (self._toolbox.tools and trl_parses_thinking(self.tokenizer))):
-            turns = raw_turns(self._ids[: self._end].tolist(), [*self._edges, self._end], vocabulary)
-            fields |= {"raw_turns": turns, "response_template": template}
-        return fields
 
     def _per_token(self, completion: Completion) -> float:
         """Once it has failed it pays nothing more, and that failure is the completion's score."""

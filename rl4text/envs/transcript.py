@@ -1,5 +1,6 @@
 """An episode of several turns. Its tokens are only ever appended, so the model learns from the ids that it sampled."""
 
+import copy
 import functools
 from collections.abc import Sequence
 
@@ -28,6 +29,13 @@ class Transcript:
         self.texts.append(text)
         self.plain_texts.append(plain_text)
         self.messages.append(message)
+
+    def with_turn(self, ids: Sequence[int], text: str, plain_text: str) -> "Transcript":
+        """A copy that also has the turn under way."""
+        longer = copy.copy(self)
+        vars(longer).update({name: list(value) for name, value in vars(self).items() if isinstance(value, list)})
+        longer.add_turn(ids, text, plain_text, {"role": "assistant", "content": text})
+        return longer
 
     def begun(self, chats: ChatEncoder) -> str:
         """What the prompt has already written of the turn under way."""

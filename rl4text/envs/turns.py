@@ -8,6 +8,7 @@ import numpy as np
 
 from rl4text.data.images import Pictured
 from rl4text.rewards.base import Progress
+from rl4text.rewards.scoring import Scorer
 from rl4text.types import Completion, Sample, Score
 from rl4text.workers.jobs import Failure
 
@@ -100,6 +101,11 @@ class Environments(Protocol):
         now: Progress,
     ) -> list[Score | None]:
         """Each by the reward of its environment, once the reward's scope is complete. None needs no score."""
+
+    def scorers(self) -> Sequence[Scorer | None]:
+        """Each environment's, or None where it scores by itself."""
+
+    def close(self) -> None: ...
 
 
 def replay(step: Callable[[int], Any], completion: Callable[[], Completion], tokens: Sequence[int]) -> TurnResult:

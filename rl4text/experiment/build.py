@@ -1,55 +1,42 @@
-"""From a plan to the objects of a run: its environments, trainer and callbacks."""
+"""From a plan to the objects of a run: its agent, loop and callbacks."""
 
 import contextlib
 import functools
 import inspect
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from stable_baselines3.common.callbacks import BaseCallback
-
+from rl4text.agents.on_demand import AgentOnDemand
 from rl4text.data.load import source_weights
-from rl4text.experiment.checks import at_key, curriculum_class
+from rl4text.experiment.checks import curriculum_class
 from rl4text.experiment.display import hide_loading_bars
 from rl4text.experiment.plan import Plan
-from rl4text.parallel import ranks, shards
-from rl4text.sb3.named import trainer_class
-from rl4text.sb3.policy import TextPolicy
-from rl4text.sb3.trainer import Trainer
-from rl4text.sb3.vec_env import TextVecEnv
+from rl4text.parallel import ranks
 from rl4text.support.environ import expand
-from rl4text.support.settings import IdAndArgs, SettingError
+from rl4text.support.settings import IdAndArgs, SettingError, at_key
 from rl4text.support.user_code import load_object
 from rl4text.training.decks import Deck, decks_of
+from rl4text.training.learner import Learner
+from rl4text.training.loop import Loop
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.callbacks import BaseCallback
 
 
 @contextlib.contextmanager
-def started_envs(plan: Plan) -> Iterator[TextVecEnv]:
-    """In their workers, with their rewards loaded."""
+def started_agent(plan: Plan) -> Iterator[AgentOnDemand]:
+    """Its rewards have loaded in its workers, so one that cannot load says so before the model loads."""
     hide_loading_bars()
-    settings = plan.config.env.for_workers
-    settings["n_workers"] = ranks.workers_here(settings["n_workers"])
-    with contextlib.closing(TextVecEnv(plan.env_fns(), **settings)) as env:
-        for scorer in filter(None, dict.fromkeys(env.environments.scorers())):
-            scorer.load()
-        yield env
+    with contextlib.closing(AgentOnDemand(plan.start_agent, plan.environments)) as agent:
+        agent.scorers()
+        yield agent
 
 
-def make_trainer(plan: Plan, env: TextVecEnv) -> Trainer:
-    config = plan.config
-    trainer = trainer_class(config.algorithm)(
-        TextPolicy,
-        env,
-        policy_kwargs={"model": config.model, "sampling": config.sampling},
-        max_failure_rate=config.run.max_failure_rate,
-        seed=config.run.seed,
-        id=config.algorithm,
-    )
-    # A script may have given each rank other random ones.
-    ranks.copy_from_first(weight for weight in trainer.loop.parameters() if not shards.is_sharded(weight))
-    trainer.loop.policy.chat_template_kwargs = config.data.chat_template_kwargs
-    tasks = trainer.loop.tasks
-    tasks.decks, tasks.encode, tasks.stored = make_decks(plan), plan.encoder, plan.stored
-    return trainer
+def make_loop(plan: Plan) -> Loop:
+    run = plan.config.run
+    loop = Loop(Learner.of(plan, run.seed), plan.config.env.n_envs, run.max_failure_rate)
+    loop.tasks.decks, loop.tasks.encode, loop.tasks.stored = make_decks(plan), plan.encoder, plan.stored
+    return loop
 
 
 def make_decks(plan: Plan) -> list[Deck]:
@@ -65,14 +52,16 @@ def make_decks(plan: Plan) -> list[Deck]:
         return decks_of(plan.train, source_weights(settings), settings.shuffle, make)
 
 
-def make_callbacks(plan: Plan) -> list[BaseCallback]:
+def make_callbacks(plan: Plan) -> list["BaseCallback"]:
     """Under torchrun only the first rank has any."""
     entries = plan.config.run.callbacks if ranks.is_first() else []
     return [_callback(index, settings) for index, settings in enumerate(entries)]
 
 
-def _callback(index: int, settings: IdAndArgs) -> BaseCallback:
+def _callback(index: int, settings: IdAndArgs) -> "BaseCallback":
     """From a callback, or from a class or function that makes one."""
+    from stable_baselines3.common.callbacks import BaseCallback
+
     key = ("run", "callbacks", index)
     found = load_object(settings.id) if isinstance(settings.id, str) else settings.id
     try:

@@ -76,7 +76,8 @@ def _sources(given: Any) -> list[str]:
 def _results(run: SavedRun, step: int) -> Iterator[str]:
     lines = {line["step"]: line for line in run.folder.history()}
     before, now = lines.get(0, {}), lines.get(step, {})
-    if names := [name for name, value in now.items() if name.startswith("eval/") and value is not None]:
+    held_out = (name for name, value in now.items() if name.startswith("eval/") and value is not None)
+    if names := [name for name in held_out if not name.endswith("/stderr")]:
         yield "On held-out data, from one seed. If this step was chosen by these figures, they flatter it."
         titles = ["Before training", "This model"]
     else:

@@ -5,68 +5,19 @@ from enum import Enum
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, WrapValidator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
-from rl4text.algorithms.base import Algorithm
-from rl4text.algorithms.ppo import PPOAlgorithm
-from rl4text.algorithms.registry import load_algorithm
-from rl4text.data.settings import DataSettings
-from rl4text.models.folders import resolve
-from rl4text.models.settings import SERVER_KEYS, EvalSampling, ModelSettings, Sampling
+from rl4text.envs.settings import SAMPLED_TOKENS
+from rl4text.models.settings import SERVER_KEYS, EvalSampling
 from rl4text.rewards.mixture import RewardSettings
 from rl4text.sampling.vllm.limits import check_sampling
 from rl4text.support.environ import without_literal_secrets
 from rl4text.support.settings import Count, IdAndArgs, Number, Positive, Section, SettingError, Share, Whole, listed
+from rl4text.training.config import LearnerConfig
 from rl4text.types import Sample
-from rl4text.workers.settings import WorkerSettings
 
-MOST_EPISODES = 1_000_000
-"""In one iteration, or in one evaluation."""
-SAMPLED_TOKENS = 512
-"""The default of `max_episode_length`, where the model's context has room for it."""
+_SECTIONS = "model", "data", "rewards", "env", "sampling", "algorithm", "metrics", "eval", "run"
 _MOST_ROWS_SAVED, _MOST_CHARACTERS_SAVED = 2000, 100_000
-
-
-class EnvSettings(WorkerSettings):
-    id: Any = None
-    """A subclass of `TextGenEnv`, `file.py:Class`, or any game that `GameEnv` takes."""
-    args: dict[str, Any] = {}
-    n_envs: Annotated[Count, Field(le=MOST_EPISODES)] = 16
-    n_workers: Whole | None = None
-    max_prompt_length: Count | None = None
-    """None cuts no prompt."""
-    max_episode_length: Count | None = None
-    """None cuts no stored answer, and samples up to `SAMPLED_TOKENS`."""
-    tools: Annotated[list[Any], BeforeValidator(listed)] = []
-    """Each a function, `file.py:function`, or the name of a method of `id`."""
-    max_turns: Count | None = None
-    max_turn_length: Count | None = None
-    stop_at_turn_end: bool = True
-    max_tool_output: Count = 256
-    tool_timeout: Positive = 10
-    tool_concurrency: Count | None = None
-    timeout: Positive = 60
-
-    @model_validator(mode="after")
-    def _enough_workers(self) -> "EnvSettings":
-        self.check_count(self.n_workers)
-        return self
-
-    @property
-    def limits(self) -> tuple[int, int]:
-        """The two length limits, of a config that a `Plan` has completed."""
-        assert self.max_prompt_length is not None and self.max_episode_length is not None
-        return self.max_prompt_length, self.max_episode_length
-
-    def with_limits(self, max_prompt_length: int, max_episode_length: int) -> "EnvSettings":
-        return self.model_copy(
-            update={"max_prompt_length": max_prompt_length, "max_episode_length": max_episode_length}
-        )
-
-    @property
-    def for_workers(self) -> dict[str, Any]:
-        """`TextVecEnv`'s keyword arguments."""
-        return {key: getattr(self, key) for key in ("n_workers", "timeout", *WorkerSettings.model_fields)}
 
 
 class EvalSettings(Section):
@@ -133,52 +84,31 @@ class RunSettings(Section):
         return self
 
 
-class Config(Section):
-    model: Annotated[ModelSettings, AfterValidator(lambda model: resolve(model))]
-    data: DataSettings = DataSettings()
+class Config(LearnerConfig):
     rewards: Annotated[list[RewardSettings], BeforeValidator(listed)] = []
-    env: EnvSettings = EnvSettings()
-    sampling: Sampling = Sampling()
-    algorithm: Annotated[Algorithm, BeforeValidator(load_algorithm)] = PPOAlgorithm()
     metrics: Annotated[list[RewardSettings], BeforeValidator(listed)] = []
     eval: EvalSettings = EvalSettings()
     run: RunSettings = RunSettings()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _without_empty_sections(cls, tree: Any) -> Any:
-        """A heading with nothing under it is null to YAML."""
-        if not isinstance(tree, Mapping):
-            return tree
-        return {key: value for key, value in tree.items() if value is not None or key not in cls.model_fields}
-
     @model_validator(mode="after")
-    def _consistent(self) -> "Config":
+    def _fits_a_run(self) -> "Config":
         algorithm, own_env = self.algorithm, self.env.id is not None
         if self.data.train is None and self.data.eval is None and not own_env:
             raise SettingError(["data", "train"], "{key} is required, unless env.id makes its own samples.")
         if not self.rewards and algorithm.needs_rewards and not own_env:
             raise SettingError(["rewards"], "{key} is required: a list of at least one.")
-        if self.model.critic is not None and not algorithm.has_critic:
-            raise SettingError(
-                ["model", "critic"], f"{{key}} does not apply to {algorithm.display_name}, which has no critic."
-            )
         if not algorithm.writes_text and (self.rewards or self.metrics or self.model.critic):
             key = ["rewards"] if self.rewards else ["metrics"] if self.metrics else ["model", "critic"]
             raise SettingError(key, f"{{key}} does not apply to {algorithm.display_name}, which writes no text.")
         if self.run.epochs is not None and self.data.train is None:
             raise SettingError(["run", "epochs"], "{key} counts passes over data.train, which is not given.")
-        if algorithm.is_sampled and algorithm.rows_per_prompt > 1 and self.sampling.temperature == 0:
-            raise SettingError(["sampling", "temperature"], "{key} 0 makes a group's completions all the same.")
         if self.eval.k and not self.pass_ks:
             problem = "needs eval.pass_on, as there are several rewards. Name the one that says if an answer is right."
             raise SettingError(["eval", "k"], f"{{key}} {problem}")
         for name in "stop", *SERVER_KEYS:
             if getattr(self.eval_sampling, name) != getattr(self.sampling, name):
                 raise SettingError(["eval", "sampling", name], f"{{key}} cannot differ from sampling.{name}.")
-        algorithm.check_engine(self.sampling.engine)
         if self.sampling.engine == "vllm":
-            check_sampling(self.sampling)
             check_sampling(self.eval_sampling, "eval.sampling")
         algorithm.check_sizes(self.env.n_envs, self.env.max_episode_length or SAMPLED_TOKENS)
         return self
@@ -194,7 +124,7 @@ class Config(Section):
 
     def resolved(self) -> dict[str, Any]:
         """A tree with every default filled in, which parses to this config again. Objects are there by name only."""
-        tree = dict(self) | {"algorithm": self.algorithm.as_keys()}
+        tree = {key: getattr(self, key) for key in _SECTIONS} | {"algorithm": self.algorithm.as_keys()}
         tree["eval"] = dict(self.eval) | {"sampling": self.eval.sampling.model_dump(exclude_unset=True)}
         tree["data"] = {
             key: f"<{len(value)} rows from Python>" if key in ("train", "eval") and _in_memory(value) else value

@@ -44,15 +44,14 @@ def describe(source: ConfigSource, *, resume: bool) -> Iterator[str]:
         yield from _resume(source, plan)
 
     from rl4text.experiment import peak_memory
-    from rl4text.experiment.build import make_callbacks, make_decks  # SB3 loads only once the checks have passed.
+    from rl4text.experiment.build import make_callbacks, make_decks
 
     make_callbacks(plan)
     for deck in make_decks(plan):
         deck.try_out()
     yield from _data(plan)
     # Two of a group show whether one seed gives them one prompt.
-    env_fns = plan.env_fns()[: min(2, config.algorithm.rows_per_prompt)]
-    envs = PooledEnvironments(env_fns, 0 if settings.n_workers == 0 else 1, settings.timeout)
+    envs = plan.environments(min(2, config.algorithm.rows_per_prompt), is_trial=True)
     with contextlib.closing(envs), at_step(0, plan.iterations, plan.iterations_per_epoch):
         for scorer in filter(None, envs.scorers()):
             scorer.load()
@@ -128,7 +127,7 @@ def _evaluation(plan: Plan, envs: PooledEnvironments) -> Iterator[str]:
     from rl4text.experiment.evaluation import Evaluation
     from rl4text.experiment.trial import play
 
-    evaluation, is_sampled = Evaluation(plan, envs), plan.config.algorithm.is_sampled
+    evaluation, is_sampled = Evaluation(plan, envs.pool), plan.config.algorithm.is_sampled
     if not (evaluation.tasks and evaluation.samples_completions) or (is_sampled and not evaluation.metrics):
         return
     rollouts = play(plan, envs, evaluation.tasks[0])

@@ -1,8 +1,10 @@
-"""`rl4text eval`: the figures of a config's model, or of the model that a run trained."""
+"""`rl4text.evaluate` and `rl4text eval`: the figures of a config's model, or of the model that a run trained."""
 
 import logging
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from rl4text import migrations
 from rl4text.errors import UsageError, printable
@@ -13,42 +15,65 @@ from rl4text.experiment.plan import Plan
 from rl4text.experiment.source import ConfigSource
 from rl4text.models.folders import adapter_keys, is_checkpoint, is_run, record_of
 from rl4text.parallel import ranks
+from rl4text.support import user_files
+from rl4text.support.imports import keep_tensorflow_out
 
 _NO_SERVER = [f"{section}.engine=builtin" for section in ("sampling", "eval.sampling")]
 
 
-def evaluate(path: Path, overrides: Sequence[str]) -> dict[str, float | None]:
-    folder = RunFolder(path if path.is_dir() else path.parent)
-    is_stored = path.is_dir() or (path.name == "config.yaml" and is_run(folder.path))
-    if (stored := Stored.read(folder.path) if is_stored else None) is None:
-        if path.is_dir():
+def evaluate(
+    run_or_config: str | os.PathLike[str] | Mapping[str, Any] | None = None, **sections: Any
+) -> dict[str, float | None]:
+    """Returns the held-out figures of the model that a run trained, or of a config's. `sections` are as for `train`.
+
+    With `run.output`, the scored completions are written to `evaluations/` there.
+    """
+    return evaluate_with(run_or_config, (), sections)
+
+
+def evaluate_with(given: Any, overrides: Sequence[str], sections: Mapping[str, Any]) -> dict[str, float | None]:
+    keep_tensorflow_out()
+    user_files.forget_edited()
+    path = Path(given) if isinstance(given, str | os.PathLike) else None
+    is_folder = path is not None and path.is_dir()
+    folder = None if path is None else RunFolder(path if is_folder else path.parent)
+    is_stored = path is not None and (is_folder or (path.name == "config.yaml" and is_run(path.parent)))
+    if folder is None or (stored := Stored.read(folder.path) if is_stored else None) is None:
+        if is_folder:
             raise UsageError(f"{path} is no run's folder, as it has no config.yaml. Give one that is, or a config.")
-        source, checkpoint = ConfigSource(path, overrides), None
+        source, stored, checkpoint = ConfigSource(given, overrides, sections), None, None
     else:
-        source, checkpoint = _of_run(folder, stored, overrides, trained=path.is_dir())
+        source, checkpoint = _of_run(folder, stored, overrides, sections, trained=is_folder)
     with ranks.joined(), source.locating_errors():
         plan = Plan(source.config, Past.of_run(stored) if stored else None)
-        if stored is not None:
+        if folder is not None and stored is not None:
             _check_record(folder, stored, plan, checkpoint)
         say(printable(f"Evaluating {checkpoint or _described(plan)}."))
-        if not path.is_dir() and folder.saved_steps and not any(key.startswith("model") for key in overrides):
+        if folder is not None and not is_folder and folder.saved_steps and not source.overrides("model"):
             say(f"That is the model before training. For the trained one: rl4text eval {folder.path}")
 
         from rl4text.experiment.evaluation import evaluate_model
 
-        return evaluate_model(plan, checkpoint)
+        figures, rollouts = evaluate_model(plan, checkpoint)
+        # A stored run's config names its own folder, which is not written to unasked.
+        if rollouts and (output := plan.config.run.output) and (not stored or source.overrides("run", "output")):
+            tools = plan.config.data.chat_template_kwargs.get("tools")
+            say(f"The scored completions are in {RunFolder(Path(output)).dump_apart(rollouts, tools)}")
+        return figures
 
 
 def _of_run(
-    folder: RunFolder, stored: Stored, overrides: Sequence[str], *, trained: bool
+    folder: RunFolder, stored: Stored, overrides: Sequence[str], sections: Mapping[str, Any], *, trained: bool
 ) -> tuple[ConfigSource, Path | None]:
     """Returns the run's config, and any checkpoint that has to be loaded on top of that config's model."""
+    file = folder.path / "config.yaml"
+    given = ConfigSource(file, overrides, sections)
     # Sampling on the run's server would replace the weights there, which may be in use.
-    asks_for_server = any(key.startswith(("sampling.engine=", "sampling.url=")) for key in overrides)
+    asks_for_server = given.overrides("sampling", "engine") or given.overrides("sampling", "url")
     own = ["run.callbacks=[]", *([] if asks_for_server else _NO_SERVER)]
 
     def source_with(*keys: str) -> ConfigSource:
-        return ConfigSource(folder.path / "config.yaml", [*own, *keys, *overrides]).continuing(stored)
+        return ConfigSource(file, overrides, sections, first=[*own, *keys]).continuing(stored)
 
     if not trained:
         return source_with(), None

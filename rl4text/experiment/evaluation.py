@@ -4,71 +4,73 @@ import contextlib
 import functools
 import logging
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 
 from rl4text.data.chats.by_default import as_chat
 from rl4text.data.references import answers_of
 from rl4text.data.stored import StoredRow
 from rl4text.envs.games import FIRST_HELD_OUT_SEED, GameEnv, game_sample
-from rl4text.envs.pooled import PooledEnvironments
-from rl4text.envs.spaces import limits_of
 from rl4text.errors import UsageError, printable
-from rl4text.experiment.build import make_trainer, started_envs
+from rl4text.experiment.build import started_agent
 from rl4text.experiment.held_out import loss_figures, with_losses
 from rl4text.experiment.passing import pass_figures, warn_if_absent
 from rl4text.experiment.plan import REFERENCE_PERPLEXITY, Plan
 from rl4text.experiment.resume import check_old_base
+from rl4text.experiment.standard_error import STDERR, mean_and_error
 from rl4text.models.folders import record_of
 from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts
-from rl4text.models.tokenizer import room_after
+from rl4text.models.tokenizer import Vocabulary, room_after
 from rl4text.parallel import ranks
 from rl4text.rewards.progress import at_step
 from rl4text.rewards.scoring import Scorer
 from rl4text.sampling.engines import sampler_for
 from rl4text.support.settings import SettingError
 from rl4text.training import distributed
+from rl4text.training.checkpoint import opened
 from rl4text.training.collect import Collector
 from rl4text.training.decks import decks_of
 from rl4text.training.failures import Failures
+from rl4text.training.learner import Learner
 from rl4text.training.passes import Passes
 from rl4text.training.stored import as_written, stored_rollouts
-from rl4text.training.summary import Clock, Metrics, describe_extras, mean, numeric_extras, returns
+from rl4text.training.summary import Clock, Metrics, as_number, describe_extras, numeric_extras
 from rl4text.training.tasks import Tasks
+from rl4text.types import Score
+from rl4text.workers.pool import Pool
 
 logger = logging.getLogger("rl4text")
 
 
-def evaluate_model(plan: Plan, checkpoint: Path | None = None) -> Metrics:
+def evaluate_model(plan: Plan, checkpoint: Path | None = None) -> tuple[Metrics, Rollouts | None]:
     """Evaluates the config's model as it is, or with the weights of a `checkpoint` of its run."""
     config = plan.config
-    with started_envs(plan) as env:
-        evaluation = Evaluation(plan, env.environments)
+    with started_agent(plan) as agent:
+        evaluation = Evaluation(plan, agent.pool)
         if not evaluation.tasks:
             raise SettingError(["data", "eval"], "{key} or data.eval_size is required for evaluation.")
         if config.algorithm.evaluates_policy_alone:
-            model, n_actions = config.model.model_copy(update={"critic": None}), int(env.action_space.n)  # type: ignore[attr-defined]
-            policy = Policy(model, config.sampling, n_actions, limits_of(env.observation_space), with_critic=False)
-            passes = Passes(policy, {}, config.algorithm.micro_batch_size)
+            model, n_tokens = config.model.model_copy(update={"critic": None}), Vocabulary.of(plan.tokenizer).size
+            policy = Policy(model, config.sampling, n_tokens, config.env.limits, with_critic=False)
+            passes, sampler = Passes(policy, {}, config.algorithm.micro_batch_size), sampler_for(policy)
         else:
-            trainer = make_trainer(plan, env)
+            learner = Learner.of(plan, config.run.seed)
             if checkpoint is not None:
-                check_old_base(record_of(checkpoint), trainer.loop.policy)
-                trainer.set_parameters(checkpoint)
-            policy, passes = trainer.loop.policy, trainer.loop.passes
-        with (
-            contextlib.closing(sampler_for(policy)) as sampler,
-            contextlib.closing(Collector(env.environments, policy, sampler)) as collector,
-        ):
-            return evaluation(collector, passes, 0)[0]
+                check_old_base(record_of(checkpoint), learner.policy)
+                with opened(checkpoint) as saved:
+                    saved.restore_tensors(learner)
+            passes, sampler = learner.passes, learner.sampler
+        collector = Collector(agent, passes.policy.vocabulary, sampler, by_prompt=config.algorithm.rows_per_prompt > 1)
+        with contextlib.closing(sampler), contextlib.closing(collector):
+            return evaluation(collector, passes, 0)
 
 
 class Evaluation:
-    def __init__(self, plan: Plan, envs: PooledEnvironments) -> None:
+    def __init__(self, plan: Plan, pool: Pool) -> None:
         self.plan, self.config = plan, plan.config
-        self._by_prompt = envs.scores_by_prompt = plan.config.algorithm.rows_per_prompt > 1
+        self._by_prompt = plan.config.algorithm.rows_per_prompt > 1
         self.files = [name for name, samples in plan.eval.items() for _ in samples]
         samples = [sample for samples in plan.eval.values() for sample in samples]
         tasks = Tasks(self.config.run.seed, "eval", decks_of(samples, {}, False, None), plan.encoder)
@@ -76,7 +78,7 @@ class Evaluation:
         if issubclass(plan.env_class, GameEnv) and not samples:
             seeded = enumerate(self.tasks, FIRST_HELD_OUT_SEED)
             self.tasks = [replace(task, sample=game_sample(seed)) for seed, task in seeded]
-        self.metrics = [(part, Scorer.of(envs.pool, part.reward, envs.timeout)) for part in plan.metrics._parts]
+        self.metrics = [(part, Scorer.of(pool, part.reward, self.config.env.timeout)) for part in plan.metrics._parts]
         for _, scorer in self.metrics if self.tasks and ranks.is_first() else ():
             scorer.load()
 
@@ -137,15 +139,17 @@ class Evaluation:
         return subsets
 
     def _rewards(self, rollouts: Rollouts) -> Metrics:
-        scored = rollouts.select(rollouts.scored_B)
+        prompts, totals = rollouts.group_B.tolist(), zip(rollouts.return_B.tolist(), rollouts.scores, strict=True)
         has_reward = self.config.rewards or self.plan.env_makes_samples
         is_trusted = not Failures(rollouts).exceed(self.config.run.max_failure_rate)
+        returns = [None if score.value is None else total for total, score in totals if has_reward and is_trusted]
         figures: Metrics = {
-            "reward": mean(returns(scored).tolist()) if has_reward and is_trusted else None,
+            **mean_and_error("reward", returns, prompts),
             **describe_extras(rollouts.scores),
+            **_of_extras("rewards", rollouts.scores, prompts),
             "failed": sum(score.error is not None for score in rollouts.scores),
-            "length/mean": mean(rollouts.length_B.tolist()),
-            "length/unfinished": mean(not completion.finished for completion in rollouts.completions),
+            **mean_and_error("length/mean", rollouts.length_B.tolist(), prompts),
+            **mean_and_error("length/unfinished", (~rollouts.finished_B).tolist(), prompts),
         }
         passes = pass_figures(rollouts, self.config)
         return figures | (passes if is_trusted else dict.fromkeys(passes))
@@ -157,13 +161,14 @@ class Evaluation:
             rows = [row for row, completion in enumerate(rollouts.completions) if part.applies(completion.sample)]
             completions = [rollouts.completions[row] for row in rows]
             scores = [scorer.corpus(completions)] if completions else []
-            if scores and scores[0].value is None and not scores[0].error:
-                scores = scorer.score(completions, rollouts.group_B[rows].tolist() if self._by_prompt else None)
+            prompts = rollouts.group_B[rows].tolist()
+            if is_mean := bool(scores) and scores[0].value is None and not scores[0].error:
+                scores = scorer.score(completions, prompts if self._by_prompt else None)
             name = part.reward.name
             if error := next((score.error for score in scores if score.error), None):
                 logger.warning("The metric %s failed: %s", name, printable(error))
-            figures[name] = mean(score.value for score in scores if score.value is not None)
-            figures |= {f"{name}/{key}": fmean(values) for key, values in numeric_extras(scores).items()}
+            found = mean_and_error(name, [score.value for score in scores], prompts) | _of_extras(name, scores, prompts)
+            figures |= {key: value for key, value in found.items() if is_mean or not key.endswith(STDERR)}
         return figures
 
     def _reference_perplexity(self, passes: Passes, rollouts: Rollouts) -> float | None:
@@ -181,3 +186,10 @@ class Evaluation:
             return None
         shown = as_written(groups)
         return (-passes.logprobs(policy, shown, 1.0)[shown.trained_BT].double().mean()).exp().item()
+
+
+def _of_extras(prefix: str, scores: Sequence[Score], prompts: Sequence[int]) -> Metrics:
+    figures = Metrics()
+    for name in numeric_extras(scores):
+        figures |= mean_and_error(f"{prefix}/{name}", [as_number(score.extras.get(name)) for score in scores], prompts)
+    return figures

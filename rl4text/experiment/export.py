@@ -81,7 +81,7 @@ def write_model(run: SavedRun, step: int, folder: Path, dtype: str = "float32", 
         # A checkpoint alone cannot turn on `args` such as `trust_remote_code`.
         model = expand(run.config["model"]) | {"device": "cpu", "shard": False} if given.get("args") else None
         trainer = Trainer.load(checkpoint, device="cpu", policy_kwargs={"model": model})
-        policy = trainer.loop.policy
+        policy = trainer.learner.policy
         if policy.lm.has_adapter:
             check_old_base(record_of(checkpoint), policy)
         save = functools.partial(trainer.algorithm.save_model, policy)

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from rl4text.models.rollouts import Rollouts
 
 CHANGES, _METRICS, _PENDING = "changes.jsonl", "metrics.jsonl", ".pending.jsonl"
-_OURS = ("config.yaml", "metrics.jsonl", "rollouts", "evaluations", "checkpoints", "model", "adapter")
+_OURS = ("config.yaml", "metrics.jsonl", "rollouts", "checkpoints", "model", "adapter")
 _BY_STEP = {"rollouts": ".jsonl", "evaluations": ".jsonl", "checkpoints": ""}
 _LEFTOVER = re.compile(r"\.(\d+(\.jsonl)?|model|adapter|config\.yaml|metrics\.jsonl)\.(partial|removed)")
 
@@ -104,6 +104,15 @@ class RunFolder:
 
     def dump(self, kind: str, step: int, rollouts: "Rollouts") -> None:
         self._write_lines(f"{kind}/{step}.jsonl", _rows(rollouts, step))
+
+    def dump_apart(self, rollouts: "Rollouts", tools: Any) -> Path:
+        """Writes an evaluation that is of no step of a run, under the next free number, and returns its path."""
+        paths = (self.path / f"evaluations/eval-{number}.jsonl" for number in itertools.count(1))
+        path = ranks.from_first(lambda: next(itertools.filterfalse(Path.exists, paths)))
+        self._write_lines(
+            f"evaluations/{path.name}", (row | ({"tools": tools} if tools else {}) for row in _rows(rollouts, None))
+        )
+        return path
 
     @ranks.first_only
     def append(self, name: str, line: Mapping[str, Any]) -> None:
@@ -222,7 +231,7 @@ class RunFolder:
 
 
 def _holds_run(path: Path) -> bool:
-    return any((path / name).exists() for name in _OURS)
+    return any((path / name).exists() for name in _OURS) or any(path.glob("evaluations/[0-9]*"))
 
 
 def _default_paths(name: str, resume: bool) -> Iterator[Path]:
@@ -243,16 +252,18 @@ def _explaining(path: Path) -> Iterator[None]:
         raise RunError(f"Cannot write {path}: {error}. Mend that, and go on with --resume.") from error
 
 
-def _rows(rollouts: "Rollouts", step: int) -> Iterator[dict[str, Any]]:
-    columns = rollouts.completions, rollouts.scores, rollouts.length_B.tolist(), rollouts.rewards_BT
-    for completion, score, length, rewards_T in zip(*columns, strict=True):
+def _rows(rollouts: "Rollouts", step: int | None) -> Iterator[dict[str, Any]]:
+    columns = rollouts.completions, rollouts.scores, rollouts.length_B.tolist(), rollouts.return_B.tolist()
+    for completion, score, length, total in zip(*columns, strict=True):
         optional = {"meta": completion.sample.meta, "messages": completion.messages, "state": completion.state}
         yield {
             "input": completion.sample.prompt_text,
             "output": completion.text,
             "gts": completion.sample.ground_truth,
             "score": score.value,
-            "return": None if score.value is None else float(f"{rewards_T.double().sum():.7g}"),  # float32's digits.
+            "return": None
+            if score.value is None
+            else float(f"{total:.7g}"),  # The environment's pay has float32's digits.
             "step": step,
             "id": completion.sample.id,
             "error": score.error,

@@ -17,14 +17,16 @@ from rl4text.sampling.vllm.limits import refusal
 from rl4text.types import Message, Sample
 
 
-def completions(settings: Prompting, prompts: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each prompt with its completion. Without any, they come from standard input."""
+def completions(settings: Prompting, prompts: Sequence[str], n: int = 1) -> Iterator[tuple[str, str]]:
+    """Each prompt with each of its `n` completions. Without any, they come from standard input."""
     if settings.sampling.engine == "vllm":
         raise refusal("serve rl4text generate, which samples in its own process")
+    if n < 1 or (n > 1 and not prompts and sys.stdin.isatty()):
+        raise UsageError(f"-n should be at least 1, and in a chat exactly 1, not {n}.")
     hide_loading_bars()
     writer = _Writer(settings)
     if prompts or not sys.stdin.isatty():
-        return writer.answer_all(prompts or _lines())
+        return writer.answer_all(prompts or _lines(), n)
     return writer.converse()
 
 
@@ -35,8 +37,8 @@ class _Writer:
         self.encoder = encoder_for(self.policy)
         torch.seed() if settings.run.seed is None else torch.manual_seed(settings.run.seed)
 
-    def answer_all(self, prompts: Iterable[str]) -> Iterator[tuple[str, str]]:
-        numbered = enumerate(prompts, 1)
+    def answer_all(self, prompts: Iterable[str], n: int) -> Iterator[tuple[str, str]]:
+        numbered = (each for each in enumerate(prompts, 1) for _ in range(n))
         while batch := list(itertools.islice(numbered, self.settings.sampling.max_batch or MAX_BATCH)):
             samples = [self._sample(text, number) for number, text in batch]
             yield from zip((text for _, text in batch), self._complete(samples), strict=True)

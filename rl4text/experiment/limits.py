@@ -11,14 +11,13 @@ from rl4text.data.overlong import MAX_CHECKED, MAX_CHECKED_CHARACTERS, MAX_CHECK
 from rl4text.data.prompts import PromptEncoder
 from rl4text.data.references import answers_of, most_answer_tokens
 from rl4text.data.stored import StoredEncoder
+from rl4text.envs.settings import SAMPLED_TOKENS, UNSEEN_TOKENS
 from rl4text.envs.turns import Task
 from rl4text.errors import UsageError
-from rl4text.experiment.config import SAMPLED_TOKENS, Config
+from rl4text.experiment.config import Config
 from rl4text.models.tokenizer import context_of
 from rl4text.types import Sample
 
-UNSEEN_TOKENS = 4096
-"""The room that is added for text whose length cannot be known before the run."""
 _NO_LIMIT = 2**31
 _MOST_DOUBTFUL = 20_000
 """Of the prompts whose bytes are too many for the context, an RL run tokenises only so many of the longest."""

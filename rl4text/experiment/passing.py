@@ -8,8 +8,9 @@ from typing import Any
 
 from rl4text.errors import suggestion
 from rl4text.experiment.config import Config
+from rl4text.experiment.standard_error import STDERR, mean_and_error
 from rl4text.models.rollouts import Rollouts
-from rl4text.training.summary import Metrics, as_number, mean, numeric_extras, returns
+from rl4text.training.summary import Metrics, as_number, numeric_extras
 
 
 def pass_at_k(n: int, n_passed: int, k: int) -> float:
@@ -22,19 +23,22 @@ def pass_figures(rollouts: Rollouts, config: Config) -> Metrics:
     settings = config.eval
     name = deciding_name(rollouts, settings.pass_on)
     if name is None:
-        totals = zip(returns(rollouts).tolist(), rollouts.scored_B.tolist(), strict=True)
+        totals = zip(rollouts.return_B.tolist(), rollouts.scored_B.tolist(), strict=True)
         values = [total if is_scored else None for total, is_scored in totals]
     else:
         values = [as_number(score.extras.get(name)) for score in rollouts.scores]
     if all(value is None for value in values):  # The name may be misspelt, so 0 could be wrong.
-        return {f"pass@{k}": None for k in config.pass_ks}
+        return {f"pass@{k}{part}": None for k in config.pass_ks for part in ("", STDERR)}
     passed, judged = defaultdict[int, int](int), set()
     for group, value, score in zip(rollouts.group_B.tolist(), values, rollouts.scores, strict=True):
         passed[group] += value is not None and value >= settings.pass_threshold - 1e-6
         # A prompt that the named reward does not apply to, as by its `when`, is left out.
         if name is None or score.error or _reward_answered(name, score.extras):
             judged.add(group)
-    return {f"pass@{k}": mean(pass_at_k(settings.n, passed[group], k) for group in judged) for k in config.pass_ks}
+    figures = Metrics()
+    for k in config.pass_ks:
+        figures |= mean_and_error(f"pass@{k}", [pass_at_k(settings.n, passed[group], k) for group in judged], [*judged])
+    return figures
 
 
 def deciding_name(rollouts: Rollouts, pass_on: str | None) -> str | None:

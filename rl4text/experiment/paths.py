@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl4text.data.settings import HUB, REASONING_GYM, lists_sources
+from rl4text.data.settings import HUB, REASONING_GYM, Source, lists_sources
 from rl4text.errors import UsageError
 from rl4text.experiment.yaml_file import MAX_DEPTH
 from rl4text.models.folders import moved
@@ -21,6 +21,7 @@ from rl4text.support.user_code import absolute_spec
 _CODE = (
     *("rewards", "rewards.id", "metrics", "metrics.id", "env.id", "run.callbacks", "run.callbacks.id"),
     *("data.map", "env.tools", "algorithm", "algorithm.id", "algorithm.advantage", "algorithm.loss"),
+    *("algorithm.optimizer", "algorithm.optimizer.id"),
     *("data.curriculum", "data.curriculum.id"),
 )
 _DATA = ("data.train", "data.train.source", "data.eval", "data.eval.source")
@@ -97,7 +98,15 @@ def too_deep(key: Sequence[str | int]) -> SettingError:
 
 
 def _dotted(key: Key) -> str:
-    return ".".join(part for part in key if isinstance(part, str))
+    """Leaves out the positions in lists, and the names under which sources stand."""
+    parts = [part for part in key if isinstance(part, str)]
+    is_named = (
+        parts[:1] == ["data"]
+        and parts[1:2] in (["train"], ["eval"])
+        and parts[2:3] != []
+        and parts[2] not in Source.model_fields
+    )
+    return ".".join(parts[:2] + parts[3:] if is_named else parts)
 
 
 def _expanded(text: str) -> str:

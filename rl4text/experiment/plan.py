@@ -1,12 +1,10 @@
 """All that can be checked and prepared before any weights load."""
 
-import contextlib
-import copy
 import functools
 import hashlib
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,50 +14,27 @@ from rl4text.data.completeness import check_samples
 from rl4text.data.images import named
 from rl4text.data.load import load_data, texts_to_chats
 from rl4text.data.overlong import fit
-from rl4text.data.prompts import PromptEncoder
 from rl4text.data.references import count_cuts
-from rl4text.data.samples import chat_columns
 from rl4text.data.splits import ALLOW, Splitter
 from rl4text.data.stored import StoredEncoder
 from rl4text.data.transcripts import Transcript
-from rl4text.envs.games import GameEnv, nothing_more
-from rl4text.envs.pooled import PooledEnvironments
-from rl4text.envs.text_gen import Presets, TextGenEnv
-from rl4text.envs.tools import Toolbox
+from rl4text.envs.games import GameEnv
+from rl4text.envs.settings import MOST_EPISODES, SAMPLED_TOKENS
 from rl4text.errors import printable
-from rl4text.experiment.checks import (
-    at_key,
-    check_code,
-    check_curriculum,
-    check_engine,
-    check_images,
-    check_one_turn,
-    check_pass_at_k,
-    check_routers,
-    checked_env,
-    checked_tools,
-)
-from rl4text.experiment.config import MOST_EPISODES, SAMPLED_TOKENS, Config
+from rl4text.experiment.checks import check_code, check_curriculum, check_pass_at_k
+from rl4text.experiment.config import Config
 from rl4text.experiment.display import say
 from rl4text.experiment.lengths import fit_whole, limit_in_words
-from rl4text.experiment.limits import UNSEEN_TOKENS, Ruler
+from rl4text.experiment.limits import Ruler
 from rl4text.experiment.origin import Past, samples_digest, sources_digest
-from rl4text.models.folders import adapter_keys
-from rl4text.models.tokenizer import (
-    Vocabulary,
-    check_context,
-    is_processor,
-    load_config,
-    load_processor,
-    load_tokenizer,
-    processor_args,
-    sees_images,
-)
+from rl4text.models.tokenizer import load_config
 from rl4text.rewards.base import Reward
-from rl4text.rewards.load import load_reward
 from rl4text.rewards.mixture import Mixture, RewardSettings
 from rl4text.support.imports import require
-from rl4text.support.settings import SettingError, listed
+from rl4text.support.settings import SettingError, at_key
+from rl4text.training.checks import check_engine, check_images
+from rl4text.training.config import default_learning_rate
+from rl4text.training.setup import Setup
 from rl4text.types import Sample
 
 logger = logging.getLogger("rl4text")
@@ -69,91 +44,64 @@ OWN_SAMPLES = 64
 """An evaluation has so many episodes where the environment makes its samples, unless `eval.limit` is given."""
 REFERENCE_PERPLEXITY = "reference_perplexity"
 """The one metric that needs the policy, and so is no reward."""
-_TURN_KEYS = {"max_turns", "max_turn_length", "max_tool_output", "tool_timeout", "tool_concurrency"}
 
 
-class Plan:
-    """The checks that import no torch come first, so that most mistakes show at once."""
+class Plan(Setup[Config]):
+    """A setup with its data. The checks that import no torch come first, so that most mistakes show at once."""
 
     def __init__(self, config: Config, past: Past | None = None, kept: Mapping[str, Any] | None = None) -> None:
         """By default, `past` is read from the runs that the model comes from. `kept` has a stored run's defaults."""
-        self.config, self.past = config, past or Past.of_models([config.model.name, config.model.adapter])
+        self.past = past or Past.of_models([config.model.name, config.model.adapter])
         self.settled: dict[str, Any] = {}
         self._kept = kept or {}
         loaded = load_data(config.data, form=config.algorithm.learns_from)
         self._splitter = Splitter(config.data, loaded.train, loaded.eval, sources_digest(config.data.train))
         data = self.past.split(self._splitter, allow_trained=config.eval.allow_trained)
         self.trained = data.trained
-        self.reward = _mixture(config.rewards, "rewards")
-        self.metrics = _mixture(config.metrics, "metrics")
-        self.env_class, self._env_args = checked_env(config)
+        self.rewards, self.metrics = _mixture(config.rewards, "rewards"), _mixture(config.metrics, "metrics")
+        super().__init__(config, self.rewards if config.rewards else None)
         check_code(config)
-        tools = checked_tools(config, self.env_class)
         check_curriculum(config)
-        check_pass_at_k(config, [part.reward.name for part in self.reward._parts])
+        check_pass_at_k(config, [part.reward.name for part in self.rewards._parts])
 
-        from rl4text.models.devices import choose_device
-        from rl4text.models.load import check_lora
-
-        choose_device(config.model.device)
-        check_lora(config.model)
-        with at_key("model"):
-            model_config, self.tokenizer = load_config(config.model), load_tokenizer(config.model)
-        if self.tokenizer is None:
-            raise SettingError(["model", "tokenizer"], "{key} is required for a model that was not loaded by name.")
-        if config.algorithm.writes_text and getattr(model_config, "rl4text_reward_model", False):
-            advice = "Name the model that it began with, and give this one to the classifier reward."
-            raise SettingError(["model", "name"], f"{{key}} is a reward model, which writes no text. {advice}")
-        self._check_model(model_config, (config.env.max_prompt_length or 1, config.env.max_episode_length or 1))
-        check_routers(config, model_config)
-        check_one_turn(config, self.env_class, model_config)
-        with at_key("env", "tools"):
-            toolbox = Toolbox(tools, config.env.tool_timeout)
-        self.sees_images, self.is_encoder_decoder = sees_images(model_config), model_config.is_encoder_decoder
+        self.read_model()
+        model_config = self.model_config
         sampled = [data.train if config.algorithm.is_sampled else [], *data.eval.values()]
         check_engine(config, sampled, model_config, len(self.tokenizer))
         check_images([data.train, *data.eval.values()], model_config)
-        self._presets = Presets(config.env.stop_at_turn_end)
-        self.chat_template_kwargs = self._subclass_kwargs(data.train) or toolbox.described_in(
-            config.data.chat_template_kwargs
-        )
-        self._complete_config("data", chat_template_kwargs=self.chat_template_kwargs)
-        self.encoder = PromptEncoder(
-            self.tokenizer,
-            config.env.max_prompt_length,
-            side=config.data.truncation_side,
-            chat_template_kwargs=self.chat_template_kwargs,
-            load_processor=functools.partial(load_processor, config.model),
-            row_columns=chat_columns(config.data),
-        )
+        self.make_encoder(data.train)
         self._choose_chat([sample for samples in (data.train, *data.eval.values()) for sample in samples])
         strict, form, writes_text = config.data.strict, config.algorithm.learns_from, config.algorithm.writes_text
         for samples in data.train, *data.eval.values():
             check_samples(samples, self.encoder, form, model_config, strict=strict, writes_text=writes_text)
         self.cuts: list[str] = []
         self.train, self.eval = config.algorithm.usable_samples(data.train), data.eval
-        self._choose_limits(model_config)
+        self._choose_limits()
         self.train = self._fit(self.train, "training")
         self.eval = {name: self._fit(samples, name)[: config.eval.limit] for name, samples in self.eval.items()}
 
         if config.run.iterations is None and config.run.epochs is None:
             has_epochs = self.train and not config.algorithm.is_sampled
             self.settle("run", **({"epochs": 1.0} if has_epochs else {"iterations": DEFAULT_ITERATIONS}))
-        if "learning_rate" not in config.algorithm.model_fields_set:
-            has_adapter = adapter_keys(config.model) is not None or hasattr(config.model.name, "peft_config")
-            rate = config.algorithm.default_learning_rate(model_config, has_adapter=has_adapter)
+        if (rate := default_learning_rate(config.algorithm, config.model)) is not None:
             self.settle("algorithm", learning_rate=self._kept.get("algorithm.learning_rate", rate))
         if self.n_held_out * config.eval.n > MOST_EPISODES:
             problem = f"may have at most {MOST_EPISODES:,} completions, not {self.n_held_out * config.eval.n:,}."
             raise SettingError(["eval"], f"An evaluation {problem} Lower eval.n, or set a lower eval.limit.")
 
         held_out = [sample for samples in self.eval.values() for sample in samples]
-        self._check_template([*self.train[:1], *held_out[:1]], model_config)
+        firsts = [*self.train[:1], *held_out[:1]]
+        if not self.is_encoder_decoder and any(
+            sample.images or not isinstance(sample.prompt, str) for sample in firsts
+        ):
+            for sample in firsts:
+                self.encoder(sample)  # A processor may bring the template.
+            self.stop_at_turn_end()
         if config.algorithm.learns_from == "answers" and config.env.max_episode_length:
             self._count_cut_references()
         check_when = self.past.own_old_split is None  # A run of an old format may have begun with any `when`.
         train, held_out = list(map(as_text, self.train)), list(map(as_text, held_out))
-        self.reward.prepare(train or held_out, others=held_out, check_when=check_when)
+        self.rewards.prepare(train or held_out, others=held_out, check_when=check_when)
         self.metrics.prepare(held_out, others=train, check_when=check_when)
         if self.wants_reference_perplexity and held_out and not any(sample.references for sample in held_out):
             raise SettingError(["metrics"], f"{REFERENCE_PERPLEXITY} needs references. Name them in data.ground_truth.")
@@ -188,24 +136,8 @@ class Plan:
 
     def settle(self, section: str, **keys: Any) -> None:
         """Sets defaults that had to be worked out here. `config.yaml` gets them, and a resumed run keeps them."""
-        self._complete_config(section, **keys)
+        self.complete(section, **keys)
         self.settled |= {f"{section}.{key}": value for key, value in keys.items()}
-
-    def env_fns(self) -> list[Callable[[], TextGenEnv]]:
-        config, plain = self.config, self.env_class is TextGenEnv and not self.config.env.tools
-        kwargs = {
-            **({"tokenizer": Vocabulary.of(self.tokenizer)} if plain else self._what_encodes()),
-            "reward_function": self.reward if config.rewards else load_reward(nothing_more),
-            # A subclass may be asked for its tools before the limits are known.
-            "max_prompt_length": config.env.max_prompt_length or UNSEEN_TOKENS,
-            "max_episode_length": config.env.max_episode_length or SAMPLED_TOKENS,
-            "prompt_truncation_side": config.data.truncation_side,
-            "chat_template_kwargs": config.data.chat_template_kwargs,
-            # Those that are left at their defaults are a subclass's to set.
-            **config.env.model_dump(include=_TURN_KEYS, exclude_defaults=True),
-            **({"tools": config.env.tools} if config.env.tools else {}),
-        }
-        return [functools.partial(self._presets.make, self.env_class, **kwargs | self._env_args)] * config.env.n_envs
 
     def is_whole(self, samples: list[Sample]) -> bool:
         """Whether they are pairs or transcripts, whose prompt and answer are encoded together."""
@@ -222,19 +154,6 @@ class Plan:
         for tracker in self.config.run.trackers:
             require(tracker.id, tracker.id)
 
-    @property
-    def env_makes_samples(self) -> bool:
-        return self.env_class is not TextGenEnv
-
-    def _complete_config(self, section: str, **keys: Any) -> None:
-        """With what was found out here, since the policy is made from the config."""
-        self.config = self.config.model_copy(update={section: getattr(self.config, section).model_copy(update=keys)})
-
-    def _check_model(self, model_config: Any, limits: tuple[int, int]) -> None:
-        check_context(model_config, *limits)
-        with at_key("algorithm"):
-            self.config.algorithm.check_model(model_config, self.tokenizer, limits)
-
     def _choose_chat(self, samples: list[Sample]) -> None:
         """Where `data.chat` is unset, text prompts go through the chat template, unless an earlier stage's did not."""
         config = self.config
@@ -248,13 +167,13 @@ class Plan:
                 say("Text prompts stay plain text, as in the model's last run. For the chat template, set data.chat.")
             elif texts_to_chats(samples, template) or has_own_prompts:
                 say("Text prompts go through the model's chat template. For plain text, set data.chat to false.")
-        self._presets = self._presets._replace(texts_are_chats=self.config.data.chat is not False)
+        self.presets = self.presets._replace(texts_are_chats=self.config.data.chat is not False)
 
-    def _choose_limits(self, model_config: Any) -> None:
+    def _choose_limits(self) -> None:
         """Works out the length limits that are unset. Only that of sampling is stored, so other data is not cut."""
         config, given = self.config, self.config.env
         teacher = getattr(config.algorithm, "teacher", None)
-        ruler = Ruler(config, self.encoder, [model_config, *([load_config(teacher)] if teacher else [])])
+        ruler = Ruler(config, self.encoder, [self.model_config, *([load_config(teacher)] if teacher else [])])
         n_samples = len(self.train) + sum(map(len, self.eval.values()))
         self.train = ruler.fit(self.train, is_held_out=False)
         self.eval = {name: ruler.fit(samples, is_held_out=True) for name, samples in self.eval.items()}
@@ -263,7 +182,7 @@ class Plan:
         prompt, episode = ruler.limits(env_makes_prompts=self.env_makes_samples)
         self.config = config.model_copy(update={"env": given.with_limits(prompt, episode)})
         if not (given.max_prompt_length and given.max_episode_length):
-            self._check_model(model_config, (prompt, episode))
+            self.check_limits(prompt, episode)
         if given.max_episode_length is None and config.algorithm.is_sampled:
             self.settle("env", max_episode_length=episode)
             if episode < SAMPLED_TOKENS:
@@ -272,7 +191,7 @@ class Plan:
                 )
                 say(printable(f"The model's context leaves {episode} tokens for a completion.{longest}"))
         if given.max_prompt_length is None:
-            self._presets = self._presets._replace(uncut_limit=prompt)
+            self.presets = self.presets._replace(uncut_limit=prompt)
             self.encoder = self.encoder.with_limit(prompt, None)
         cuts_answers = given.max_episode_length is not None
         self.stored = StoredEncoder(self.encoder, episode, apart=self.is_encoder_decoder, cuts_answers=cuts_answers)
@@ -281,36 +200,6 @@ class Plan:
             given.max_episode_length or ruler.longest_answer or episode,
         )
         """The tokens of the longest prompt and of the longest answer that training is expected to meet."""
-
-    def _subclass_kwargs(self, samples: list[Sample]) -> dict[str, Any] | None:
-        """A subclass may have tools of its own. It is asked only where it does not encode the prompts itself."""
-        settings = self.config.env
-        is_own = self.env_class.__init__ is not TextGenEnv.__init__ or (self.env_makes_samples and settings.args)
-        if not is_own or (self.config.algorithm.is_sampled and not any(sample.images for sample in samples)):
-            return None
-        envs = PooledEnvironments(self.env_fns()[:1], 0 if settings.n_workers == 0 else 1, settings.timeout)
-        with contextlib.closing(envs):
-            return envs.ask("get", [(0, "chat_template_kwargs")])[0]
-
-    def _check_template(self, samples: list[Sample], model_config: Any) -> None:
-        """Makes sampling stop where the chat template ends a turn."""
-        config = self.config
-        if model_config.is_encoder_decoder or all(isinstance(s.prompt, str) and not s.images for s in samples):
-            return
-        for sample in samples:
-            self.encoder(sample)
-        chats = self.encoder.chats  # Only now, as a processor may have brought the template.
-        if config.algorithm.is_sampled and config.env.tools and not self.env_makes_samples:
-            chats.check_turns()  # The environment would wait for its first chat, after the weights have loaded.
-        end = chats.turns.last_end
-        own_ids = listed(getattr(model_config.get_text_config(), "eos_token_id", None))
-        eos_ids = [*Vocabulary.of(self.tokenizer).eos_ids, *own_ids, *config.env.args.get("eos_token_ids", ())]
-        if not end or self.tokenizer.convert_tokens_to_ids(end) in eos_ids or end in config.sampling.stop:
-            return
-        if not config.algorithm.writes_text:
-            return
-        if config.model.eos_token is None and (config.env.stop_at_turn_end or not config.algorithm.is_sampled):
-            self._complete_config("model", eos_token=end)
 
     def _count_cut_references(self) -> None:
         limit = self.config.env.limits[1]
@@ -325,15 +214,6 @@ class Plan:
     def _note_cut(self, message: str) -> None:
         self.cuts.append(message)
         logger.warning(message)
-
-    def _what_encodes(self) -> dict[str, Any]:
-        """For an environment that may encode prompts of its own."""
-        if is_processor(given := self.config.model.tokenizer):
-            processor = copy.copy(given)
-            processor.tokenizer = self.tokenizer
-            return {"tokenizer": processor}
-        args = processor_args(self.config.model)
-        return {"tokenizer": self.tokenizer} | ({"processor_args": args} if args and self.sees_images else {})
 
     def _fit(self, samples: list[Sample], name: str) -> list[Sample]:
         """Applies `data.overlong` to the samples that are over a limit which the user set."""

@@ -17,9 +17,9 @@ from rl4text.data.rows import as_row
 from rl4text.data.samples import SampleMaker
 from rl4text.data.settings import DataSettings
 from rl4text.data.template import placeholders
+from rl4text.envs.settings import SAMPLED_TOKENS
 from rl4text.errors import UsageError
 from rl4text.experiment import yaml_file
-from rl4text.experiment.config import SAMPLED_TOKENS
 from rl4text.experiment.display import say
 from rl4text.experiment.saved_run import SavedRun, prompting_keys
 from rl4text.experiment.source import overridden

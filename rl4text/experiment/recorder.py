@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rl4text.errors import Diverged
 from rl4text.experiment.display import say
@@ -13,14 +13,16 @@ from rl4text.experiment.plan import Plan
 from rl4text.experiment.saved_run import SavedRun
 from rl4text.experiment.signals import Signals
 from rl4text.parallel import ranks
-from rl4text.sb3.hook import TrainerHook
-from rl4text.sb3.trainer import restore
 from rl4text.training import checkpoint
 from rl4text.training.batches import Batch
 from rl4text.training.collect import Collector
 from rl4text.training.hooks import Hook
+from rl4text.training.loop import Loop
 from rl4text.training.schedule import Position
 from rl4text.training.summary import CORE, Metrics
+
+if TYPE_CHECKING:
+    from rl4text.sb3.hook import TrainerHook
 
 
 class Recorder(Hook):
@@ -30,13 +32,14 @@ class Recorder(Hook):
     def __init__(
         self,
         plan: Plan,
+        loop: Loop,
         folder: RunFolder,
         evaluation: Evaluation,
-        sb3: TrainerHook,
         signals: Signals,
         listeners: Sequence[Callable[[Mapping[str, Any]], None]],
+        sb3: "TrainerHook | None",
     ) -> None:
-        self.run, self.total, self.loop = plan.config.run, plan.iterations, sb3.trainer.loop
+        self.run, self.total, self.loop, self.learner = plan.config.run, plan.iterations, loop, loop.learner
         self.folder, self.evaluation, self.sb3, self.signals = folder, evaluation, sb3, signals
         self.listeners = listeners
         self._began_at = self.step
@@ -47,7 +50,7 @@ class Recorder(Hook):
 
     @property
     def step(self) -> int:
-        return self.loop.state.iterations
+        return self.learner.state.iterations
 
     def positions(self) -> Iterator[Position]:
         """Those of the iterations that are left, until a callback or `run.patience` ends the run."""
@@ -65,7 +68,7 @@ class Recorder(Hook):
         self._recorded = self.step
 
     def after_sampling(self, batch: Batch) -> None:
-        if self.run.dump_rollouts and self.loop.algorithm.is_sampled:
+        if self.run.dump_rollouts and self.learner.algorithm.is_sampled:
             self.folder.dump("rollouts", self.step + 1, batch.sampled)
 
     def after_update(self, metrics: Metrics) -> None:
@@ -73,7 +76,7 @@ class Recorder(Hook):
         self.folder.record(metrics, pending=self._evaluates_at(self.step))
         self._recorded, self._is_shortened = self.step, self.loop.is_cut_short
         if self._saves_at(self.step) and not self.loop.is_cut_short:  # The ranks are then out of step until `on_end`.
-            self.loop.check_weights()
+            self.learner.check_weights()
             self._save()
 
     def after_iteration(self, metrics: Metrics) -> None:
@@ -96,9 +99,9 @@ class Recorder(Hook):
 
     def _can_save(self, error: BaseException | None) -> bool:
         """A sharded model's save needs every rank, at one step."""
-        is_whole = self.loop.is_whole and self._recorded == self.step and not isinstance(error, Diverged)
+        is_whole = self.learner.is_whole and self._recorded == self.step and not isinstance(error, Diverged)
         is_whole &= not (self._is_shortened and isinstance(error, KeyboardInterrupt))  # Resume repeats it exactly.
-        if not self.loop.policy.lm.is_sharded:
+        if not self.learner.policy.lm.is_sharded:
             return is_whole
         return ranks.regroup(error) and set(ranks.gather((is_whole, self.step))) == {(True, self.step)}
 
@@ -125,29 +128,26 @@ class Recorder(Hook):
             self._tell({"step": self.step, **self._evaluate()})
 
     def _evaluate(self) -> Metrics:
-        figures, rollouts = self.evaluation(self._collector, self.loop.passes, self.step)
+        figures, rollouts = self.evaluation(self._collector, self.learner.passes, self.step)
         if rollouts is not None:
             self.folder.dump("evaluations", self.step, rollouts)
         self.folder.complete(figures)
         self.folder.prune(self.run.keep_checkpoints, self._saves_at)
-        self.sb3.record(figures)
-        self.sb3.trainer.logger.dump(self.sb3.trainer.num_timesteps)
-        self._is_called_off = not self.sb3.report_evaluation({"step": self.step, **figures})
+        self._is_called_off = self.sb3 is not None and not self.sb3.report_evaluation(self.step, figures)
         return figures
 
     def _save(self) -> None:
-        self.sb3.rewind()
-        is_sharded, last = self.loop.policy.lm.is_sharded, self.folder.last_saved if ranks.is_first() else None
+        is_sharded, last = self.learner.policy.lm.is_sharded, self.folder.last_saved if ranks.is_first() else None
         if (ranks.gather(last)[0] if is_sharded else last) != self.step:
             self._recorded = None  # If this fails, trying again on the way out would only hide why.
-            self.sb3.trainer.save(self.folder.checkpoint(self.step))
+            self.loop.save(self.folder.checkpoint(self.step))
             self._recorded = self.step
         self.folder.prune(self.run.keep_checkpoints, self._saves_at)
 
     def _write_model(self) -> None:
         if self.step == 0:
             return
-        policy, algorithm = self.loop.policy.for_saving(), self.loop.algorithm
+        policy, algorithm = self.learner.policy.for_saving(), self.learner.algorithm
 
         def write(save: Callable[[Path], None], folder: Path) -> None:
             save(folder)
@@ -170,9 +170,9 @@ class Recorder(Hook):
     @ranks.first_only
     def _write_last_good_model(self) -> None:
         """A sharded model would need every rank for it. `export` writes that one."""
-        if (step := self.folder.last_saved) and not self.loop.policy.lm.is_sharded:
+        if (step := self.folder.last_saved) and not self.learner.policy.lm.is_sharded:
             with checkpoint.opened(self.folder.checkpoint(step)) as saved:
-                restore(self.sb3.trainer, saved)
+                self.loop.restore(saved)
             self._write_model()
 
     @ranks.first_only

@@ -16,20 +16,20 @@ from rl4text.experiment.plan import Plan
 from rl4text.models.load import stored_network
 from rl4text.models.model import Policy
 from rl4text.parallel import ranks
-from rl4text.sb3.trainer import Trainer, restore
 from rl4text.support.settings import SettingError
 from rl4text.training import checkpoint
 from rl4text.training.archive import Damaged
+from rl4text.training.loop import Loop
 
 logger = logging.getLogger("rl4text")
 
 
-def restore_last(folder: RunFolder, plan: Plan, trainer: Trainer) -> int | None:
-    """Returns the step that the trainer is then at, or None where there is no checkpoint."""
+def restore_last(folder: RunFolder, plan: Plan, loop: Loop) -> int | None:
+    """Returns the step that the loop is then at, or None where there is no checkpoint."""
 
     def use(saved: checkpoint.Checkpoint) -> None:
-        check_old_base(saved.record, trainer.loop.policy)
-        restore(trainer, saved)
+        check_old_base(saved.record, loop.learner.policy)
+        loop.restore(saved)
 
     step, damaged = open_last_whole(folder, plan, use)
     ranks.gather(None)  # All have read what the first is about to move.

@@ -18,6 +18,7 @@ from rl4text.support.settings import SettingError
 from rl4text.training.archive import NOT_SHARED
 
 if TYPE_CHECKING:
+    from rl4text.experiment.session import Session
     from rl4text.sb3.trainer import Trainer
 
 
@@ -30,10 +31,10 @@ def train(
     rows or `Sample`s. `resume` goes on from the last checkpoint in `run.output`, or starts if there is none. Under
     torchrun every rank makes this call, and they share one run.
     """
-    return run(ConfigSource(config, sections=sections), resume=resume)[0]
+    return run(ConfigSource(config, sections=sections), resume=resume)[0].trainer
 
 
-def run(source: ConfigSource, *, resume: bool) -> tuple["Trainer", RunFolder]:
+def run(source: ConfigSource, *, resume: bool) -> tuple["Session", RunFolder]:
     keep_tensorflow_out()
     user_files.forget_edited()  # In a notebook, the last run may have loaded them.
     with (
@@ -54,7 +55,7 @@ def run(source: ConfigSource, *, resume: bool) -> tuple["Trainer", RunFolder]:
             raise UsageError(NOT_SHARED.format(folder=folder.path))
         changed = changes.allowed(stored.config, resolved, source.config, folder.path) if stored else []
 
-        from rl4text.experiment.session import train_in  # SB3 loads only once the checks have passed.
+        from rl4text.experiment.session import train_in  # Torch's optimisers load only once the checks have passed.
 
         return train_in(folder, plan, resolved, origin.model_copy(update={"defaults": defaults}), changed), folder
 

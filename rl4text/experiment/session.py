@@ -1,9 +1,12 @@
 """A plan under way: the one loop, with a run's hooks on it."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from rl4text.agents.on_demand import AgentOnDemand
 from rl4text.experiment import build, display, resume
 from rl4text.experiment.changes import Change
 from rl4text.experiment.evaluation import Evaluation
@@ -15,24 +18,40 @@ from rl4text.experiment.recorder import Recorder
 from rl4text.experiment.saved_run import prompt_form
 from rl4text.experiment.shareable import without_secrets
 from rl4text.experiment.signals import Signals
-from rl4text.experiment.tensorboard_log import open_log
+from rl4text.experiment.tensorboard_log import is_logged, open_log
 from rl4text.experiment.trackers import Trackers
-from rl4text.sb3.hook import TrainerHook
-from rl4text.sb3.trainer import Trainer
 from rl4text.support import user_files
+from rl4text.training.loop import Loop
+
+if TYPE_CHECKING:
+    from rl4text.sb3.hook import TrainerHook
+    from rl4text.sb3.trainer import Trainer
+
+
+class Session:
+    """A plan's loop and agent. SB3 is imported only if callbacks, TensorBoard or the caller need a trainer."""
+
+    def __init__(self, loop: Loop, agent: AgentOnDemand) -> None:
+        self.loop, self.agent = loop, agent
+
+    @functools.cached_property
+    def trainer(self) -> "Trainer":
+        from rl4text.sb3.named import trainer_class
+
+        return trainer_class(self.loop.learner.algorithm).around(self.loop, self.agent)
 
 
 def train_in(
     folder: RunFolder, plan: Plan, config: Mapping[str, Any], origin: Origin, changes: Sequence[Change]
-) -> Trainer:
+) -> Session:
     """Goes on from the folder's last checkpoint, if it has one.
 
     `config` is what its `config.yaml` is to hold, and `origin` what is known of the run so far.
     """
-    with build.started_envs(plan) as env, Trackers(folder) as trackers:
-        callbacks, evaluation = build.make_callbacks(plan), Evaluation(plan, env.environments)
-        trainer = build.make_trainer(plan, env)
-        resumed_at = resume.restore_last(folder, plan, trainer)
+    with build.started_agent(plan) as agent, Trackers(folder) as trackers, contextlib.ExitStack() as stack:
+        callbacks, evaluation = build.make_callbacks(plan), Evaluation(plan, agent.pool)
+        session = Session(loop := build.make_loop(plan), agent)
+        resumed_at = resume.restore_last(folder, plan, loop)
         trackers.start(plan.config.run.trackers, without_secrets(config), resumed_at)
         now = _present_origin(origin, plan)
         if resumed_at is not None:
@@ -41,16 +60,27 @@ def train_in(
         folder.write_config(config)
         folder.cut_back(resumed_at)
 
-        timesteps = None if resumed_at is None else trainer.num_timesteps
-        trainer.set_logger(open_log(folder.path / "tensorboard", plan.config.run.tensorboard, timesteps))
-        trainer.tensorboard_log = trainer.logger.dir
-        done, total, sizes = resumed_at or 0, plan.iterations, plan.config.env
-        most_tokens = (total - done) * sizes.n_envs * sizes.limits[1]
-        sb3 = TrainerHook(trainer, most_tokens, callbacks, ends_on_error=True)
-        with Signals() as signals, contextlib.closing(trainer.logger), display.progress(done, total) as show:
-            recorder = Recorder(plan, folder, evaluation, sb3, signals, [show, trackers.log])
-            trainer.loop.run(env.environments, recorder.positions(), [sb3, recorder, signals])
-    return trainer
+        sb3 = None
+        if (has_log := is_logged(plan.config.run.tensorboard)) or callbacks:
+            log = folder.path / "tensorboard" if has_log else None
+            sb3 = stack.enter_context(_sb3_hook(session.trainer, plan, callbacks, log, resumed_at))
+        with Signals() as signals, display.progress(resumed_at or 0, plan.iterations) as show:
+            recorder = Recorder(plan, loop, folder, evaluation, signals, [show, trackers.log], sb3)
+            loop.run(agent, recorder.positions(), [*filter(None, [sb3]), recorder, signals])
+    return session
+
+
+@contextlib.contextmanager
+def _sb3_hook(
+    trainer: "Trainer", plan: Plan, callbacks: Any, log: Path | None, resumed_at: int | None
+) -> Iterator["TrainerHook"]:
+    from rl4text.sb3.hook import TrainerHook
+
+    trainer.set_logger(open_log(log, None if resumed_at is None else trainer.num_timesteps))
+    trainer.tensorboard_log, env = trainer.logger.dir, plan.config.env
+    most_tokens = (plan.iterations - (resumed_at or 0)) * env.n_envs * env.limits[1]
+    with contextlib.closing(trainer.logger):
+        yield TrainerHook(trainer, most_tokens, callbacks, ends_on_error=True)
 
 
 def _present_origin(origin: Origin, plan: Plan) -> Origin:

@@ -37,7 +37,7 @@ _ESCAPED = re.compile(f"[{''.join(_ESCAPES)}]")
 class ConfigSource:
     """Paths in a file are relative to it, and those in `overrides` and `sections` to the working directory.
 
-    `adapt` may change the whole tree, just before it is checked.
+    `first` are overrides that come before both. `adapt` may change the whole tree, just before it is checked.
     """
 
     def __init__(
@@ -46,6 +46,7 @@ class ConfigSource:
         overrides: Sequence[str] = (),
         sections: Mapping[str, Any] | None = None,
         adapt: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+        first: Sequence[str] = (),
     ) -> None:
         self.path = Path(config) if isinstance(config, str | os.PathLike) else None
         tree, self._lines = yaml_file.read(self.path) if self.path else (config or {}, {})
@@ -60,7 +61,7 @@ class ConfigSource:
                 tree = self.converted = convert(tree)
                 self._lines = {}
             tree = _with_absolute_paths(tree, self.path.parent if self.path else Path())
-            for key, value in [*_keys_of(sections or {}, tree), *map(_dotted, overrides)]:
+            for key, value in [*map(_dotted, first), *_keys_of(sections or {}, tree), *map(_dotted, overrides)]:
                 self._overridden.append(key)
                 tree = _assign(tree, key, value, ())
             tree = _with_absolute_paths(tree, Path())
@@ -94,6 +95,10 @@ class ConfigSource:
     def models(self) -> dict[Key, str]:
         """The names and paths of the models, as they were given."""
         return model_paths(self.tree)
+
+    def overrides(self, *key: str) -> bool:
+        """Whether this key, or one under it, was given beside the file."""
+        return any(given[: len(key)] == key for given in self._overridden)
 
     def continuing(self, stored: Stored | None) -> Self:
         """Returns this source with the defaults and the models that a stored run began with."""

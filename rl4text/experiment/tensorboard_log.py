@@ -2,19 +2,28 @@
 
 import importlib.util
 from pathlib import Path
-
-from stable_baselines3.common.logger import Logger, configure
+from typing import TYPE_CHECKING
 
 from rl4text.parallel import ranks
 from rl4text.support import storage
 from rl4text.support.imports import require
 
+if TYPE_CHECKING:
+    from stable_baselines3.common.logger import Logger
 
-def open_log(folder: Path, wanted: bool | None, resumed_at: int | None) -> Logger:
-    """A logger that writes nothing, unless TensorBoard is wanted and there. `resumed_at` is in SB3's timesteps."""
+
+def is_logged(wanted: bool | None) -> bool:
+    """By default a run is logged where TensorBoard is installed."""
     if wanted:
         require("tensorboard", "tensorboard")
-    if wanted is False or not ranks.is_first() or importlib.util.find_spec("tensorboard") is None:
+    return wanted is not False and ranks.is_first() and importlib.util.find_spec("tensorboard") is not None
+
+
+def open_log(folder: Path | None, resumed_at: int | None) -> "Logger":
+    """Without a folder, the logger writes nothing. `resumed_at` is in SB3's timesteps."""
+    from stable_baselines3.common.logger import Logger, configure
+
+    if folder is None:
         return Logger(None, [])
     for file in folder.glob("events.out.tfevents.*"):
         _cut_back(file, -1 if resumed_at is None else resumed_at)

@@ -4,8 +4,10 @@ import contextlib
 import itertools
 from collections.abc import Mapping
 from concurrent.futures import Future
-from typing import Any, NamedTuple, cast
+from typing import Any
 
+from rl4text.agents.environment import EnvironmentAgent
+from rl4text.agents.trace import to_rollouts
 from rl4text.data.chats.by_default import as_chat
 from rl4text.data.chats.calls import Parsed, ToolCall, with_calls_in_content
 from rl4text.data.chats.encoder import ChatEncoder
@@ -15,14 +17,11 @@ from rl4text.data.rows import is_chat
 from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.turns import Task
 from rl4text.experiment.plan import Plan
-from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts
-from rl4text.models.settings import Sampling
 from rl4text.models.tokenizer import Vocabulary
 from rl4text.sampling.sampler import Request, Sampler, Turn
 from rl4text.support.settings import listed
 from rl4text.training.collect import Collector
-from rl4text.training.rows import as_rollouts
 from rl4text.training.summary import Clock
 from rl4text.types import Sample
 
@@ -32,21 +31,14 @@ MAX_TURNS = 3
 _VALUES = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}, "null": None}
 
 
-class _WithoutWeights(NamedTuple):
-    """All of a policy that a collector needs."""
-
-    vocabulary: Vocabulary
-    sampling: Sampling
-
-
 def play(plan: Plan, envs: PooledEnvironments, task: Task) -> Rollouts:
     """Plays and scores the task in each environment, by the code that training uses. No tool is called."""
     envs.ask("call", [(env, "_skip_tools", (), {}) for env in range(envs.n_envs)])
-    policy = _WithoutWeights(Vocabulary.of(plan.tokenizer), plan.config.sampling)
-    with contextlib.closing(Collector(envs, cast(Policy, policy), _Script(plan.tokenizer, envs))) as collector:
-        round = collector.start([task], envs.n_envs, collector.params(policy.sampling))
+    parts = EnvironmentAgent(envs), Vocabulary.of(plan.tokenizer), _Script(plan.tokenizer, envs)
+    with contextlib.closing(Collector(*parts, by_prompt=plan.config.algorithm.rows_per_prompt > 1)) as collector:
+        round = collector.start([task], envs.n_envs, collector.params(plan.config.sampling))
         collector.wait(round, Clock())
-    return as_rollouts(round.episodes, round.group_size)[0]
+    return to_rollouts(round.groups)
 
 
 def reference_text(sample: Sample) -> str:

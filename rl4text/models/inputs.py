@@ -20,6 +20,12 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
+def common_length(ids: np.ndarray, other: np.ndarray) -> int:
+    """How many of their first tokens are the same."""
+    is_same = ids[: len(other)] == other[: len(ids)]
+    return len(is_same) if is_same.all() else int(is_same.argmin())
+
+
 def pad(rows: Sequence[Ids], side: Side, device: torch.device) -> tuple[Tensor, Tensor]:
     """The ids, and their attention mask."""
     ids = pad_sequence([torch.tensor(row) for row in rows], True, -1, side).to(device)

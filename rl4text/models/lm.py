@@ -37,6 +37,8 @@ class LanguageModel(PlainModel):
     """Each shortcut is tried against the plain forward pass, and used only if it agrees."""
 
     is_sharded = False
+    takes_one_pass = False
+    """Whether a micro-batch must go through it in one pass, however many segments its rows have."""
 
     def __init__(self, net: Any, *, bfloat16: bool = False, checkpointing: bool = False) -> None:
         # The trials are stricter in float32, but weights of several types may meet only under autocast.

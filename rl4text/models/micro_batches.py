@@ -34,6 +34,8 @@ class _Load(NamedTuple):
 def micro_batches(rollouts: Rollouts, size: int | None, model: LanguageModel) -> Iterator[list[int]]:
     """Row numbers. A group's rows stay together, to share their prompt, and like lengths, to need little padding."""
     lengths, groups, prompts = rollouts.length_B.tolist(), rollouts.group_B.tolist(), rollouts.prompt_ids
+    for row, later in enumerate(rollouts.later_segments or ()):
+        lengths[row] += sum(len(segment.prompt_ids) for segment in later)
     longest = {group: length for length, group in sorted(zip(lengths, groups, strict=True))}
     order = sorted(range(len(rollouts)), key=lambda row: (-longest[groups[row]], groups[row], -lengths[row]))
     budget, shares, packed = model.tokens_at_once, model.shares(prompts), model.is_packed(prompts)

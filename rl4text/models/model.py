@@ -23,6 +23,7 @@ from rl4text.models.logprobs import Observer, token_logprobs
 from rl4text.models.memory import is_out_of_memory
 from rl4text.models.rollouts import Rollouts
 from rl4text.models.save import save_adapter, save_model
+from rl4text.models.segments import trained_states
 from rl4text.models.settings import ModelSettings, Sampling
 from rl4text.models.sharded import ShardedModel
 from rl4text.models.tokenizer import (
@@ -213,11 +214,6 @@ class Policy(Model):
         eos_ids = [id for id in listed(config.eos_token_id) if id is not None and id < n_actions]
         image_ids = tuple(id for id in self.lm.image_ids if id < n_actions)
         return replace(vocabulary, image_ids=image_ids).ending_on(eos_ids, self.sampling.stop)
-
-
-def trained_states(lm: LanguageModel, rollouts: Rollouts) -> Tensor:
-    """NH: the states from which the trained tokens are predicted, row by row."""
-    return lm.states(rollouts.prompt_ids, rollouts.token_ids_BT, rollouts.trained_BT.cpu().numpy())
 
 
 def policy_alone(settings: ModelSettings, sampling: Sampling) -> Policy:

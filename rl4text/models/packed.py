@@ -1,4 +1,4 @@
-"""A batch as one row without padding, in which each prompt stands once, however many completions it has.
+"""A batch as one row without padding, in which each prompt stands once, however many completions or calls have it.
 
 Only attention looks across tokens, so it alone is replaced. Shapes: N tokens of the row, R stretches of it, Q and K
 a stretch's queries and keys, A attention heads, D a head's size.
@@ -6,7 +6,7 @@ a stretch's queries and keys, A attention heads, D a head's size.
 
 import contextlib
 import functools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -20,9 +20,11 @@ from transformers import AttentionInterface
 
 from rl4text.models.attention import AttentionOptions, spelled_out
 from rl4text.models.cuda.varlen import VarlenBatch
-from rl4text.models.inputs import Ids, Side
+from rl4text.models.inputs import Ids, Side, common_length
 
 _NAME = "rl4text_packed"
+
+_FEW_TOKENS = 16
 
 KEYS_IN_ONE_MASK = 1024
 """Longer stretches that need a mask are computed `QUERIES_AT_ONCE` at a time, and again in the backward pass."""
@@ -37,36 +39,43 @@ class PackedAttention(Protocol):
 
 
 class PackedRow:
+    """Sequences end to end. A start that one shares with another stands once."""
+
     def __init__(self, prompts: Sequence[Ids], completions: Sequence[np.ndarray], width: int) -> None:
-        self.stretches: list[tuple[range, range]] = []
-        """The places of the prompt that each follows, and of its own tokens."""
-        ids: list[np.ndarray] = []
-
-        def append(tokens: np.ndarray, after: range = range(0)) -> range:
-            start = self.stretches[-1][1].stop if self.stretches else 0
-            own = range(start, start + len(tokens))
-            if own:
-                ids.append(tokens)
-                self.stretches.append((after, own))
-            return own
-
-        keys = [tuple(prompt) for prompt in prompts]
-        shared = {key: append(np.array(key)) for key, n in Counter(keys).items() if n > 1}
+        self.stretches: list[tuple[np.ndarray, range]] = []
+        """The places of the tokens that each follows, and of its own."""
         self.states_BT = np.zeros((len(prompts), width), np.int64)
         """The place of the state that predicts each completion's tokens."""
-        for states_T, key, completion in zip(self.states_BT, keys, completions, strict=True):
-            if prompt := shared.get(key):
-                first, rest = prompt[-1], append(completion[:-1], prompt)
-            else:
-                own = append(np.concatenate([key, completion[:-1]]))
-                first, rest = own[len(key) - 1], own[len(key) :]
-            states_T[0], states_T[1 : 1 + len(rest)] = first, _array(rest)
+        sequences = [np.concatenate([prompt, tokens[:-1]]) for prompt, tokens in zip(prompts, completions, strict=True)]
+        ids: list[np.ndarray] = []
+        last = places = np.zeros(0, np.int64)
+        end = 0
+        for row in sorted(range(len(prompts)), key=lambda row: sequences[row].tobytes()):  # Neighbours share the most.
+            sequence, n_prompt = sequences[row], len(prompts[row])
+            n_shared = n_worth_sharing(sequence, n_prompt, last)
+            if own := range(end, end := end + len(sequence) - n_shared):
+                ids.append(sequence[n_shared:])
+                self.stretches.append((places[:n_shared], own))
+            last, places = sequence, np.concatenate([places[:n_shared], np.arange(own.start, own.stop)])
+            self.states_BT[row, : len(sequence) - n_prompt + 1] = places[n_prompt - 1 :]
         self.ids_N = np.concatenate(ids, dtype=np.int64)
         self.positions_N = np.concatenate([len(after) + np.arange(len(own)) for after, own in self.stretches])
 
     def varlen(self, device: torch.device) -> VarlenBatch:
-        keys = [np.concatenate([_array(after), _array(own)]) for after, own in self.stretches]
+        keys = [np.concatenate([after, np.arange(own.start, own.stop)]) for after, own in self.stretches]
         return VarlenBatch.of([len(own) for _, own in self.stretches], keys, device)
+
+
+def n_worth_sharing(sequence: np.ndarray, n_prompt: int, other: np.ndarray) -> int:
+    """How many of its first tokens to take from another sequence.
+
+    A few tokens more are not worth a mask of their own: a group's rows then all follow one prompt, and a row that
+    shares only a BOS keeps the quicker causal kernel.
+    """
+    length = common_length(sequence, other)
+    if length >= n_prompt:
+        return n_prompt if length < n_prompt + _FEW_TOKENS else length
+    return length if length >= max(_FEW_TOKENS, len(sequence) // 8) else 0
 
 
 class PaddedBlocks:
@@ -94,7 +103,7 @@ class _Block:
     The prompts are padded on the left, so that every stretch's own keys begin at `start`.
     """
 
-    def __init__(self, stretches: Sequence[tuple[range, range]], device: torch.device) -> None:
+    def __init__(self, stretches: Sequence[tuple[np.ndarray, range]], device: torch.device) -> None:
         prompts, own = zip(*stretches, strict=True)
         self.queries_RQ, prompts_RK = _padded(own, device), _padded(prompts, device, "left")
         self.keys_RK, self.start = torch.cat([prompts_RK, self.queries_RQ], 1), prompts_RK.shape[1]
@@ -153,10 +162,6 @@ def _attention(
     return packing.attend(query, key, value, AttentionOptions.of(given))[None], None
 
 
-def _array(places: range) -> np.ndarray:
-    return np.arange(places.start, places.stop)
-
-
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: AttentionOptions) -> Tensor:
     """RQAD, from RQAD and RKAD. Without a mask it is causal."""
     query, key, value = (part.transpose(1, 2) for part in (query, key, value))
@@ -170,7 +175,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, opti
     ).transpose(1, 2)
 
 
-def _padded(rows: Sequence[Sequence[int]], device: torch.device, side: Side = "right") -> Tensor:
+def _padded(rows: Sequence[Sequence[int] | np.ndarray], device: torch.device, side: Side = "right") -> Tensor:
     places_RK = pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], True, -1, side)
     return places_RK.to(device, non_blocking=True)
 

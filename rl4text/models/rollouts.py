@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +10,20 @@ from torch import Tensor, nn
 from rl4text.types import Completion, Score
 
 
+class Segment(NamedTuple):
+    """From the column `start` on, a row's tokens follow this prompt, and none of the row's earlier tokens."""
+
+    start: int
+    prompt_ids: Sequence[int]
+
+
 @dataclass(frozen=True)
 class Rollouts:
-    """A row a completion (B), and a column a token after the prompt (T). Outside `trained_BT`, numbers are 0."""
+    """A row an episode (B), and a column a token after the prompt (T). Outside `trained_BT`, numbers are 0.
+
+    An episode is one row however often it began a new context, so whatever counts rows counts episodes. Only the
+    model's pass cuts a row into its segments.
+    """
 
     completions: Sequence[Completion]
     scores: Sequence[Score]
@@ -44,6 +55,10 @@ class Rollouts:
     """Where the rows are pairs: True for each preferred answer, whose next row is the rejected one."""
     untruncated_logp_BT: Tensor | None = None
     """With vLLM, from the update on: `sampler_logp_BT` as it was before top-k, top-p and the bans on tokens."""
+    paid_BT: Tensor | None = None
+    """What the environment paid, if it paid anything."""
+    later_segments: Sequence[Sequence[Segment]] | None = None
+    """Each row's segments after its first, if any row has several."""
 
     def __len__(self) -> int:
         return len(self.completions)
@@ -65,6 +80,30 @@ class Rollouts:
     def length_B(self) -> Tensor:
         """Up to and including the last token that the model wrote."""
         return _lengths(self.trained_BT)
+
+    @property
+    def return_B(self) -> Tensor:
+        """Each score plus what the environment paid, in float64."""
+        return_B = torch.tensor([score.value or 0.0 for score in self.scores], dtype=torch.float64)
+        return return_B if self.paid_BT is None else return_B + self.paid_BT.sum(1, dtype=torch.float64).cpu()
+
+    def segments(self, row: int) -> list[Segment]:
+        return [Segment(0, self.prompt_ids[row]), *(self.later_segments[row] if self.later_segments else ())]
+
+    def with_scores(self, scores: Sequence[Score]) -> Self:
+        """Where the environment pays, an episode to which no reward applies is trained on what it got, even on 0."""
+        paid_BT, shape = self.paid_BT, self.trained_BT.shape
+        if paid_BT is not None and paid_BT.any():
+            scores = [replace(one, value=0.0) if one.value is None and not one.error else one for one in scores]
+        values_B = torch.tensor([score.value or 0.0 for score in scores])
+        rewards_BT = torch.zeros(shape) if paid_BT is None else paid_BT.clone()
+        rewards_BT[range(shape[0]), self.length_B - 1] += values_B.where(self.length_B > 0, 0)
+        scores = list(scores)
+        for row in torch.linalg.vector_norm(rewards_BT, 1, dim=1).isfinite().logical_not().nonzero()[:, 0].tolist():
+            scores[row] = Score(None, error="The episode's rewards do not add up to a finite float32.")
+            rewards_BT[row] = 0
+            paid_BT = None if paid_BT is None else paid_BT.index_fill(0, torch.tensor(row), 0)
+        return replace(self, scores=scores, rewards_BT=rewards_BT, paid_BT=paid_BT)
 
     def select(self, rows: Sequence[int] | Tensor) -> Self:
         """These rows, given by number or by a mask, with no more padding than they need. All rows are not copied."""
@@ -89,9 +128,9 @@ class Rollouts:
         width = max(part.trained_BT.shape[1] for part in parts)
 
         def join(name: str, like: Any) -> Any:
-            """A part in which nothing was sampled lacks the sampler's columns."""
+            """A part may lack a column, as one in which nothing was sampled lacks the sampler's."""
             if not isinstance(like, Tensor):
-                return [item for part in parts for item in getattr(part, name)]
+                return [item for part in parts for item in getattr(part, name) or [()] * len(part)]
             columns = [getattr(part, name) for part in parts]
             blanks = (like.new_zeros(len(part), *like.shape[1:]) for part in parts if getattr(part, name) is None)
             return torch.cat([_widen(next(blanks) if column is None else column, width) for column in columns])

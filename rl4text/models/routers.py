@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rl4text.models.lm import LanguageModel
 from rl4text.models.rollouts import Rollouts
+from rl4text.models.segments import Segments
 from rl4text.support.settings import SettingError
 
 
@@ -43,6 +44,7 @@ class Routers:
     def __init__(self, model: LanguageModel) -> None:
         self.net, self.top_k = model.net, experts_per_token(model.net.config)
         model.packs = model.trains_with_cache = False  # Whole rows, so that the routers' logits come by row.
+        model.takes_one_pass = True
         self._passes: list[Sequence[Tensor]] = []
 
     @contextlib.contextmanager
@@ -63,10 +65,10 @@ class Routers:
             self._passes.clear()
 
     def loss(self, rollouts: Rollouts) -> Tensor:
-        """B. A row's last token is never an input, and so is not routed."""
-        logits_BLE = [layer.view(len(rollouts), -1, layer.shape[-1]) for layer in self._passes[0]]
-        device = logits_BLE[0].device
-        ends_B = torch.tensor([len(prompt) - 1 for prompt in rollouts.prompt_ids]).to(device) + rollouts.length_B
-        return balance_loss(
-            logits_BLE, torch.arange(logits_BLE[0].shape[1], device=device) < ends_B[:, None], self.top_k
-        )
+        """B: the mean over each row's segments. A segment's last token is never an input, and so is not routed."""
+        segments = Segments.of(rollouts)
+        logits_SLE = [layer.view(len(segments.rows), -1, layer.shape[-1]) for layer in self._passes[0]]
+        device, ends = logits_SLE[0].device, [len(sequence) for sequence in segments.sequences()]
+        mask_SL = torch.arange(logits_SLE[0].shape[1], device=device) < torch.tensor(ends, device=device)[:, None]
+        loss_S, rows_S = balance_loss(logits_SLE, mask_SL, self.top_k), torch.tensor(segments.rows, device=device)
+        return loss_S.new_zeros(len(rollouts)).scatter_reduce(0, rows_S, loss_S, "mean", include_self=False)

@@ -1,6 +1,8 @@
 """A config's `model` and `sampling` sections."""
 
 import contextlib
+import dataclasses
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -62,7 +64,14 @@ class ModelSettings(_Pickled):
 
     @field_validator("lora", mode="before")
     @classmethod
-    def _switch(cls, value: Any) -> Any:
+    def _as_keys(cls, value: Any) -> Any:
+        """A `LoraConfig` becomes the keys that were given to it, and keeps peft's own choice of modules."""
+        if dataclasses.is_dataclass(value) and hasattr(value, "peft_type"):
+            usual, keys = dataclasses.asdict(type(value)()), dataclasses.asdict(value)  # type: ignore[arg-type, misc]
+            given = {
+                key: item for key, item in keys.items() if item != usual[key] or key in ("peft_type", "target_modules")
+            }
+            return json.loads(json.dumps(given, default=sorted))
         return ({} if value else None) if isinstance(value, bool) else value
 
     @model_validator(mode="after")

@@ -75,7 +75,7 @@ def reading_own_rows(device: torch.device) -> Iterator[None]:
 class ShardedModel(LanguageModel):
     """It trains and scores. To sample or to save, it gives a whole copy."""
 
-    is_sharded = True
+    is_sharded = takes_one_pass = True
     _root: Any
     _blank: Any
 

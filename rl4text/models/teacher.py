@@ -7,8 +7,9 @@ from torch import Tensor
 
 from rl4text.models import logprobs, sharded
 from rl4text.models.load import load_model
-from rl4text.models.model import Model, Outputs, Policy, trained_states
+from rl4text.models.model import Model, Outputs, Policy
 from rl4text.models.rollouts import Rollouts
+from rl4text.models.segments import trained_states
 from rl4text.models.settings import ModelSettings
 from rl4text.models.tokenizer import load_config, load_tokenizer, room_after
 from rl4text.support.settings import SettingError

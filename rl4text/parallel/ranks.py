@@ -104,7 +104,7 @@ def workers_here(total: int | None) -> int | None:
 def joined() -> Iterator[None]:
     """Under torchrun, makes the ranks one run. All leave together, and what ends one of them is raised in all."""
     global _joined
-    if not launched():
+    if not launched() or have_joined():
         yield
         return
     here = place()

@@ -28,6 +28,7 @@ class Traits:
     on_failure: float | None
     concurrency: int | None
     """None unless the reward is async."""
+    pays_per_token: bool
 
 
 class LoadedReward:
@@ -45,7 +46,8 @@ class LoadedReward:
     def traits(self, _: Any) -> Traits:
         reward = self.reward
         concurrency = reward.concurrency if isinstance(reward, AsyncReward) else None
-        return Traits(reward.scope, reward.batch_size, reward.timeout, reward.on_failure, concurrency)
+        options = reward.scope, reward.batch_size, reward.timeout, reward.on_failure
+        return Traits(*options, concurrency, reward._has_per_token())
 
     def score(self, completions: Sequence[Completion], now: Progress) -> list[Fields]:
         token = of_this_call.set(now)

@@ -98,6 +98,10 @@ class Scorer:
         return self._known or run(self._ask_traits())
 
     @property
+    def pays_per_token(self) -> bool:
+        return any(part.pays_per_token for part in self.parts) if self._mixture else self.traits.pays_per_token
+
+    @property
     def _never_waits(self) -> bool:
         if self._mixture is not None:
             return all(part._never_waits for part in self.parts)

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
+from rl4text.models.inputs import common_length
 from rl4text.models.layout import SCRATCH
 
 NO_SLOTS = np.zeros(0, np.int32)
@@ -69,9 +70,7 @@ class Prefixes:
         """The slots of as many of the first ids as are here. The caller has yet to hold them."""
         place, best = bisect.bisect_left(self._sorted, ids.tobytes()), NO_SLOTS
         for key in self._sorted[max(0, place - 1) : place + 1]:
-            other = np.frombuffer(key, ids.dtype)[: len(ids)]
-            differences = np.flatnonzero(other != ids[: len(other)])
-            if (length := differences[0] if len(differences) else len(other)) > len(best):
+            if (length := common_length(ids, np.frombuffer(key, ids.dtype))) > len(best):
                 best = self._held[key][0][:length]
         return best
 

@@ -1,13 +1,16 @@
 """SB3's timesteps, schedules, callbacks and logger, as a hook on the loop."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.callbacks import CallbackList
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.type_aliases import MaybeCallback
 
+from rl4text.envs.turns import add_score
+from rl4text.models.rollouts import Rollouts
 from rl4text.training.batches import Batch
 from rl4text.training.collect import Collector
 from rl4text.training.hooks import Hook
@@ -36,14 +39,13 @@ class TrainerHook(Hook):
         self.trainer, self.log_interval, self.ends_on_error = trainer, log_interval, ends_on_error
         self._unlogged: Metrics | None = None
         self._has_callback = bool(callback or progress_bar)
-        if trainer.loop.tasks.decks:  # SB3 would reset the environments, which then have no samples of their own.
-            trainer._last_obs = {}
+        if trainer.env is None:  # It stands for a run, and has no environments for SB3 to reset.
+            trainer._last_obs, trainer.num_timesteps = {}, 0 if reset_num_timesteps else trainer.num_timesteps
         _, self.callback = trainer._setup_learn(
-            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+            total_timesteps, callback, reset_num_timesteps and trainer.env is not None, tb_log_name, progress_bar
         )
         if reset_num_timesteps:
-            trainer._first_iteration = trainer.loop.state.iterations
-        self._whole = trainer.num_timesteps, trainer._unreported
+            trainer._first_iteration = trainer.learner.state.iterations
         self._locals = {
             "self": trainer,
             "total_timesteps": trainer._total_timesteps,
@@ -63,23 +65,22 @@ class TrainerHook(Hook):
 
     def before_update(self, batch: Batch) -> bool:
         trainer, rollouts = self.trainer, batch.sampled
-        scored = [info for info, score in zip(batch.infos, rollouts.scores, strict=True) if score.value is not None]
-        trainer._update_info_buffer(scored)
+        infos = list(_infos(batch))
+        trainer._update_info_buffer([info for info in infos if info["score"].value is not None])
         if not self._has_callback:
             count = len(trainer._unreported) + int(rollouts.trained_BT.count_nonzero())
             trainer._unreported = blank_steps(count % trainer.n_envs)
             trainer.num_timesteps += count - len(trainer._unreported)
-        elif not self._report_steps(batch):
+        elif not self._report_steps(rollouts, infos):
             return False
         self.callback.on_rollout_end()
         now = {key: schedule(trainer._current_progress_remaining) for key, schedule in trainer._schedules.items()}
-        trainer.loop.algorithm = trainer.algorithm.model_copy(update=now)
+        trainer.learner.algorithm = trainer.algorithm.model_copy(update=now)
         return True
 
     def after_update(self, metrics: Metrics) -> None:
         trainer = self.trainer
-        self._whole = trainer.num_timesteps, trainer._unreported
-        if self.log_interval and (trainer.loop.state.iterations - trainer._first_iteration) % self.log_interval == 0:
+        if self.log_interval and (trainer.learner.state.iterations - trainer._first_iteration) % self.log_interval == 0:
             self._unlogged = metrics
 
     def after_iteration(self, metrics: Metrics) -> None:
@@ -90,15 +91,15 @@ class TrainerHook(Hook):
         if error is None or self.ends_on_error:
             self.callback.on_training_end()
 
-    def _report_steps(self, batch: Batch) -> bool:
+    def _report_steps(self, rollouts: Rollouts, last_infos: list[dict[str, Any]]) -> bool:
         """Calls `on_step` once for every `n_envs` tokens, as SB3 would have, until it returns False."""
         trainer, n_envs = self.trainer, self.trainer.n_envs
-        steps = itertools.chain(trainer._unreported, _steps(batch))
+        steps = itertools.chain(trainer._unreported, _steps(rollouts, last_infos))
         while len(row := list(itertools.islice(steps, n_envs))) == n_envs:
             actions, rewards, dones, infos = zip(*row, strict=True)
             trainer.num_timesteps, trainer._unreported = trainer.num_timesteps + n_envs, []
             arrays = {"actions": np.array(actions), "rewards": np.array(rewards), "dones": np.array(dones)}
-            self.callback.update_locals({**arrays, "infos": list(infos), "rollouts": batch.sampled})
+            self.callback.update_locals({**arrays, "infos": list(infos), "rollouts": rollouts})
             if not self.callback.on_step():
                 return False
         trainer._unreported = row
@@ -108,23 +109,22 @@ class TrainerHook(Hook):
         """Not before a run has saved, as a logger may fail."""
         metrics, self._unlogged = self._unlogged, None
         if metrics is not None:
-            self.record(metrics)
+            _record(self.trainer.logger, metrics)
             self.trainer.dump_logs()
 
-    def record(self, metrics: Metrics) -> None:
-        for key, value in metrics.items():
-            if value is not None:
-                self.trainer.logger.record(key if "/" in key else f"train/{key}", value)
-
-    def report_evaluation(self, figures: Metrics) -> bool:
-        """Calls `on_evaluation` on each callback that has one. False where any returns False, to end the run."""
+    def report_evaluation(self, step: int, figures: Metrics) -> bool:
+        """Logs the figures, and calls each callback's `on_evaluation`. Returns False if any of those does."""
+        _record(self.trainer.logger, figures)
+        self.trainer.logger.dump(self.trainer.num_timesteps)
         listeners = [callback for callback in _flattened(self.callback) if hasattr(callback, "on_evaluation")]
-        answers = [callback.on_evaluation(dict(figures)) for callback in listeners]
+        answers = [callback.on_evaluation({"step": step, **figures}) for callback in listeners]
         return all(answer is None or answer for answer in answers)
 
-    def rewind(self) -> None:
-        """Takes the tokens of an iteration that was given up out of the timesteps."""
-        self.trainer.num_timesteps, self.trainer._unreported = self._whole
+
+def _record(logger: Logger, metrics: Mapping[str, Any]) -> None:
+    for key, value in metrics.items():
+        if value is not None:
+            logger.record(key if "/" in key else f"train/{key}", value)
 
 
 def blank_steps(count: int) -> list[Step]:
@@ -138,9 +138,21 @@ def _flattened(callback: Any) -> Iterator[Any]:
         yield from _flattened(inner)
 
 
-def _steps(batch: Batch) -> Iterator[Step]:
+def _infos(batch: Batch) -> Iterator[dict[str, Any]]:
+    """Each episode's last, as it would be if `step` had scored the episode and a `Monitor` had seen that."""
     rollouts = batch.sampled
-    for row, info in enumerate(batch.infos):
+    totals = zip(rollouts.return_B.tolist(), rollouts.trained_BT.sum(1).tolist(), strict=True)
+    for given, completion, score, (total, length) in zip(
+        batch.infos, rollouts.completions, rollouts.scores, totals, strict=True
+    ):
+        info = {"prompt": completion.sample.prompt_text, "output": completion.text, "completion": completion, **given}
+        if "score" not in info:
+            add_score(info, score)
+        yield {"episode": {"r": total, "l": length}, **info, "score": score}
+
+
+def _steps(rollouts: Rollouts, infos: list[dict[str, Any]]) -> Iterator[Step]:
+    for row, info in enumerate(infos):
         mask = rollouts.trained_BT[row]
         tokens, rewards = rollouts.token_ids_BT[row, mask].tolist(), rollouts.rewards_BT[row, mask].tolist()
         for count, (token, reward) in enumerate(zip(tokens, rewards, strict=True), 1):

@@ -24,6 +24,7 @@ from rl4text.sampling.sampler import SamplingParams
 from rl4text.sampling.tokens import DrawRule
 from rl4text.sampling.vllm.limits import refusal
 from rl4text.support.settings import listed
+from rl4text.training.optimizer import make_optimizer
 from rl4text.types import Prompt, Sample
 
 _OF_CORE = (
@@ -62,16 +63,13 @@ class TextPolicy(BasePolicy):
             raise UsageError('TextPolicy needs a model, as in policy_kwargs={"model": "distilbert/distilgpt2"}.')
         if use_sde:
             raise UsageError("gSDE is for continuous actions, and TextPolicy's are tokens.")
-        sections = ModelSettings.parse(model, "model"), Sampling.parse(sampling or {}, "sampling")
-        core = Policy(*sections, int(action_space.n), limits_of(observation_space), with_critic=with_critic)
-        if not any(weight.requires_grad for weight in core.lm.parameters()):
-            remedy = "Call requires_grad_(True) on the part to train, or set model.lora."
-            raise UsageError(f"Every weight of this {core.lm.name} is frozen, so it cannot learn. {remedy}")
+        core = model
+        if not isinstance(core, Policy):
+            sections = ModelSettings.parse(model, "model"), Sampling.parse(sampling or {}, "sampling")
+            core = Policy(*sections, int(action_space.n), limits_of(observation_space), with_critic=with_critic)
+            core.optimizer = make_optimizer(core, optimizer_class, lr_schedule(1), self.optimizer_kwargs)
         vars(self)["core"] = core  # Not as a submodule, which would put its name before every saved weight's.
         self.lm, self.critic, self.value_head = core.lm, core.critic, core.value_head
-        defaults: dict[str, Any] = {"weight_decay": 0.0, "fused": True} if optimizer_class is torch.optim.AdamW else {}
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        self.optimizer = optimizer_class(trained, **{"lr": lr_schedule(1), **defaults, **self.optimizer_kwargs})
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.core, name) if name in _OF_CORE else super().__getattr__(name)
@@ -83,11 +81,20 @@ class TextPolicy(BasePolicy):
             super().__setattr__(name, value)
 
     def generate(
-        self, prompts: Sequence[Prompt | Sample] | str, *, max_new_tokens: int | None = None, **sampling: Any
+        self,
+        prompts: Sequence[Prompt | Sample] | str,
+        *,
+        n: int = 1,
+        max_new_tokens: int | None = None,
+        **sampling: Any,
     ) -> list[str]:
-        """A completion for each text, chat or sample. `sampling` overrides the policy's, and may have `num_beams`."""
+        """Returns `n` completions of each prompt. `sampling` overrides the policy's, and may have `num_beams`."""
+        if not isinstance(n, int) or n < 1:
+            raise UsageError(f"n should be a whole number of at least 1, not {n!r}.")
         settings = EvalSampling.parse({**self.sampling.model_dump(), **sampling})
-        samples = [prompt if isinstance(prompt, Sample) else Sample(prompt) for prompt in listed(prompts)]
+        samples = [
+            prompt if isinstance(prompt, Sample) else Sample(prompt) for prompt in listed(prompts) for _ in range(n)
+        ]
         return generate(self.core, samples, max_new_tokens or self.max_episode_length, settings)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:

@@ -1,5 +1,6 @@
 """The loop as an SB3 algorithm."""
 
+import contextlib
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -12,18 +13,26 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import get_system_info, safe_mean
+from stable_baselines3.common.vec_env import VecEnv
 
+from rl4text.agents.base import Agent
+from rl4text.agents.environment import EnvironmentAgent
+from rl4text.agents.on_demand import AgentOnDemand
 from rl4text.algorithms.registry import load_algorithm
 from rl4text.envs.spaces import limits_of, spaces_for
 from rl4text.errors import UsageError
+from rl4text.models.folders import resolve
 from rl4text.models.settings import ModelSettings
 from rl4text.parallel import ranks
 from rl4text.sb3.hook import Step, TrainerHook, blank_steps
 from rl4text.sb3.policy import TextPolicy
-from rl4text.sb3.vec_env import environments_of
+from rl4text.sb3.vec_env import TextVecEnv, environments_of
 from rl4text.training import checkpoint
 from rl4text.training.archive import PathOrFile
+from rl4text.training.config import default_learning_rate
+from rl4text.training.learner import Learner
 from rl4text.training.loop import Loop
+from rl4text.training.optimizer import class_and_arguments
 from rl4text.training.schedule import Position
 
 _SCHEDULED = ("learning_rate", "clip_range", "clip_range_vf")
@@ -39,7 +48,10 @@ class Trainer(BaseAlgorithm):
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {"TextPolicy": TextPolicy}
     _default_id: ClassVar[str] = "ppo"
     policy: TextPolicy
+    learner: Learner
     loop: Loop
+    _agent: AgentOnDemand | None = None
+    """That of the run which this trainer stands for, if it has no `env` of its own."""
 
     def __init__(
         self,
@@ -86,6 +98,25 @@ class Trainer(BaseAlgorithm):
         if _init_setup_model:
             self._setup_model()
 
+    @classmethod
+    def around(cls, loop: Loop, agent: AgentOnDemand) -> Self:
+        """A run's loop as a trainer: for SB3's callbacks, and for whoever goes on with it after the run."""
+        core, algorithm = loop.learner.policy, loop.learner.algorithm
+        trainer = cls(TextPolicy, None, seed=loop.learner.state.seed, _init_setup_model=False, id=algorithm)
+        trainer.n_envs, trainer._max_failure_rate, trainer._agent = loop.n_episodes, loop.failures.max_rate, agent
+        spaces = spaces_for(core.vocabulary.size, core.max_prompt_length, core.max_episode_length)
+        trainer.observation_space, trainer.action_space = spaces
+        trainer._set_sizes(core.max_episode_length)
+        trainer._adopt(TextPolicy(*spaces, trainer.lr_schedule, model=core), loop)
+        trainer._unreported = blank_steps(loop.n_tokens % trainer.n_envs)
+        trainer.num_timesteps = loop.n_tokens - len(trainer._unreported)
+        return trainer
+
+    def get_env(self) -> VecEnv | None:
+        if self.env is None and self._agent is not None:
+            return TextVecEnv.around(self._agent.environments())
+        return self.env
+
     def learn(
         self,
         total_timesteps: int,
@@ -101,11 +132,17 @@ class Trainer(BaseAlgorithm):
                 "Under torchrun, learn would train a separate model on each rank. Use rl4text.train, which shares one "
                 "run out over the ranks."
             )
-        if self.env is None:
+        if self.env is None and self._agent is None:
             raise UsageError("The trainer has no environment. Give one to load, or to set_env.")
         name = tb_log_name or self.algorithm.display_name.upper()
         hook = TrainerHook(self, total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
-        self.loop.run(environments_of(self.env), self._positions(), [hook])
+        with contextlib.ExitStack() as stack:
+            if self.env is None and self._agent is not None:
+                agent: Agent = stack.enter_context(contextlib.closing(self._agent))
+            else:
+                assert self.env is not None
+                agent = EnvironmentAgent(environments_of(self.env))
+            self.loop.run(agent, self._positions(), [hook])
         return self
 
     def dump_logs(self, iteration: int = 0) -> None:
@@ -123,21 +160,11 @@ class Trainer(BaseAlgorithm):
 
         Under torchrun only the first rank writes. With `model.shard` all do, so all must make this call.
         """
-        settings = {
-            "schedules": list(self._schedules),
-            "n_envs": self.n_envs,
-            "n_steps": self.n_steps,
-            "n_actions": int(self.action_space.n),  # type: ignore[attr-defined]
-            "max_prompt_length": self.policy.max_prompt_length,
-            "max_episode_length": self.policy.max_episode_length,
-            "max_failure_rate": self._max_failure_rate,
-        }
-        timesteps = {
-            "reported": self.num_timesteps,
-            "unreported": len(self._unreported),
-            "since": self._first_iteration,
-        }
-        checkpoint.write(path, self.loop, {"trainer": settings, "timesteps": timesteps})
+        record = checkpoint.sizes(self.learner.policy, self.n_envs, max_failure_rate=self._max_failure_rate)
+        record["trainer"] |= {"schedules": list(self._schedules), "n_steps": self.n_steps}
+        timesteps = self.num_timesteps, len(self._unreported), self._first_iteration
+        record["timesteps"] = dict(zip(("reported", "unreported", "since"), timesteps, strict=True))
+        checkpoint.write(path, self.learner, record)
 
     @classmethod
     def load(  # type: ignore[override]
@@ -171,7 +198,10 @@ class Trainer(BaseAlgorithm):
                 limits = settings["max_prompt_length"], settings["max_episode_length"]
                 trainer.observation_space, trainer.action_space = spaces_for(settings["n_actions"], *limits)
             trainer._setup_model()
-            restore(trainer, saved)
+            trainer.loop.restore(saved)
+        timesteps = saved.record["timesteps"]
+        trainer.num_timesteps, trainer._first_iteration = timesteps["reported"], timesteps["since"]
+        trainer._unreported = blank_steps(timesteps["unreported"] % trainer.n_envs)
         return trainer
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
@@ -179,31 +209,38 @@ class Trainer(BaseAlgorithm):
             super().set_parameters(dict(load_path_or_dict), exact_match, device)
             return
         with checkpoint.opened(load_path_or_dict) as saved:
-            saved.restore_tensors(self.loop)
+            saved.restore_tensors(self.learner)
 
     def _setup_model(self) -> None:
         if self.env is not None:
             environments_of(self.env)  # Refuses what cannot be played, before any weights load.
-        _, limit = limits_of(self.observation_space)
+        n_episodes = self._set_sizes(limits_of(self.observation_space)[1])
+        self.set_random_seed(self.seed)
+        kwargs = {"with_critic": self.algorithm.has_critic, **self.policy_kwargs}
+        if "optimizer_class" not in kwargs:
+            kwargs["optimizer_class"], arguments = class_and_arguments(self.algorithm)
+            kwargs["optimizer_kwargs"] = arguments | kwargs.get("optimizer_kwargs", {})
+        if "model" in kwargs:
+            kwargs["model"] = self._model_settings(kwargs["model"])
+            if (rate := default_learning_rate(self.algorithm, resolve(kwargs["model"], "model"))) is not None:
+                self.algorithm, self.learning_rate = self.algorithm.model_copy(update={"learning_rate": rate}), rate
+                self._setup_lr_schedule()
+        policy: Any = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **kwargs)
+        seed = int(np.random.randint(2**31)) if self.seed is None else self.seed
+        self._adopt(policy, Loop(Learner.around(policy.core, self.algorithm, seed), n_episodes, self._max_failure_rate))
+
+    def _set_sizes(self, limit: int) -> int:
+        """Rounds SB3's sizes up to whole episodes of so many tokens, and returns the episodes of an iteration."""
         rounds = math.ceil((self.n_steps or 1) / limit)
         if self.batch_size is not None:
             self.algorithm = self.algorithm.model_copy(update={"minibatch_size": math.ceil(self.batch_size / limit)})
-        algorithm, n_episodes = self.algorithm, rounds * self.n_envs
-        algorithm.check_sizes(n_episodes, limit)
-        self.n_steps, self.batch_size = rounds * limit, algorithm.rows_in_minibatch(n_episodes) * limit
-
+        self.algorithm.check_sizes(n_episodes := rounds * self.n_envs, limit)
+        self.n_steps, self.batch_size = rounds * limit, self.algorithm.rows_in_minibatch(n_episodes) * limit
         self._setup_lr_schedule()
-        self.set_random_seed(self.seed)
-        adam = {"betas": algorithm.adam_betas, "eps": algorithm.adam_eps, "weight_decay": algorithm.weight_decay}
-        kwargs = {"with_critic": algorithm.has_critic, **self.policy_kwargs}
-        if "optimizer_class" not in kwargs:
-            kwargs["optimizer_kwargs"] = adam | kwargs.get("optimizer_kwargs", {})
-        if "model" in kwargs:
-            kwargs["model"] = self._model_settings(kwargs["model"])
-        self.policy = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **kwargs)  # type: ignore[assignment]
-        self.device = self.policy.lm.device
-        seed = int(np.random.randint(2**31)) if self.seed is None else self.seed
-        self.loop = Loop(self.policy.core, algorithm, n_episodes, seed, self._max_failure_rate)
+        return n_episodes
+
+    def _adopt(self, policy: TextPolicy, loop: Loop) -> None:
+        self.policy, self.loop, self.learner, self.device = policy, loop, loop.learner, policy.lm.device
 
     def _model_settings(self, given: Any) -> ModelSettings:
         """With the trainer's device, and for a loaded model with no tokenizer of its own, the environment's."""
@@ -216,17 +253,10 @@ class Trainer(BaseAlgorithm):
     def _positions(self) -> Iterator[Position]:
         """Until enough tokens have been sampled. How many iterations that takes is estimated from those so far."""
         while self.num_timesteps < self._total_timesteps:
-            done = self.loop.state.iterations - self._first_iteration
+            done = self.learner.state.iterations - self._first_iteration
             pace = self.num_timesteps / done if done else self.loop.n_episodes * self.policy.max_episode_length
             total = math.ceil(self._total_timesteps / max(pace, 1))
             yield Position(done, total, 1 - self.num_timesteps / self._total_timesteps)
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []
-
-
-def restore(trainer: Trainer, saved: checkpoint.Checkpoint) -> None:
-    saved.restore(trainer.loop)
-    timesteps = saved.record["timesteps"]
-    trainer.num_timesteps, trainer._first_iteration = timesteps["reported"], timesteps["since"]
-    trainer._unreported = blank_steps(timesteps["unreported"] % trainer.n_envs)

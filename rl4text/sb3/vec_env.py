@@ -5,7 +5,7 @@ import functools
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import gymnasium
 import numpy as np
@@ -60,14 +60,23 @@ class TextVecEnv(SubprocVecEnv):
                 "dispatch_size": dispatch_size,
             }
         )
-        self.waiting = self.closed = False
-        self.environments = PooledEnvironments(env_fns, n_workers, timeout, settings)
+        environments = PooledEnvironments(env_fns, n_workers, timeout, settings)
         try:
-            spaces = self.environments.ask("get", [(0, "observation_space"), (0, "action_space")])
-            VecEnv.__init__(self, len(env_fns), *spaces)
+            self._adopt(environments)
         except BaseException:
-            self.close()
+            environments.close()
             raise
+
+    @classmethod
+    def around(cls, environments: PooledEnvironments) -> Self:
+        """For environments that are running already."""
+        (env := cls.__new__(cls))._adopt(environments)
+        return env
+
+    def _adopt(self, environments: PooledEnvironments) -> None:
+        self.environments, self.waiting, self.closed = environments, False, False
+        spaces = environments.ask("get", [(0, "observation_space"), (0, "action_space")])
+        VecEnv.__init__(self, environments.n_envs, *spaces)
 
     def reset(self) -> VecEnvObs:
         items = [(env, self._seeds[env], self._options[env], None) for env in range(self.num_envs)]
@@ -167,6 +176,12 @@ class StockEnvironments:
             if await completion is not None:
                 raise UsageError("A wrapper took `score` out of the last info, where the trainer needs it.")
         return [None] * len(completions)
+
+    def scorers(self) -> list[None]:
+        return [None] * self.n_envs
+
+    def close(self) -> None:
+        self.env.close()
 
     def _play(self, env: int, tokens: Sequence[int]) -> TurnResult:
         self._method(env, "set_wrapper_attr")("_raises_failures", False)

@@ -1,5 +1,6 @@
 """The base of every section of a config, and the wording of its errors."""
 
+import contextlib
 import reprlib
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -138,3 +139,14 @@ class IdAndArgs(Section):
     @classmethod
     def _from_id(cls, value: Any) -> Any:
         return value if isinstance(value, Mapping | cls) else {"id": value}
+
+
+@contextlib.contextmanager
+def at_key(*key: Any) -> Iterator[None]:
+    """Says at which key a mistake stands."""
+    try:
+        yield
+    except SettingError:
+        raise
+    except UsageError as error:
+        raise SettingError(key, str(error)) from None

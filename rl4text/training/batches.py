@@ -10,11 +10,10 @@ from rl4text.envs.turns import Task
 from rl4text.errors import UsageError
 from rl4text.models.rollouts import Rollouts
 from rl4text.rewards.progress import at_step
-from rl4text.sampling.sampler import SamplingParams
 from rl4text.training import distributed
 from rl4text.training.collect import Collector
+from rl4text.training.distributed import Infos
 from rl4text.training.passes import Passes
-from rl4text.training.rows import Infos
 from rl4text.training.schedule import Position
 from rl4text.training.stored import stored_rollouts
 from rl4text.training.summary import Clock
@@ -32,14 +31,11 @@ class Batch:
     tasks: dict[str, Any]
     """The state of `Tasks` after this batch."""
     clock: Clock = field(default_factory=Clock)
-    remote_params: SamplingParams | None = None
-    """What a server sampled it with, if one did."""
     max_turn_length: int | None = None
 
 
 class _Begun(NamedTuple):
     tasks: list[Task]
-    params: SamplingParams
     finish: distributed.Finish
 
 
@@ -48,7 +44,7 @@ class Batches:
         self.collector, self.tasks, self.algorithm, self.passes, self.size = collector, tasks, algorithm, passes, size
         self._n_groups = size // algorithm.rows_per_prompt
         self._begun: deque[_Begun] = deque()
-        if algorithm.iterations_ahead and not collector.envs.plays_unattended:
+        if algorithm.iterations_ahead and not collector.agent.plays_unattended:
             raise UsageError("max_staleness needs vec_env_cls=rl4text.TextVecEnv, whose episodes go on by themselves.")
 
     def next(self, step: int, position: Position) -> Batch:
@@ -69,7 +65,7 @@ class Batches:
         tasks, algorithm = [self.tasks.next() for _ in range(n_groups)], self.algorithm
         params = self.collector.params(self.passes.policy.sampling, algorithm.sampling_mask(self.passes))
         finish = distributed.begin(self.collector, tasks, algorithm.rows_per_prompt, params)
-        return _Begun(tasks, params, finish)
+        return _Begun(tasks, finish)
 
     def _finish(self, begun: _Begun, clock: Clock) -> Batch:
         """Groups that the tasks do not keep are replaced, for some rounds."""
@@ -87,8 +83,7 @@ class Batches:
             begun = self._begin(int((~kept_B).sum()) // size)
         self.tasks.check_metric(whole := Rollouts.concat(sampled))
         state = self.tasks.state([task for later in self._begun for task in later.tasks])
-        params = begun.params if self.collector.sampler.is_remote else None
-        return Batch(whole, Rollouts.concat(kept), infos, state, clock, params, self.collector.rules.max_turn_length)
+        return Batch(whole, Rollouts.concat(kept), infos, state, clock, self.collector.rules.max_turn_length)
 
     def _stored(self) -> Batch:
         if not self.tasks.decks or self.tasks.stored is None:

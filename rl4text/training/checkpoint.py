@@ -1,4 +1,4 @@
-"""A loop's state on disk, in safetensors and JSON. docs/runs.md describes the format."""
+"""A learner's state on disk, in safetensors and JSON. docs/runs.md describes the format."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from transformers import AutoConfig
 from transformers.utils import PROCESSOR_NAME
 
 from rl4text import migrations
+from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.registry import BUILT_IN, class_of, nearest_built_in
 from rl4text.errors import UsageError
 from rl4text.models.folders import check_base, with_moved_bases, without_code
@@ -26,18 +27,53 @@ from rl4text.models.tensor_files import OPTIMIZER, WEIGHTS, TensorFiles, write_s
 from rl4text.models.tokenizer import is_processor, processor_from, tokenizer_from
 from rl4text.parallel import ranks
 from rl4text.support.environ import without_literal_secrets
+from rl4text.support.settings import IdAndArgs
 from rl4text.training import archive
-from rl4text.training.loop import Loop, State
+from rl4text.training.passes import Passes
 
 FORMAT = 3
 
-_OWN_FUNCTIONS = ("advantage", "loss")
+_OWN_FUNCTIONS = ("advantage", "loss", "optimizer")
 
 
-def write(place: archive.PathOrFile, loop: Loop, record: Mapping[str, Any]) -> None:
-    """`record` is what the trainer has to add. The first rank writes, unless each has its own part of the weights."""
-    write = archive.write_together if loop.policy.lm.is_sharded else ranks.first_only(archive.write)
-    write(place, functools.partial(_fill, loop=loop, record=record))
+@dataclasses.dataclass
+class State:
+    """As of the last whole iteration. With the weights and the optimiser, it is all that a run needs to go on."""
+
+    seed: int
+    tasks: dict[str, Any]
+    iterations: int = 0
+    adapted: dict[str, float] = dataclasses.field(default_factory=dict)
+    """The present values of the algorithm's keys that adapt, such as `kl_coef`."""
+    algorithm: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The algorithm's own `state`."""
+
+
+class Saved(Protocol):
+    """The parts of a `Learner` that a checkpoint holds."""
+
+    policy: Policy
+    algorithm: Algorithm
+    passes: Passes
+    state: State
+    base_digest: str | None
+    base_revision: str | None
+
+
+def sizes(policy: Policy, n_envs: int, n_tokens: int = 0, max_failure_rate: float = 0.25) -> dict[str, Any]:
+    """The part of the record from which an SB3 trainer opens the checkpoint."""
+    limits = {"max_prompt_length": policy.max_prompt_length, "max_episode_length": policy.max_episode_length}
+    trainer = {"schedules": [], "n_envs": n_envs, "n_steps": policy.max_episode_length, **limits}
+    return {
+        "trainer": trainer | {"n_actions": policy.vocabulary.size, "max_failure_rate": max_failure_rate},
+        "timesteps": {"reported": n_tokens - n_tokens % n_envs, "unreported": n_tokens % n_envs, "since": 0},
+    }
+
+
+def write(place: archive.PathOrFile, learner: Saved, record: Mapping[str, Any]) -> None:
+    """`record` is from `sizes`. The first rank writes, unless each has its own part of the weights."""
+    write = archive.write_together if learner.policy.lm.is_sharded else ranks.first_only(archive.write)
+    write(place, functools.partial(_fill, learner=learner, record=record))
 
 
 @contextlib.contextmanager
@@ -81,42 +117,42 @@ class Checkpoint:
         sampling = {key: value for key, value in self.record["sampling"].items() if key not in SERVER_KEYS}
         return {"sampling": sampling, **given, "model": given.get("model") or self._model()}
 
-    def restore(self, loop: Loop) -> None:
+    def restore(self, learner: Saved) -> None:
         """A key that adapts starts afresh if the algorithm now gives it another first value."""
-        model, policy = self.record["model"], loop.policy
-        needs_base = policy.lm.has_adapter or "reference" in loop.passes.frozen
+        model, policy = self.record["model"], learner.policy
+        needs_base = policy.lm.has_adapter or "reference" in learner.passes.frozen
         if needs_base and _model_record(policy.settings, policy.lm.net)["name"] == model["name"]:
             check_base(self.path, model["name"], policy.settings.args, self.record.get("base"))
-        self.restore_tensors(loop)
+        self.restore_tensors(learner)
         policy.vocabulary = policy.vocabulary.ending_on(self.record.get("eos_ids", ()))
-        state, then, now = State(**self.record["state"]), self.record["algorithm"], loop.algorithm.as_keys()
+        state, then, now = State(**self.record["state"]), self.record["algorithm"], learner.algorithm.as_keys()
         state.adapted = {key: value for key, value in state.adapted.items() if now.get(key) == then[key]}
-        loop.state, loop.is_whole = state, True
+        learner.state = state
 
-    def restore_tensors(self, loop: Loop) -> None:
-        self._restore_weights(loop)
-        self._restore_optimizer(loop)
+    def restore_tensors(self, learner: Saved) -> None:
+        self._restore_weights(learner)
+        self._restore_optimizer(learner)
 
     @torch.no_grad()
-    def _restore_weights(self, loop: Loop) -> None:
+    def _restore_weights(self, learner: Saved) -> None:
         """A mask model or reference that the saved algorithm did not have starts as the restored policy."""
         whole = self.record["model"]["name"] is None
-        saved, weights = TensorFiles(self.folder, WEIGHTS, self.record), _policy_weights(loop.policy, whole=whole)
+        saved, weights = TensorFiles(self.folder, WEIGHTS, self.record), _policy_weights(learner.policy, whole=whole)
         for name, weight in weights.items():
             if saved.shapes.get(name) != weight.shape:
                 raise UsageError(f"{self.path} does not fit this model: it has no {name} of that shape.")
         saved.read_into(weights)
-        for prefix, copy in _copies(loop, whole=whole).items():
-            copy.load_state_dict(loop.policy.lm.state_dict())
+        for prefix, copy in _copies(learner, whole=whole).items():
+            copy.load_state_dict(learner.policy.lm.state_dict())
             saved.read_into({prefix + name: w for name, w in copy.named_parameters() if prefix + name in saved.shapes})
 
-    def _restore_optimizer(self, loop: Loop) -> None:
-        optimizer = loop.policy.optimizer
+    def _restore_optimizer(self, learner: Saved) -> None:
+        optimizer = learner.policy.optimizer
         if type(optimizer).__name__ != self.record["optimizer"]:
-            message = f"{self.path} has the state of {self.record['optimizer']}, which needs that optimizer_class."
+            message = f"{self.path} has the state of {self.record['optimizer']}, which needs that optimiser."
             warnings.warn(f"{message} Without it, the optimiser starts afresh.", stacklevel=6)
             return
-        saved, trained = TensorFiles(self.folder, OPTIMIZER, self.record), _trained(loop.policy, optimizer)
+        saved, trained = TensorFiles(self.folder, OPTIMIZER, self.record), _trained(learner.policy, optimizer)
         places, moments = {weight: place for place, weight in enumerate(_held_by(optimizer))}, {}
         state: dict[int, dict[str, Tensor]] = {}
         for key, shape in saved.shapes.items():
@@ -126,7 +162,14 @@ class Checkpoint:
                 moments[key] = torch.empty_like(like, dtype=saved.dtypes[key])
                 state.setdefault(places[trained[name]], {})[moment] = moments[key]
         saved.read_into(moments)
-        optimizer.load_state_dict({"state": state, "param_groups": optimizer.state_dict()["param_groups"]})
+        for key, number in self.record.get("optimizer_numbers", {}).items():
+            name, _, moment = key.rpartition("/")
+            if name in trained:
+                state.setdefault(places[trained[name]], {})[moment] = number
+        groups = optimizer.state_dict()["param_groups"]
+        for group, changed in zip(groups, self.record.get("optimizer_groups", ()), strict=False):
+            group |= changed
+        optimizer.load_state_dict({"state": state, "param_groups": groups})
 
     def _without_code(self, record: Mapping[str, Any], key: str, argument: str) -> dict[str, Any]:
         settings = without_code(record)
@@ -153,8 +196,8 @@ class Checkpoint:
         return settings
 
 
-def _fill(folder: Path, loop: Loop, record: Mapping[str, Any]) -> dict[str, Any]:
-    policy = loop.policy
+def _fill(folder: Path, learner: Saved, record: Mapping[str, Any]) -> dict[str, Any]:
+    policy = learner.policy
     named = isinstance(policy.settings.name, str)
     if not named:  # Nothing else can say what a model that came as an object is, or what its frozen weights were.
         policy.lm.net.config.save_pretrained(folder / "model")
@@ -165,28 +208,31 @@ def _fill(folder: Path, loop: Loop, record: Mapping[str, Any]) -> dict[str, Any]
             policy.settings.tokenizer.save_pretrained(folder / "tokenizer")
         policy.tokenizer.save_pretrained(folder / "tokenizer")
     weights = _policy_weights(policy, whole=not named)
-    for prefix, copy in _copies(loop, whole=not named).items():
+    for prefix, copy in _copies(learner, whole=not named).items():
         weights |= {prefix + name: copy.get_parameter(name) for name in _trained(policy.lm, policy.optimizer)}
     state = policy.optimizer.state
     moments = {
         f"{name}/{key}": moment
         for name, parameter in _trained(policy, policy.optimizer).items()
         for key, moment in state.get(parameter, {}).items()
-        if isinstance(moment, Tensor)
     }
+    numbers = {key: moment for key, moment in moments.items() if isinstance(moment, int | float)}
+    moments = {key: moment for key, moment in moments.items() if isinstance(moment, Tensor)}
     for part, tensors in (WEIGHTS, weights), (OPTIMIZER, moments):
         (write_shards if policy.lm.is_sharded else write_whole)(tensors, folder, part)
     return {
         "format": FORMAT,
         **record,
-        "algorithm": _by_name(loop.algorithm.as_keys()),
-        "built_in": nearest_built_in(loop.algorithm),
+        "algorithm": _by_name(learner.algorithm.as_keys()),
+        "built_in": nearest_built_in(learner.algorithm),
         "optimizer": type(policy.optimizer).__name__,
-        "state": dataclasses.asdict(loop.state),
-        "model": _model_record(policy.settings, policy.lm.net, loop.base_revision),
+        **({"optimizer_numbers": numbers} if numbers else {}),
+        **({"optimizer_groups": groups} if any(groups := _changed_in_groups(policy.optimizer)) else {}),
+        "state": dataclasses.asdict(learner.state),
+        "model": _model_record(policy.settings, policy.lm.net, learner.base_revision),
         "frozen": _frozen_by_user(policy),
         "sampling": policy.sampling.model_dump(exclude=set(SERVER_KEYS)),
-        "base": loop.base_digest,
+        "base": learner.base_digest,
         "eos_ids": sorted(policy.vocabulary.eos_ids),
         "stop": policy.vocabulary.stop,
     }
@@ -206,9 +252,17 @@ def _by_name(keys: Mapping[str, Any]) -> dict[str, Any]:
     def named(value: Any) -> Any:
         if isinstance(value, ModelSettings):
             return _model_record(value, None)
+        if isinstance(value, IdAndArgs):
+            return named(value.id)
         return getattr(value, "__name__", type(value).__name__) if callable(value) else value
 
     return {key: named(value) for key, value in keys.items()}
+
+
+def _changed_in_groups(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    """Some optimisers keep a counter or an estimate of their own among a group's settings."""
+    numbers = ({k: v for k, v in group.items() if type(v) in (int, float)} for group in optimizer.param_groups)
+    return [{k: v for k, v in own.items() if k != "lr" and v != optimizer.defaults.get(k)} for own in numbers]
 
 
 def _held_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -239,7 +293,7 @@ def _policy_weights(policy: Policy, *, whole: bool) -> dict[str, Tensor]:
     return {f"policy.{name}": weight for name, weight in weights.items()}
 
 
-def _copies(loop: Loop, *, whole: bool) -> dict[str, torch.nn.Module]:
+def _copies(learner: Saved, *, whole: bool) -> dict[str, torch.nn.Module]:
     """The policy's copies that nothing else could bring back, by the prefix of their weights' names."""
-    names = [name for name in loop.algorithm.frozen_copies if whole or name != "reference"]
-    return {f"{name}.": loop.passes.frozen[name].lm for name in names}
+    names = [name for name in learner.algorithm.frozen_copies if whole or name != "reference"]
+    return {f"{name}.": learner.passes.frozen[name].lm for name in names}

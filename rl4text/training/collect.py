@@ -1,35 +1,33 @@
-"""From tasks to rollouts. Each episode is a coroutine, and the thread that waits for them runs the sampler."""
+"""From tasks to traces. Each episode is a coroutine, and the thread that waits for them runs the sampler."""
 
 import asyncio
-import contextlib
 import copy
-import itertools
 import math
 import time
 from array import array
-from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from rl4text.data.images import Pictured
-from rl4text.envs.episode import Episode
-from rl4text.envs.turns import Environments, Task
-from rl4text.errors import UsageError
-from rl4text.models.model import Policy
+from torch import Tensor
+
+from rl4text.agents.base import Agent, Coming, Episode
+from rl4text.agents.trace import Trace
+from rl4text.envs.turns import Task
 from rl4text.models.settings import Sampling
+from rl4text.models.tokenizer import Vocabulary
 from rl4text.rewards.base import Progress, progress
-from rl4text.sampling.sampler import Sampler, SamplingParams, TopMask
+from rl4text.sampling.sampler import Request, Sampler, SamplingParams, TopMask, Turn
 from rl4text.support import event_loop
 from rl4text.support.event_loop import on_caller, together
 from rl4text.support.seeds import derive_seed
 from rl4text.training.summary import Clock
 from rl4text.types import Completion, Score
-from rl4text.workers.jobs import Failure
 
-_Coming = Sequence[asyncio.Future[Completion | None]]
-"""Each episode's completion, once it is over. It is None if it needs no score."""
+_SPARSE_BYTES = 17
+"""What a sparse matrix of bytes takes for each that is not zero."""
+
+_IDS: dict[int, int] = {}
 
 
 @dataclass(eq=False)
@@ -38,54 +36,76 @@ class Round:
 
     episodes: list[Episode]
     group_size: int
-    envs: range
-    """The environments that its episodes are played in, in turn."""
-    in_waves: bool
-    """Whether they take each turn together."""
     now: Progress = field(default_factory=lambda: copy.copy(progress))
+    traces: dict[int, Trace] = field(default_factory=dict)
+    """By row, of the episodes that are over."""
+    asked: set[int] = field(default_factory=set)
+    """The episodes that have asked the sampler for a turn, or are over."""
     played_at: float = math.inf
     """When the last episode ended. What is waited for after that is the reward."""
     ended: Future[None] = field(default_factory=Future)
-    arrays: dict[int, Any] = field(default_factory=dict)
-    """By group, what the processor made of the prompt's images."""
-    asked: set[int] = field(default_factory=set)
-    """The episodes that have asked the sampler for a turn, or are over."""
 
     @property
     def is_under_way(self) -> bool:
         """Whether every episode has begun to sample, so that what is left may happen during or after an update."""
         return self.ended.done() or len(self.asked) == len(self.episodes)
 
-    def env_of(self, row: int) -> int:
-        return self.envs[row % len(self.envs)]
+    @property
+    def groups(self) -> list[list[Trace]]:
+        firsts = range(0, len(self.episodes), self.group_size)
+        return [[self.traces[first + member] for member in range(self.group_size)] for first in firsts]
 
-    def finish(self, scores: Sequence[Score | None]) -> None:
-        environment_pays = any(episode.was_paid for episode in self.episodes)
-        for episode, score in zip(self.episodes, scores, strict=True):
-            episode.finish(score, environment_pays=environment_pays)
+
+class _Wave:
+    """Episodes that take each turn together, so that the sampler's batches do not depend on timing."""
+
+    def __init__(self, sampler: Sampler, n_playing: int) -> None:
+        self._sampler, self._n_playing = sampler, n_playing
+        self._requests: dict[int, Request] = {}
+        self._submitted = asyncio.Future[dict[int, Future[Turn]]]()
+
+    async def submit(self, row: int, request: Request) -> Future[Turn]:
+        self._requests[row], submitted = request, self._submitted
+        await self._submit_if_all_wait()
+        return (await submitted)[row]
+
+    async def leave(self) -> None:
+        self._n_playing -= 1
+        await self._submit_if_all_wait()
+
+    async def _submit_if_all_wait(self) -> None:
+        if self._requests and len(self._requests) == self._n_playing:
+            requests, submitted = sorted(self._requests.items()), self._submitted
+            self._requests, self._submitted = {}, asyncio.Future()
+            submitted.set_result(await on_caller(lambda: {row: self._sampler.submit(one) for row, one in requests}))
 
 
 class Collector:
-    def __init__(self, envs: Environments, policy: Policy, sampler: Sampler) -> None:
-        self.envs, self.policy, self.sampler = envs, policy, sampler
-        self.rules = envs.rules(policy.vocabulary.eos_ids, policy.sampling.stop)
+    def __init__(self, agent: Agent, vocabulary: Vocabulary, sampler: Sampler, *, by_prompt: bool = False) -> None:
+        """With `by_prompt`, a completion that comes in no group is scored as a group by itself."""
+        self.agent, self.sampler, self.by_prompt = agent, sampler, by_prompt
+        self.rules = agent.rules(sorted(vocabulary.eos_ids), vocabulary.stop)
+        self._vocabulary = replace(vocabulary, eos_ids=self.rules.eos_ids, stop=self.rules.stop)
         self._caller = event_loop.Caller()
         self._rounds: list[Round] = []
-        self._in_use = defaultdict[int, asyncio.Lock](asyncio.Lock)
 
     def params(self, settings: Sampling, mask: TopMask | None = None) -> SamplingParams:
-        """With turns that end where the environments end them."""
-        vocabulary = replace(self.policy.vocabulary, eos_ids=self.rules.eos_ids, stop=self.rules.stop)
-        return SamplingParams(settings, vocabulary, mask)
+        """With turns that end where the agent ends them."""
+        return SamplingParams(settings, self._vocabulary, mask)
 
     def start(self, tasks: Sequence[Task], group_size: int, params: SamplingParams, *, score: bool = True) -> Round:
         """Begins `group_size` episodes of each task. A task's seed decides its tokens."""
-        limit = self.rules.max_episode_length
-        episodes = [Episode(task, member, params, limit) for task in tasks for member in range(group_size)]
-        # A round that overlaps another cannot repeat exactly. Its episodes start as soon as an environment is free.
-        in_waves = (not self.rules.converses or self.sampler.needs_waves) and not self._rounds
-        round = Round(episodes, group_size, self._envs_for(len(episodes), params), in_waves)
-        round.ended = self._caller.spawn(self._play_round(round, score))
+        round = Round([], group_size)
+        for task in tasks:
+            shared: dict[str, object] = {}
+            for member in range(group_size):
+                seed = derive_seed(task.seed, "member", member)
+                round.episodes.append(Episode(task, seed, len(round.episodes), params, round.now, shared))
+        # A round that overlaps another cannot repeat exactly, so it gains nothing from waves.
+        needs_waves = not self.rules.converses or self.sampler.needs_waves
+        in_waves = self.agent.takes_turns and needs_waves and not self._rounds
+        n_at_once = self.agent.n_at_once(self.sampler.max_batch(params)) or len(round.episodes)
+        round.ended = self._caller.spawn(self._play_round(round, max(1, n_at_once), in_waves, score))
         self._rounds.append(round)
         return round
 
@@ -124,88 +144,74 @@ class Collector:
         self._caller.cancel()
         self.sampler.rest()
 
-    async def score(self, round: Round, completions: _Coming) -> list[Score | None]:
-        rows, size = range(len(completions)), round.group_size
-        envs, groups = [row % self.envs.n_envs for row in rows], [row // size for row in rows] if size > 1 else None
-        return await self.envs.score(envs, completions, groups, round.now)
+    async def score(self, round: Round, completions: Coming) -> list[Score | None]:
+        size = round.group_size
+        groups = [row // size for row in range(len(completions))] if size > 1 or self.by_prompt else None
+        return await self.agent.score(completions, groups, round.now)
 
-    def _envs_for(self, n_episodes: int, params: SamplingParams) -> range:
-        """Where environments can be copied, a round has its own, so that it need not wait for an earlier round's."""
-        if not self.rules.can_be_copied:
-            return range(self.envs.n_envs)
-        # Single turns come in waves, each of which ends with a batch that is not full.
-        most = max(self.envs.n_envs, self.sampler.max_batch(params) * (1 if self.rules.converses else 4))
-        first, count = 0, max(1, min(most, n_episodes))
-        for taken in sorted((round.envs for round in self._rounds), key=min):
-            if first + count > taken.start:
-                first = max(first, taken.stop)
-        return range(first, first + count)
+    async def _play_round(self, round: Round, n_at_once: int, in_waves: bool, is_scored: bool) -> None:
+        async def play(episode: Episode, wave: _Wave | None) -> None:
+            trace = round.traces[episode.row] = await self._play(round, episode, wave)
+            completions[episode.row].set_result(None if trace.score else trace.completion)
 
-    async def _play_round(self, round: Round, is_scored: bool) -> None:
-        async def play() -> None:
-            await (self._play_in_waves if round.in_waves else self._play_apart)(round, completions)
+        async def play_when_free(episode: Episode) -> None:
+            async with places:
+                await play(episode, None)
+
+        async def play_all() -> None:
+            if not in_waves:
+                await together(*map(play_when_free, round.episodes))
+            for first in range(0, len(round.episodes) * in_waves, n_at_once):
+                episodes = round.episodes[first : first + n_at_once]
+                wave = _Wave(self.sampler, len(episodes))
+                await together(*(play(episode, wave) for episode in episodes))
             round.played_at = time.perf_counter()
 
         async def score() -> None:
-            if is_scored:
-                round.finish(await self.score(round, completions))
+            scores = await self.score(round, completions) if is_scored else []
+            for row, score in enumerate(scores):
+                await completions[row]
+                round.traces[row].score = score or round.traces[row].score
 
         completions = [asyncio.Future[Completion | None]() for _ in round.episodes]
-        await together(play(), score())
+        # An environment that cannot be copied has its own queue, in which an episode must not hold a place here.
+        places = asyncio.Semaphore(n_at_once if self.rules.can_be_copied else len(completions))
+        await together(play_all(), score())
 
-    async def _play_apart(self, round: Round, completions: _Coming) -> None:
-        """Each episode at its own pace, from when its environment is free."""
+    async def _play(self, round: Round, episode: Episode, wave: _Wave | None) -> Trace:
+        async def sample(request: Request) -> Turn:
+            future = await (wave.submit(episode.row, request) if wave else on_caller(self.sampler.submit, request))
+            self._note_request(round, episode)
+            return _compact(await asyncio.wrap_future(future))
 
-        async def play(row: int) -> None:
-            async with self._in_use[round.env_of(row)]:
-                await self._begin(round, row)
-                while not completions[row].done():
-                    await self._play_turn(round, completions, row)
+        trace = await self.agent.run(episode, sample)
+        completion = trace.completion
+        completion.seed, completion.token_ids = derive_seed(episode.seed, "reward", 0), _shared(completion.token_ids)
+        completion.episode_ids = completion.episode_ids and _shared(completion.episode_ids)
+        self._note_request(round, episode)
+        if self.rules.converses:
+            event_loop.tell_caller(self.sampler.release, episode)
+        if wave:
+            await wave.leave()
+        return trace
 
-        await together(*map(play, range(len(completions))))
-
-    async def _play_in_waves(self, round: Round, completions: _Coming) -> None:
-        """The sampler gets a wave's requests at once, so that its batches do not depend on timing."""
-        rows, size = range(len(completions)), len(round.envs)
-        async with contextlib.AsyncExitStack() as in_use:
-            for env in round.envs:  # A later round waits for them.
-                await in_use.enter_async_context(self._in_use[env])
-            for wave in (rows[first : first + size] for first in rows[::size]):
-                await together(*map(self._begin, itertools.repeat(round), wave))
-                while playing := [row for row in wave if not completions[row].done()]:
-                    await together(*(self._play_turn(round, completions, row) for row in playing))
-
-    async def _begin(self, round: Round, row: int) -> None:
-        """Pixels stay out of the workers, and a group's rows have the same ones, to compute once."""
-        episode, group = round.episodes[row], row // round.group_size
-        task, seed = episode.task, derive_seed(episode.seed, "environment", 0)
-        bare = replace(task, prompt_ids=task.prompt_ids and list(task.prompt_ids))
-        prompt = await self.envs.start(round.env_of(row), bare, seed, round.now)
-        if not isinstance(prompt, Failure):
-            if isinstance(source := task.prompt_ids or prompt, Pictured):
-                prompt = Pictured(prompt, round.arrays.setdefault(group, source.arrays))
-            members = round.episodes[group * round.group_size : (group + 1) * round.group_size]
-            if (shared := next((other.prompt for other in members if other.prompt), prompt)) != prompt:
-                raise UsageError(
-                    "One seed gave a group different prompts. The environment must draw only from its rng, or from "
-                    "random or np.random, and not from a counter, the clock or a generator of its own."
-                )
-            prompt = shared
-        episode.begin(prompt)
-
-    async def _play_turn(self, round: Round, completions: _Coming, row: int) -> None:
-        """After an episode's last, its completion is handed on."""
-        episode = round.episodes[row]
-        if not episode.is_over:
-            request = episode.request(self.rules.max_turn_length, continues=self.rules.converses)
-            future = await on_caller(self.sampler.submit, request)
-            round.asked.add(row)
+    def _note_request(self, round: Round, episode: Episode) -> None:
+        if episode.row not in round.asked:
+            round.asked.add(episode.row)
             if round.is_under_way:
                 self._caller.wake()
-            turn = await asyncio.wrap_future(future)
-            turn = replace(turn, tokens=array("i", turn.tokens))  # A tenth of a list's memory, while it waits.
-            episode.extend(turn, await self.envs.play(round.env_of(row), turn.tokens))
-        if episode.is_over:
-            round.asked.add(row)
-            event_loop.tell_caller(self.sampler.release, episode)
-            completions[row].set_result(episode.info["completion"] if episode.needs_score else None)
+
+
+def _compact(turn: Turn) -> Turn:
+    """An array takes a tenth of a list's memory, and NLPO's mask is mostly zeros."""
+    columns = {name: _sparse(column) if name == "allowed" else column for name, column in turn.columns.items()}
+    return Turn(array("i", turn.tokens), columns, turn.version)
+
+
+def _sparse(mask_TW: Tensor) -> Tensor:
+    return mask_TW.to_sparse() if mask_TW.count_nonzero() * _SPARSE_BYTES < mask_TW.numel() else mask_TW
+
+
+def _shared(ids: Sequence[int]) -> tuple[int, ...]:
+    """With one object for each id. Otherwise each token has its own, of 32 bytes."""
+    return tuple(map(_IDS.setdefault, ids, ids))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from rl4text.agents.trace import to_rollouts
 from rl4text.envs.turns import Task
 from rl4text.models.rollouts import Rollouts
 from rl4text.parallel.ranks import add_up, from_first, gather, have_joined, place
@@ -17,21 +18,25 @@ from rl4text.rewards.scoring import Scorer
 from rl4text.sampling.sampler import SamplingParams
 from rl4text.support import event_loop
 from rl4text.training.collect import Collector, Round
-from rl4text.training.rows import Infos, as_rollouts
 from rl4text.training.summary import Clock
 from rl4text.types import Score
+
+Infos = list[dict[str, Any]]
+"""Each episode's last `info`, for SB3's callbacks."""
 
 Finish = Callable[[Clock], tuple[Rollouts, Infos]]
 """Waits for episodes that have begun, and returns them."""
 
 
-def begin(collector: Collector, tasks: Sequence[Task], group_size: int, params: SamplingParams) -> Finish:
+def begin(
+    collector: Collector, tasks: Sequence[Task], group_size: int, params: SamplingParams, *, score: bool = True
+) -> Finish:
     """Each rank plays its share of the tasks, whose seeds decide their tokens."""
     share = place().share(len(tasks)) if have_joined() else range(len(tasks))
-    together = have_joined() and _reward_sees_past_groups(collector.envs, group_size)
+    together = score and have_joined() and sees_past_groups(collector.agent.scorers(), group_size > 1)
     if params.mask is not None:
         params = replace(params, mask=replace(params.mask, model=params.mask.model.for_sampling()))
-    round = collector.start(tasks[share.start : share.stop], group_size, params, score=not together)
+    round = collector.start(tasks[share.start : share.stop], group_size, params, score=score and not together)
 
     def finish(clock: Clock) -> tuple[Rollouts, Infos]:
         collector.wait(round, clock)
@@ -39,7 +44,8 @@ def begin(collector: Collector, tasks: Sequence[Task], group_size: int, params: 
             with clock("reward"):
                 _score_on_first_rank(collector, round)
         with clock("env"):
-            own, infos = as_rollouts(round.episodes, group_size)
+            own, infos = to_rollouts(round.groups), [trace.info for group in round.groups for trace in group]
+            round.traces.clear()
         if not have_joined():
             return own, infos
         with clock("wait"):
@@ -71,26 +77,27 @@ def _of_all_ranks(own: Rollouts | None, infos: Infos, rows: slice) -> tuple[Roll
             allowed_BTW[rows, : mask_BTW.shape[1]] = mask_BTW
         add_up([allowed_BTW])
         whole = replace(whole, allowed_BTW=allowed_BTW)
-    return whole, [info for part in all_infos for info in part]
+    return whole.with_scores(whole.scores), [info for part in all_infos for info in part]
 
 
-def _reward_sees_past_groups(envs: Any, group_size: int) -> bool:
-    """Without groups, the scope `group` means neighbours with one prompt, and two ranks may hold those."""
+def sees_past_groups(scorers: Sequence[Scorer], has_groups: bool) -> bool:
+    """Whether a reward's call may need rows of two ranks. Without groups, the scope `group` means like neighbours."""
 
     def scopes(scorer: Scorer) -> set[str]:
         return set().union(*map(scopes, scorer.parts)) if scorer.parts else {scorer.traits.scope}
 
-    found = set().union(*map(scopes, filter(None, dict.fromkeys(envs.scorers()))))
-    return "iteration" in found or ("group" in found and group_size == 1)
+    found = set().union(*map(scopes, scorers))
+    return "iteration" in found or ("group" in found and not has_groups)
 
 
 def _score_on_first_rank(collector: Collector, round: Round) -> None:
-    own = [episode.info["completion"] if episode.needs_score else None for episode in round.episodes]
-    parts = gather(own)
+    traces = [trace for group in round.groups for trace in group]
+    parts = gather([None if trace.score else trace.completion for trace in traces])
     everyones = [completion for part in parts for completion in part]
 
-    async def score() -> list[Score | None]:
-        return await collector.score(round, [event_loop.ready(completion) for completion in everyones])
+    async def score_all() -> list[Score | None]:
+        return await collector.score(round, list(map(event_loop.ready, everyones)))
 
-    scores = from_first(lambda: event_loop.run(score()))
-    round.finish(scores[sum(map(len, parts[: place().rank])) :][: len(own)])
+    scores = from_first(lambda: event_loop.run(score_all()))
+    for trace, score in zip(traces, scores[sum(map(len, parts[: place().rank])) :], strict=False):
+        trace.score = score or trace.score

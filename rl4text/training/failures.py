@@ -2,7 +2,7 @@
 
 import logging
 
-from rl4text.envs.episode import ENVIRONMENT_FAILED
+from rl4text.agents.environment import ENVIRONMENT_FAILED
 from rl4text.errors import RewardError
 from rl4text.models.rollouts import Rollouts
 from rl4text.rewards.scoring import explain

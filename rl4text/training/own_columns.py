@@ -47,4 +47,8 @@ def with_own_columns(rollouts: Rollouts, passes: Passes, remote: SamplingParams 
 def _written_in_turn(rollouts: Rollouts) -> Tensor:
     """BT: how many tokens of its turn come before each."""
     written_BT = rollouts.trained_BT.cumsum(1)
-    return written_BT - written_BT.masked_fill(rollouts.trained_BT, 0).cummax(1).values - 1
+    before_turn_BT = written_BT.masked_fill(rollouts.trained_BT, 0)
+    for row, later in enumerate(rollouts.later_segments or ()):
+        for start, _ in later:
+            before_turn_BT[row, start] = written_BT[row, start - 1]
+    return written_BT - before_turn_BT.cummax(1).values - 1

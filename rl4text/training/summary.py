@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean, stdev
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from rl4text.algorithms import advantages
@@ -20,7 +19,15 @@ CORE = (
     *("step", "reward/mean", "reward/std", "reward/group_std", "reward/flat_groups", "reward/failed"),
     *("kl", "entropy", "loss", "value_loss", "clip_fraction", "grad_norm", "learning_rate"),
     *("length/mean", "length/unfinished", "time/iteration", "time/sample", "time/env", "time/reward", "time/update"),
-    *("time/tokens_per_second", "turns/mean", "tools/calls", "tools/errors", "sampler/staleness", "sampler/kl"),
+    *(
+        "time/tokens_per_second",
+        "turns/mean",
+        "segments/mean",
+        "tools/calls",
+        "tools/errors",
+        "sampler/staleness",
+        "sampler/kl",
+    ),
 )
 
 Metrics = dict[str, float | None]
@@ -49,7 +56,7 @@ class Clock(dict[str, float]):
 def describe(rollouts: Rollouts, *, grouped: bool) -> Metrics:
     """Of all that was sampled, before any filter."""
     scored_B = rollouts.scored_B
-    rewards_B, group_B = returns(rollouts)[scored_B], rollouts.group_B[scored_B]
+    rewards_B, group_B = rollouts.return_B[scored_B], rollouts.group_B[scored_B]
     rewards = rewards_B.tolist()
     metrics: Metrics = {
         "reward/mean": mean(rewards),
@@ -73,15 +80,11 @@ def describe_episodes(rollouts: Rollouts, step: int) -> Metrics:
     versions = [] if rollouts.version_B is None else rollouts.version_B[rollouts.trained_BT.any(1)].tolist()
     return {
         "turns/mean": mean(turns),
+        "segments/mean": mean(len(rollouts.segments(row)) for row in range(len(rollouts))),
         "tools/calls": mean(map(len, results)),
         "tools/errors": mean(sum(result.startswith(TOOL_ERROR) for result in each) for each in results),
         "sampler/staleness": mean(step - version for version in versions),
     }
-
-
-def returns(rollouts: Rollouts) -> Tensor:
-    """B: each row's score plus what the environment paid. Rows are added up a few at a time, to save memory."""
-    return torch.cat([part_BT.double().sum(1) for part_BT in rollouts.rewards_BT.split(256)])
 
 
 def mean(values: Iterable[float]) -> float | None:

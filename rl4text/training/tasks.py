@@ -20,7 +20,7 @@ from rl4text.models.rollouts import Rollouts
 from rl4text.support.seeds import derive_seed
 from rl4text.support.settings import SettingError
 from rl4text.training.decks import Deck
-from rl4text.training.summary import as_number, returns
+from rl4text.training.summary import as_number
 from rl4text.types import Sample
 
 _GOLDEN = (5**0.5 - 1) / 2
@@ -76,7 +76,7 @@ class Tasks:
 
         With DAPO's filter, it is kept if the metric differs among its scored completions.
         """
-        returns_B = returns(groups)
+        returns_B = groups.return_B
         by_task = (column_B.view(len(tasks), -1) for column_B in (returns_B, groups.scored_B))
         for task, returns_G, scored_G in zip(tasks, *by_task, strict=True):
             if task.origin and (curriculum := self.decks[task.origin[0]].curriculum):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.losses import Aggregation
-from rl4text.errors import Diverged
+from rl4text.errors import Diverged, UsageError
 from rl4text.models.rollouts import Rollouts
 from rl4text.models.routers import Routers
 from rl4text.parallel import ranks
@@ -45,6 +45,8 @@ class Update:
 
     algorithm: Algorithm
     passes: Passes
+    rate: float = 0.0
+    """The learning rate."""
     steps: list[dict[str, float]] = field(default_factory=list)
     """The statistics of each that was made."""
     in_step: bool = False
@@ -52,6 +54,7 @@ class Update:
 
     def __post_init__(self) -> None:
         self._routers = Routers(self.passes.policy.lm) if self.algorithm.router_loss_coef else None
+        self._accumulated_loss = 0.0
 
     def run(self, rollouts: Rollouts, size: int, seed: int, before_step: Callable[[], None]) -> None:
         """A step for each minibatch of each epoch."""
@@ -63,11 +66,33 @@ class Update:
                 policy.zero_grad()
                 break
             before_step()
-            self.in_step = True
-            self.steps.append(statistics | {"grad_norm": policy.step(statistics["loss"], self.algorithm.max_grad_norm)})
-            self.in_step = False
-            if is_skipped(self.steps[-1]):
-                check_outputs(self.passes, minibatch)
+            self._step(statistics, minibatch)
+
+    def accumulate(self, rollouts: Rollouts, loss: Callable[..., Tensor] | None) -> dict[str, float]:
+        """Adds the rows' gradient to that of the earlier calls, with `loss` in place of the algorithm's if given.
+
+        The earlier one is set aside meanwhile, as a pass may start over, and its end sums over the ranks.
+        """
+        policy, own = self.passes.policy, self.algorithm
+        earlier = {weight: weight.grad.clone() for weight in policy.parameters() if weight.grad is not None}
+        policy.zero_grad()
+        try:
+            self.algorithm = own if loss is None else own.model_copy(update={"loss": loss})
+            statistics = self.backward(rollouts)
+        except BaseException:
+            policy.zero_grad()
+            raise
+        finally:
+            self.algorithm = own
+            for weight, gradient in earlier.items():
+                weight.grad = gradient if weight.grad is None else weight.grad.add_(gradient)
+        self._accumulated_loss += statistics["loss"]
+        return statistics
+
+    def step_accumulated(self, last_rows: Rollouts) -> float:
+        """Returns the gradient's norm."""
+        self._step({"loss": self._accumulated_loss}, last_rows)
+        return self.steps[-1]["grad_norm"]
 
     def statistics(self) -> dict[str, float]:
         """Means over the steps. Only the first shows how far the sampler is from the weights before the update."""
@@ -85,6 +110,10 @@ class Update:
             logged.extend(algorithm.take_logged() if is_padding else ())
             with self._routers.recording() if self._routers else contextlib.nullcontext():
                 share = aggregation.share(algorithm.total_loss(part, self.passes), part.trained_BT)
+                if not share.requires_grad:
+                    raise UsageError(
+                        "The loss has no gradient. Compute it from logp_BT: rollouts.logp_BT is the old one."
+                    )
                 if self._routers:
                     algorithm.log("router_loss", loss_B := self._routers.loss(part))
                     share = share + algorithm.router_loss_coef * loss_B.sum() / len(minibatch)
@@ -99,6 +128,14 @@ class Update:
         loss = self.passes.backward(minibatch.select(self._rows_with_gradient(minibatch)), share_of_loss, undo)
         losses, logs = zip(*ranks.gather((loss, logged + algorithm.take_logged())), strict=True)
         return summary.pooled_means(entry for log in logs for entry in log) | {"loss": float(sum(losses))}
+
+    def _step(self, statistics: dict[str, float], rollouts: Rollouts) -> None:
+        self.in_step = True
+        norm = self.passes.policy.step(statistics["loss"], self.algorithm.max_grad_norm)
+        self.steps.append(statistics | {"grad_norm": norm})
+        self.in_step = False
+        if is_skipped(self.steps[-1]):
+            check_outputs(self.passes, rollouts)
 
     def _rows_with_gradient(self, minibatch: Rollouts) -> Tensor:
         return minibatch.trained_BT.any(1) if self._routers else self.algorithm.rows_with_gradient(minibatch)

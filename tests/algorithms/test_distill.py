@@ -93,5 +93,5 @@ def test_a_checkpoint_names_its_teacher_and_runs_none_of_its_code(tiny_folder, t
     assert json.loads((tmp_path / "saved/checkpoint.json").read_text())["algorithm"]["teacher"]["name"] == tiny_folder
     with pytest.warns(match="trust_remote_code"):
         loop = rl4text.PPO.load(tmp_path / "saved").loop
-    assert loop.algorithm.teacher.args == {"trust_remote_code": False}
-    torch.testing.assert_close(loop.passes.frozen["teacher"].lm.net.state_dict(), tiny.model().state_dict())
+    assert loop.learner.algorithm.teacher.args == {"trust_remote_code": False}
+    torch.testing.assert_close(loop.learner.passes.frozen["teacher"].lm.net.state_dict(), tiny.model().state_dict())

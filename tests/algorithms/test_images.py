@@ -54,7 +54,7 @@ def assert_plain(trainer, plain, processor, cases):
         seen.add(index)
     expected = torch.cat(expected)
     assert len(seen) == len(cases)
-    found = trainer.loop.policy(rollouts).logp_BT[rollouts.trained_BT]
+    found = trainer.learner.policy(rollouts).logp_BT[rollouts.trained_BT]
     torch.testing.assert_close(rollouts.logp_BT[rollouts.trained_BT], expected.detach(), atol=2e-4, rtol=0)
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
     return found, expected
@@ -91,7 +91,7 @@ def test_a_groups_image_is_prepared_once_and_seen_once_a_pass(monkeypatch):
     monkeypatch.setattr(Prepared, "_latest", None)
     monkeypatch.setattr(Prepared, "_by", lambda *args: prepared.append(1) or prepare(*args))
     net.model.vision_model.embeddings.patch_embedding.register_forward_pre_hook(lambda _, x: seen.append(len(x[0])))
-    trainer.loop.policy(tiny.gather(trainer).sampled)
+    trainer.learner.policy(tiny.gather(trainer).sampled)
     assert (len(prepared), seen) == (4, [4, 4])
 
 

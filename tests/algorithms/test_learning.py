@@ -246,12 +246,12 @@ def test_nlpo_samples_inside_its_mask_which_is_refreshed_and_restored(architectu
     iterate(trainer)
     trainer.save(tmp_path / "saved")
     assert not torch.equal(refreshed, weights(start)) and not torch.equal(refreshed, weights(trainer.policy.lm))
-    assert torch.equal(weights(rl4text.NLPO.load(tmp_path / "saved").loop.passes.frozen["mask"]), refreshed)
+    assert torch.equal(weights(rl4text.NLPO.load(tmp_path / "saved").learner.passes.frozen["mask"]), refreshed)
 
 
 def test_no_critic_and_no_reference_where_they_are_not_needed():
     trainer = tiny.trainer("grpo")
-    assert (trainer.policy.value_head, trainer.policy.critic, trainer.loop.passes.frozen) == (None, None, {})
+    assert (trainer.policy.value_head, trainer.policy.critic, trainer.learner.passes.frozen) == (None, None, {})
 
 
 @every_architecture
@@ -264,7 +264,7 @@ def test_lora_trains_only_the_adapter_and_shares_the_rest(architecture):
     changed = {name for name, weight in trainer.policy.lm.state_dict().items() if not torch.equal(weight, before[name])}
     assert changed and all("lora_" in name for name in changed)
     assert abs(first["kl"]) < 1e-5 < abs(second["kl"])
-    models = trainer.policy.lm, trainer.policy.critic, trainer.loop.passes.frozen["reference"].lm
+    models = trainer.policy.lm, trainer.policy.critic, trainer.learner.passes.frozen["reference"].lm
     assert len({model.net.get_input_embeddings().weight.data_ptr() for model in models}) == 1
 
 

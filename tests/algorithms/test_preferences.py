@@ -74,7 +74,9 @@ def trained(model, rows, output, algorithm, **sections):
 def pairs_of(trainer):
     loop = trainer.loop
     tasks = [loop.tasks.next() for _ in range(loop.tasks.n_samples)]
-    return loop.algorithm.annotate(stored_rollouts(loop.algorithm, tasks, loop.tasks.stored), loop.passes)
+    return loop.learner.algorithm.annotate(
+        stored_rollouts(loop.learner.algorithm, tasks, loop.tasks.stored), loop.learner.passes
+    )
 
 
 def trl_loss(theirs):
@@ -170,12 +172,12 @@ def test_a_pair_is_never_split_and_its_prompt_is_computed_once(folder, tmp_path,
     ours = trained(folder, rows, tmp_path, {"id": "dpo"})
     shake(ours.policy.lm.net, 1)
     loop, rollouts, seen = ours.loop, pairs_of(ours), []
-    with loop.policy.lm.net.get_input_embeddings().register_forward_pre_hook(
+    with loop.learner.policy.lm.net.get_input_embeddings().register_forward_pre_hook(
         lambda _, ids: seen.append(ids[0].numel())
     ):
         expected = tiny.backward(ours, rollouts)
     assert sum(seen) <= sum(map(len, rollouts.prompt_ids[::2])) + rollouts.length_B.sum()
-    gradients = copy.deepcopy([weight.grad for weight in loop.policy.parameters()])
+    gradients = copy.deepcopy([weight.grad for weight in loop.learner.policy.parameters()])
 
     def is_whole(part):
         return part.chosen_B.tolist() == [True, False] * (len(part) // 2) and part.group_B[::2].equal(
@@ -187,10 +189,10 @@ def test_a_pair_is_never_split_and_its_prompt_is_computed_once(folder, tmp_path,
         if len(arguments[0]) > 3:
             raise torch.OutOfMemoryError
 
-    with loop.policy.register_forward_pre_hook(short_of_memory):
+    with loop.learner.policy.register_forward_pre_hook(short_of_memory):
         assert tiny.backward(ours, rollouts) == pytest.approx(expected, abs=1e-5)
-        torch.testing.assert_close([weight.grad for weight in loop.policy.parameters()], gradients)
-        update = Update(loop.algorithm, loop.passes)
+        torch.testing.assert_close([weight.grad for weight in loop.learner.policy.parameters()], gradients)
+        update = Update(loop.learner.algorithm, loop.learner.passes)
         update.run(rollouts, 6, seed=0, before_step=lambda: None)
         assert len(update.steps) == 3
 

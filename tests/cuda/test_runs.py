@@ -29,7 +29,7 @@ def test_a_tiny_model_learns_with_the_triton_kernel_in_replayed_steps(tmp_path, 
     metrics = lines(tmp_path / "metrics.jsonl")
     assert metrics[0]["eval/reward"] < 0.3 and metrics[-1]["eval/reward"] > 0.7
     assert all(line["sampler/kl"] is None or line["sampler/kl"] < 1e-6 for line in metrics[1:])
-    assert isinstance(trainer.loop.sampler.schedulers[None].backend, CudaBackend) and gpu.n_replays > 50
+    assert isinstance(trainer.learner.sampler.schedulers[None].backend, CudaBackend) and gpu.n_replays > 50
     assert trainer.policy.lm.uses_varlen and "slower" not in caplog.text
 
 

@@ -72,7 +72,7 @@ def test_the_gradient_is_the_cpus(case, compiles, monkeypatch, caplog):
         found = gradient(there, batch)
     assert (found - expected).norm() < 1e-4 * expected.norm()
     assert "slower" not in caplog.text and bool(seen.compiled) == compiles
-    assert all(lm.uses_varlen == (name not in ("caps", "sinks")) for lm in there.loop.passes._lms)
+    assert all(lm.uses_varlen == (name not in ("caps", "sinks")) for lm in there.learner.passes._lms)
 
 
 @pytest.mark.parametrize("failing", ["the entropy", "the entropy's gradient", "the second layer"])

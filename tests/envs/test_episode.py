@@ -7,27 +7,25 @@ import numpy as np
 import pytest
 from stable_baselines3.common.env_util import make_vec_env
 
-from rl4text import Completion, Reply, Sample, Score, TextGenEnv, TextVecEnv
-from rl4text.envs.episode import Episode
-from rl4text.envs.turns import Task, TurnResult
+from rl4text import Reply, Score, TextGenEnv, TextVecEnv
+from rl4text.agents.trace import Call, Trace, to_rollouts
 from rl4text.sampling.sampler import Turn
 from tests import tiny
 
 
-def finished(paid, score, **keys):
-    episode = Episode(Task(0), 0, None, 8)
-    episode.begin([4])
-    info = {"completion": Completion(Sample("p"), "")}
-    episode.extend(Turn([5]), TurnResult(np.array([paid]), np.array([4, 5]), info))
-    episode.finish(score, **keys)
-    return episode.info["score"].value, episode.info["episode"]["r"]
+def scored(paid, scores):
+    traces = [
+        Trace([Call(None, [4], Turn([5]), np.array([own]))], None, score)
+        for own, score in zip(paid, scores, strict=True)
+    ]
+    rollouts = to_rollouts([traces])
+    return [score.value for score in rollouts.scores], rollouts.return_B.tolist()
 
 
 def test_an_episode_to_which_no_reward_applies_is_trained_on_what_the_environment_paid():
-    assert finished(0.5, Score(None)) == (0, 0.5)
-    assert finished(0.0, Score(None), environment_pays=True) == (0, 0)
-    assert finished(0.0, Score(None))[0] is None
-    assert finished(0.5, Score(None, error="It raised."))[0] is None
+    assert scored([0.5, 0.0], [Score(None)] * 2) == ([0, 0], [0.5, 0])
+    assert scored([0.0], [Score(None)])[0] == [None]
+    assert scored([0.5], [Score(None, error="It raised.")])[0] == [None]
 
 
 @pytest.mark.slow

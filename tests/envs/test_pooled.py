@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from rl4text import Completion, Reply, Sample, TextGenEnv, TextVecEnv, python_tool
+from rl4text import Reply, Sample, TextGenEnv, TextVecEnv, python_tool
 from rl4text.envs import pooled
 from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.turns import Replaced, Task
@@ -367,15 +367,3 @@ def test_a_def_reward_does_not_hold_up_an_environment_that_has_no_code_of_the_us
 
     with in_one_worker(env_fn(reward_function=waits)) as envs:
         assert [score.value for score in run(play_meanwhile())] == [1]
-
-
-@pytest.mark.parametrize(("by_prompt", "seen"), [(False, 3), (True, 1)])
-def test_a_group_algorithms_evaluation_gives_a_list_function_one_prompt_a_call(by_prompt, seen):
-    async def score():
-        completions = [ready(Completion(Sample(prompt), "")) for prompt in "abc"]
-        return await envs.score([0] * 3, completions, None, progress)
-
-    make = env_fn(reward_function=lambda prompts, completions: [len(set(prompts))] * len(prompts))
-    with contextlib.closing(PooledEnvironments([make], 0, 60)) as envs:
-        envs.scores_by_prompt = by_prompt
-        assert [score.value for score in run(score())] == [seen] * 3

@@ -132,7 +132,7 @@ def interrupt():
 
 class StopInSecondIteration(BaseCallback):
     def _on_step(self):
-        return self.model.loop.state.iterations < 1
+        return self.model.learner.state.iterations < 1
 
 
 def troubles():
@@ -163,7 +163,20 @@ def in_a_worker():
 def weights_from_unlike_models(output):
     model = {"name": tiny.model(seed=RANK), "tokenizer": tiny.tokenizer()}
     loop = rl4text.train(config(None, output, model=model, **settings("nlpo"))).loop
-    return [module.state_dict() for module in (loop.policy, *loop.passes.frozen.values())]
+    return [module.state_dict() for module in (loop.learner.policy, *loop.learner.passes.frozen.values())]
+
+
+def own_loop(model, **keys):
+    """Two steps, each from two calls of `backward`. Returns the scores, and the last rows' new log-probabilities."""
+    algorithm, scores = GROUPS | {"learning_rate": 1e-2, "adam_eps": 1e-2, "kl_coef": 0.1}, []
+    with rl4text.Learner({"name": model, "precision": "float32", **keys}, algorithm=algorithm) as learner:
+        for rewards in [moody], [moody, {"id": above_the_rest, "scope": "iteration"}]:
+            for prompts in ROWS[:3], ROWS[4:5]:
+                rollouts = learner.score(learner.sample(prompts, max_new_tokens=5), rewards)
+                scores.append([score.value for score in rollouts.scores])
+                learner.backward(rollouts)
+            learner.step()
+        return scores, learner.logprobs(rollouts)
 
 
 def run_all(model, folder):
@@ -171,6 +184,7 @@ def run_all(model, folder):
     seen = {name: gradients(config(model, folder / name, **changes)) for name, changes in CASES.items()}
     for name, changes in troubles().items():
         seen[name] = ending(rl4text.train, config(model, folder / name, **changes))
+    seen["own loop"], seen["own sharded loop"] = own_loop(model), own_loop(model, shard=True)
     seen["taken folder"] = ending(rl4text.train, config(model, folder / "ppo"))
     seen["learn"] = ending(tiny.trainer().learn, 1)
     seen["unlike models"] = weights_from_unlike_models(folder / "unlike models")

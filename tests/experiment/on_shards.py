@@ -146,8 +146,10 @@ def held_while_loading(config):
 
     with mock.patch.object(ShardedModel, "of", noting):
         loop = rl4text.train(config).loop
-    state = [moment for moments in loop.policy.optimizer.state.values() for moment in moments.values() if moment.ndim]
-    tensors = [*loop.parameters(), *state]
+    state = [
+        moment for moments in loop.learner.policy.optimizer.state.values() for moment in moments.values() if moment.ndim
+    ]
+    tensors = [*loop.learner.parameters(), *state]
     return shares[0], sum(t.to_local().nbytes for t in tensors) / sum(t.nbytes for t in tensors)
 
 

@@ -31,7 +31,7 @@ def sft(tmp_path, tokenizer, truth, **env):
         algorithm={"id": "sft"},
         run={"iterations": 1, "output": tmp_path, "tensorboard": False},
     )
-    policy = trainer.loop.policy
+    policy = trainer.learner.policy
     row = stored_rollouts(trainer.algorithm, [trainer.loop.tasks.next()], trainer.loop.tasks.stored)
     return policy, [*row.prompt_ids[0], *row.token_ids_BT[0].tolist()], row.token_ids_BT[row.trained_BT].tolist()
 

@@ -25,7 +25,7 @@ from rl4text.models.decoder import Decoder
 from rl4text.models.lm import LanguageModel
 from rl4text.models.model import Model, Policy
 from rl4text.rewards import Reward
-from rl4text.training.loop import Loop
+from rl4text.training.learner import Learner
 from tests import tiny
 from tests.algorithms.test_learning import weights
 
@@ -429,7 +429,7 @@ def test_a_run_that_fails_in_its_first_iteration_resumes_from_step_0(project):
 def test_a_logger_that_fails_costs_no_step(project):
     class Breaking(BaseCallback):
         def _on_step(self):
-            if self.model.loop.state.iterations == 2:
+            if self.model.learner.state.iterations == 2:
                 self.logger.dump = lambda *_: 1 / 0
             return True
 
@@ -487,7 +487,7 @@ def test_a_run_that_ended_on_diverged_weights_starts_again_with_a_lower_rate(pro
     keys = "train", project.config, "data.eval=null", "algorithm.minibatch_size=8", "--resume"
     with monkeypatch.context() as patch:
         patch.setattr(Policy, "step", lambda policy, *_: next(policy.parameters()).data.fill_(1e38).max().item())
-        patch.setattr(Loop, "check_weights", lambda _: None)  # As if the one row that it tries were still finite.
+        patch.setattr(Learner, "check_weights", lambda _: None)  # As if the one row that it tries were still finite.
         assert project.run(*keys, "run.iterations=1")[0] == 0
     assert "have diverged" in project.run(*keys)[2]
     assert project.run(*keys, "algorithm.learning_rate=1e-4")[0] == 0

@@ -56,7 +56,7 @@ def test_a_second_stage_outlives_the_first_and_a_third_the_second(project, first
     assert project.run("export", "moved", "made", "--step", "last")[0] == 0
     assert_same("made", "whole/model")
     assert project.run("train", "moved/config.yaml", "--resume", "run.iterations=5")[0] == 0
-    assert rl4text.PPO.load("moved/checkpoints/5").loop.state.iterations == 5
+    assert rl4text.PPO.load("moved/checkpoints/5").learner.state.iterations == 5
 
     shutil.rmtree("moved")
     assert project.run("export", project.out, "third")[0] == 0

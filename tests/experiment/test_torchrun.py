@@ -112,6 +112,14 @@ def test_two_ranks_give_the_gradients_metrics_and_files_of_one(case, folder, ran
     assert_same_run(folder / case, tmp_path, of_pairs=case in ("dpo", "reward_model"))
 
 
+@pytest.mark.parametrize("case", ["own loop", "own sharded loop"])
+def test_a_loop_of_ones_own_on_two_ranks_gives_the_weights_of_one(case, ranks, tiny_folder):
+    scores, logp_BT = on_ranks.own_loop(tiny_folder)
+    for seen in ranks:
+        assert seen[case][0] == scores
+        torch.testing.assert_close(seen[case][1], logp_BT, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("id", [id for id in ALGORITHMS if ALGORITHMS[id].needs_rewards])
 def test_in_those_runs_the_ranks_had_unlike_lengths_and_failures(id, folder):
     rows = lines(folder / id / "rollouts/1.jsonl")[:12]

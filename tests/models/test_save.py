@@ -233,7 +233,7 @@ def test_weights_stay_float32_where_they_are_trained_or_computed_or_the_user_say
 
 def test_merged_weights_for_a_server_are_in_the_products_type(tmp_path):
     keys = {"lora": True, "precision": "bfloat16"}
-    policy = tiny.trainer(net=base_at(tmp_path / "base"), model_keys=keys).loop.policy
+    policy = tiny.trainer(net=base_at(tmp_path / "base"), model_keys=keys).learner.policy
     export(policy, tmp_path / "sent", as_adapter=False)
     assert {weight.dtype for weight in load_file(tmp_path / "sent/model.safetensors").values()} == {torch.bfloat16}
     assert policy.lm.has_adapter

@@ -10,7 +10,7 @@ from tests import tiny
 
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_step_is_torchs_clip_and_then_adam(fused):
-    policy = tiny.trainer("grpo").loop.policy
+    policy = tiny.trainer("grpo").learner.policy
     plain = copy.deepcopy(policy.lm)
     policy.optimizer = torch.optim.AdamW(policy.parameters(), 0.1, eps=1e-2, fused=fused)
     optimizer = torch.optim.AdamW(plain.parameters(), 0.1, eps=1e-2)

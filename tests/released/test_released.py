@@ -156,16 +156,16 @@ def test_a_run_keeps_its_split_by_rows_through_every_resume_with_a_warning(caplo
 @only_format_1
 def test_a_run_whose_rows_now_read_otherwise_resumes_with_a_warning(caplog):
     Path("train.jsonl").write_text(Path("train.jsonl").read_text().replace("good", "bad"))
-    assert rl4text.train("nlpo.yaml", run={"output": "nlpo"}, resume=True).loop.state.iterations == 4
+    assert rl4text.train("nlpo.yaml", run={"output": "nlpo"}, resume=True).learner.state.iterations == 4
     assert "other samples than it did under rl4text 0.1" in caplog.text
 
 
 @only_format_1
 def test_a_run_whose_base_is_now_bfloat16_resumes_with_a_warning_and_may_go_back(caplog):
     keys = {"run": {"output": "grpo-lora", "iterations": 3}, "model": {"precision": "bfloat16"}, "resume": True}
-    assert rl4text.train("grpo-lora.yaml", **keys).loop.state.iterations == 3
+    assert rl4text.train("grpo-lora.yaml", **keys).learner.state.iterations == 3
     assert "held the adapter's base in float32" in caplog.text
-    assert rl4text.train("grpo-lora.yaml", run={"output": "grpo-lora"}, resume=True).loop.state.iterations == 4
+    assert rl4text.train("grpo-lora.yaml", run={"output": "grpo-lora"}, resume=True).learner.state.iterations == 4
 
 
 def test_a_runs_own_config_resumes_it_and_its_report_is_drawn():

@@ -123,7 +123,7 @@ def test_settings_that_were_pickled_before_these_keys_have_their_defaults():
 
 
 def test_the_weights_of_a_killed_run_are_removed_and_those_of_a_live_one_stay(tmp_path):
-    policy = tiny.trainer().loop.policy
+    policy = tiny.trainer().learner.policy
     live = Exports(policy, str(tmp_path), as_adapter=False)
     first, second = live.write(0).folder, live.write(1).folder
     (killed := tmp_path / "rl4text-weights-0123/7").mkdir(parents=True)
@@ -154,7 +154,7 @@ def test_the_probability_that_the_cuts_leave(keys, token, too_short, mass):
 
 def test_exporting_an_adapter_asks_the_hub_nothing_and_leaves_it_the_name_of_its_base(tmp_path, monkeypatch):
     monkeypatch.setattr("peft.utils.save_and_load.check_file_exists_on_hf_hub", lambda *_: pytest.fail("It asked."))
-    policy = tiny.trainer(model_keys={"lora": True}).loop.policy
+    policy = tiny.trainer(model_keys={"lora": True}).learner.policy
     policy.lm.net.active_peft_config.base_model_name_or_path = "someone/model"
     exports = Exports(policy, str(tmp_path), as_adapter=True)
     assert (exports.write(0).folder / "adapter_model.safetensors").exists()

@@ -239,12 +239,12 @@ def test_a_checkpoint_of_format_1_opens_whole():
     loop, state = trainer.loop, trainer.policy.optimizer.state.values()
     found = {
         "policy": weights(trainer.policy).abs().sum().item(),
-        "reference": weights(loop.passes.frozen["reference"]).abs().sum().item(),
-        "mask": weights(loop.passes.frozen["mask"]).abs().sum().item(),
+        "reference": weights(loop.learner.passes.frozen["reference"]).abs().sum().item(),
+        "mask": weights(loop.learner.passes.frozen["mask"]).abs().sum().item(),
         "moments": sum(moments["exp_avg"].abs().sum().item() for moments in state),
-        "kl_coef": loop.state.adapted["kl_coef"],
-        "iterations": loop.state.iterations,
-        "prompts": loop.state.tasks["drawn"],
+        "kl_coef": loop.learner.state.adapted["kl_coef"],
+        "iterations": loop.learner.state.iterations,
+        "prompts": loop.learner.state.tasks["drawn"],
         "timesteps": trainer.num_timesteps,
     }
     assert found == pytest.approx(expected, rel=1e-5)
@@ -267,7 +267,7 @@ def test_lora_on_tied_weights_is_merged_into_its_own_side(architecture, target, 
 def test_a_reference_or_mask_that_the_checkpoint_lacks_starts_as_its_policy(tmp_path):
     tiny.trainer(kl_coef=0).save(tmp_path / "saved")
     loaded = rl4text.PPO.load(tmp_path / "saved", id="nlpo", kl_coef=0.1)
-    for model in loaded.loop.passes.frozen["reference"], loaded.loop.passes.frozen["mask"]:
+    for model in loaded.learner.passes.frozen["reference"], loaded.learner.passes.frozen["mask"]:
         assert torch.equal(weights(model), weights(tiny.model()))
 
 
@@ -341,3 +341,8 @@ def test_after_ctrl_c_in_a_turn_a_failing_reward_raises_again():
     assert all(env.get_attr("_raises_failures"))
     with pytest.raises(rl4text.RewardError):
         evaluate_policy(trainer, env, n_eval_episodes=2)
+
+
+def test_the_default_learning_rate_is_that_of_a_config():
+    assert tiny.trainer(model_keys={"lora": True}).learn(1).policy.optimizer.param_groups[0]["lr"] == 1e-4
+    assert tiny.trainer(model_keys={"lora": True}, learning_rate=1e-5).algorithm.learning_rate == 1e-5

@@ -17,6 +17,7 @@ from rl4text.envs.turns import Task
 from rl4text.models.tokenizer import Vocabulary
 from rl4text.rewards import LazyReward, Reward
 from rl4text.rewards.base import progress
+from rl4text.sb3.hook import _infos
 from rl4text.sb3.vec_env import environments_of
 from rl4text.support.event_loop import run, together
 from tests import tiny
@@ -81,13 +82,14 @@ def test_turns_earn_what_the_same_tokens_earn_one_by_one(vec_class, env_class, r
     vec_env = make_vec_env(env_class, 8, env_kwargs=kwargs, wrapper_class=wrapper, vec_env_cls=vec_class)
     batch = tiny.gather(tiny.trainer(env=vec_env))
     rollouts, env = batch.sampled, (wrapper or Monitor)(env_class(**kwargs))
+    infos = list(_infos(batch))
     for row, completion in enumerate(rollouts.completions):
         env.reset(options={"sample": completion.sample})
         steps = [env.step(token) for token in completion.token_ids]
         assert any(steps[-1][2:4])
         assert rollouts.rewards_BT[row, rollouts.trained_BT[row]].tolist() == pytest.approx([s[1] for s in steps])
         if wrapper is None:
-            assert batch.infos[row]["episode"]["r"] == pytest.approx(steps[-1][-1]["episode"]["r"])
+            assert infos[row]["episode"]["r"] == pytest.approx(steps[-1][-1]["episode"]["r"])
 
 
 def test_in_workers_it_steps_as_sb3s_own_do():

@@ -3,16 +3,14 @@
 import json
 import statistics
 
-import numpy as np
 import pytest
 import torch
 
 import rl4text
-from rl4text.envs.episode import Episode
-from rl4text.envs.turns import Task, TurnResult
+from rl4text.agents.trace import Call, Trace, to_rollouts
 from rl4text.sampling.builtin import BuiltinSampler
 from rl4text.sampling.sampler import Turn
-from rl4text.training.rows import as_rollouts
+from rl4text.training.collect import _compact
 from tests import tiny
 from tests.algorithms.test_several_turns import tokenizer
 
@@ -131,13 +129,10 @@ def test_where_its_batch_decides_a_rows_rounding_episodes_take_each_turn_togethe
 def test_until_the_rollouts_take_it_a_mask_of_few_tokens_is_held_in_few_bytes():
     mask_TW = torch.zeros(2, 150_000 // 8, dtype=torch.uint8)
     mask_TW[0, :40], mask_TW[1, -3] = 129, 4
-    episode = Episode(Task(0, None, None), 0, None, 8)
-    episode.begin([4])
-    episode.extend(Turn([5, 6], {"allowed": mask_TW}), TurnResult(np.zeros(2), np.array([4, 5, 6]), {}))
-    held = episode.turns[0].columns["allowed"]
+    turn = _compact(Turn([5, 6], {"allowed": mask_TW}))
+    held = turn.columns["allowed"]
     assert held.indices().nbytes + held.values().nbytes < mask_TW.nbytes / 50
-    episode.info = {"completion": None, "score": None}
-    assert torch.equal(as_rollouts([episode], 1)[0].allowed_BTW[0], mask_TW)
+    assert torch.equal(to_rollouts([[Trace([Call(None, [4], turn)], None)]]).allowed_BTW[0], mask_TW)
 
 
 def test_an_evaluation_samples_more_rows_at_once_than_there_are_environments(train, monkeypatch):

@@ -8,6 +8,7 @@ import torch
 from stable_baselines3.common.env_util import make_vec_env
 
 from rl4text import TextGenEnv, UsageError
+from rl4text.agents.environment import EnvironmentAgent
 from rl4text.sampling.backends.plain import PlainBackend
 from rl4text.training.decks import Deck
 from rl4text.training.hooks import Hook
@@ -33,7 +34,7 @@ class Watching(Hook):
 
 def watched(trainer, iterations):
     positions = [Position(done, iterations, 1 - done / iterations) for done in range(iterations)]
-    trainer.loop.run(trainer.env.environments, positions, [seen := Watching(trainer)])
+    trainer.loop.run(EnvironmentAgent(trainer.env.environments), positions, [seen := Watching(trainer)])
     return seen
 
 

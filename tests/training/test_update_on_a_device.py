@@ -25,7 +25,7 @@ def update(id, architecture, layers=1, model_keys=None, **keys):
         return tiny.trainer(id, net, env, {"device": device, **(model_keys or {})}, **keys, **teacher)
 
     def gradient(trainer):
-        rollouts, policy = tiny.annotated(trainer, batch), trainer.loop.policy
+        rollouts, policy = tiny.annotated(trainer, batch), trainer.learner.policy
         with pretend_gpu.counting() as seen:
             loss = tiny.backward(trainer, rollouts)["loss"]
             parts = [weight.grad.flatten().clone() for weight in policy.parameters() if weight.grad is not None]

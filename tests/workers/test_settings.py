@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from rl4text import TextVecEnv, UsageError
-from rl4text.experiment.config import EnvSettings
+from rl4text.envs.settings import EnvSettings
 from rl4text.rewards import RewardPool
 
 
@@ -44,7 +44,7 @@ def test_a_missing_ray_gives_its_install_command(monkeypatch):
 
 def test_checking_the_settings_imports_no_ray():
     script = (
-        "import sys; from rl4text.experiment.config import EnvSettings; from rl4text.rewards import RewardPool\n"
+        "import sys; from rl4text.envs.settings import EnvSettings; from rl4text.rewards import RewardPool\n"
         "EnvSettings.parse({'backend': 'ray'}), RewardPool('length', backend='ray')\n"
         "sys.exit('ray' in sys.modules)"
     )

@@ -78,4 +78,4 @@ def final_results(groups: Sequence[SeedGroup]) -> Results | None:
 
 
 def _is_result(name: str) -> bool:
-    return name.startswith("eval/") and not name.endswith("/failed") and "/counts/" not in name
+    return name.startswith("eval/") and not name.endswith(("/failed", "/stderr")) and "/counts/" not in name
