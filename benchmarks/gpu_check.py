@@ -26,9 +26,9 @@ from torch import Tensor
 
 from rl4text.algorithms.registry import BUILT_IN
 from rl4text.errors import UsageError
-from rl4text.experiment.peak_memory import capacity_of
-from rl4text.models import fallbacks
-from rl4text.models.devices import choose_device
+from rl4text.experiment.checks.peak_memory import capacity_of
+from rl4text.models.forward import fallbacks
+from rl4text.models.weights.devices import choose_device
 from rl4text.training.batches import Batch
 from rl4text.training.loop import Loop
 

@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from rl4text.models import fallbacks
 from rl4text.models.cuda import training
+from rl4text.models.forward import fallbacks
+from rl4text.models.forward.logprobs import token_logprobs
 from rl4text.models.lm import LanguageModel
-from rl4text.models.load import load_model
-from rl4text.models.logprobs import token_logprobs
 from rl4text.models.model import Model
 from rl4text.models.rollouts import padded
 from rl4text.models.settings import ModelSettings, Sampling
 from rl4text.models.tokenizer import Vocabulary
+from rl4text.models.weights.load import load_model
 from rl4text.sampling.builtin import BuiltinSampler
 from rl4text.sampling.sampler import Request, SamplingParams
 

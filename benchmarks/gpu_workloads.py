@@ -24,7 +24,7 @@ from toy import evenness
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 import rl4text
-from rl4text.models import fallbacks
+from rl4text.models.forward import fallbacks
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GROUP, TIMED = 8, 4

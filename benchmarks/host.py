@@ -24,9 +24,9 @@ from transformers import AutoModelForCausalLM
 
 import rl4text
 from rl4text.models import model as models
-from rl4text.models.budgets import SamplingLimits
 from rl4text.models.lm import LanguageModel
-from rl4text.models.memory import RowLimit
+from rl4text.models.memory.budgets import SamplingLimits
+from rl4text.models.memory.out_of_memory import RowLimit
 from rl4text.models.settings import Sampling
 from rl4text.models.tokenizer import Vocabulary
 from rl4text.sampling.backends import choice

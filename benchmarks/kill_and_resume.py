@@ -42,7 +42,7 @@ RUNS = {
 COMMON = ["run.iterations=12", "run.save_every=2", "run.eval_every=3", "--resume"]
 
 MOMENTS = ("work", "save", "work", "save", "start")
-LIBRARIES = ("rl4text.experiment.build", "transformers.models.gpt2.modeling_gpt2", "peft", "bitsandbytes")
+LIBRARIES = ("rl4text.experiment.run.build", "transformers.models.gpt2.modeling_gpt2", "peft", "bitsandbytes")
 PROCESSES = multiprocessing.get_context("fork")
 """A restart is a fork of this process, which has imported the libraries and computed nothing."""
 

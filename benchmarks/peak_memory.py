@@ -17,8 +17,8 @@ import psutil
 import torch
 from random_models import config_for, iterate, started, write_model
 
-from rl4text.experiment.config import Config
-from rl4text.experiment.peak_memory import MemoryEstimate, capacity_of
+from rl4text.experiment.checks.peak_memory import MemoryEstimate, capacity_of
+from rl4text.experiment.config.schema import Config
 
 GRPO, PPO = {"id": "grpo", "group_size": 4}, {"id": "ppo", "n_epochs": 1, "kl_coef": 0, "minibatch_size": 1024}
 CASES = {
@@ -75,7 +75,7 @@ def check(folder: Path, device: str, cases: Iterable[str] = CASES, size: str | N
     size = size or ("30M" if device == "cpu" else "0.5B")
     print(f"The estimate beside the peak, with {size} parameters on {device}:")
     processes, errors = multiprocessing.get_context("forkserver"), []
-    processes.set_forkserver_preload(["rl4text.experiment.peak_memory", "rl4text.training.loop", "peft"])
+    processes.set_forkserver_preload(["rl4text.experiment.checks.peak_memory", "rl4text.training.loop", "peft"])
     for name in cases:
         keys, algorithm = CASES[name]
         model = {"device": device, "precision": "auto", **keys}

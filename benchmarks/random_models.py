@@ -12,8 +12,8 @@ from toy import evenness
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
 from transformers.utils import logging
 
-from rl4text.experiment.config import Config
-from rl4text.experiment.plan import Plan
+from rl4text.experiment.checks.plan import Plan
+from rl4text.experiment.config.schema import Config
 from rl4text.support.imports import keep_tensorflow_out
 from rl4text.training.batches import Batches
 from rl4text.training.loop import Loop
@@ -84,7 +84,7 @@ def config_for(model: dict[str, Any], algorithm: dict[str, Any], rows: int, prom
 def started(config: Config) -> Iterator[tuple[Loop, Batches]]:
     """A run that writes nothing."""
     keep_tensorflow_out()
-    from rl4text.experiment import build
+    from rl4text.experiment.run import build
 
     plan = Plan(config)
     with build.started_agent(plan) as agent:

@@ -24,11 +24,11 @@ from transformers import AutoTokenizer, MistralConfig, MistralForCausalLM
 from workloads import GSM8K, SMOL
 
 import rl4text
-from rl4text.models.decoder import Decoder
-from rl4text.models.load import load_model
+from rl4text.models.decoding.decoder import Decoder
 from rl4text.models.model import Model
 from rl4text.models.settings import ModelSettings, Sampling
 from rl4text.models.tokenizer import Vocabulary
+from rl4text.models.weights.load import load_model
 from rl4text.sampling.builtin import BuiltinSampler
 from rl4text.sampling.sampler import Request, SamplingParams
 

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from rl4text.envs.games import GameEnv
     from rl4text.envs.python import python_tool
     from rl4text.envs.text_gen import TextGenEnv
-    from rl4text.experiment.evaluate import evaluate
-    from rl4text.experiment.runner import train
+    from rl4text.experiment.commands.evaluate import evaluate
+    from rl4text.experiment.run.runner import train
     from rl4text.models.rollouts import Rollouts
     from rl4text.sb3.named import A2C, GRPO, NLPO, PPO
     from rl4text.sb3.policy import TextPolicy
@@ -57,8 +57,8 @@ __getattr__ = lazy_exports(
         "envs.text_gen": ["TextGenEnv"],
         "sb3.vec_env": ["TextVecEnv"],
         "training.learner": ["Learner"],
-        "experiment.evaluate": ["evaluate"],
-        "experiment.runner": ["train"],
+        "experiment.commands.evaluate": ["evaluate"],
+        "experiment.run.runner": ["train"],
     },
 )
 

@@ -15,9 +15,9 @@ Command = Callable[[argparse.Namespace], Iterable[str]]
 
 def demo(arguments: argparse.Namespace) -> Iterator[str]:
     """Teach distilgpt2 to write positive reviews. Needs no file."""
+    from rl4text.experiment.config.source import ConfigSource
     from rl4text.experiment.demo import CONFIG, before_and_after
-    from rl4text.experiment.runner import run
-    from rl4text.experiment.source import ConfigSource
+    from rl4text.experiment.run.runner import run
 
     _, folder = run(ConfigSource(CONFIG, arguments.overrides), resume=arguments.resume)
     yield from before_and_after(folder.path)
@@ -25,11 +25,11 @@ def demo(arguments: argparse.Namespace) -> Iterator[str]:
 
 def train(arguments: argparse.Namespace) -> Iterator[str]:
     """Run the experiment in a YAML file, and print its folder."""
-    from rl4text.experiment.dry_run import describe
-    from rl4text.experiment.folder import RunFolder
-    from rl4text.experiment.origin import Stored
-    from rl4text.experiment.runner import run
-    from rl4text.experiment.source import ConfigSource
+    from rl4text.experiment.checks.dry_run import describe
+    from rl4text.experiment.config.source import ConfigSource
+    from rl4text.experiment.folder.origin import Stored
+    from rl4text.experiment.folder.run_folder import RunFolder
+    from rl4text.experiment.run.runner import run
 
     source = ConfigSource(arguments.config, arguments.overrides)
     if arguments.dry_run:
@@ -50,18 +50,18 @@ def sweep(arguments: argparse.Namespace) -> Iterator[str]:
 
 def evaluate(arguments: argparse.Namespace) -> Iterator[str]:
     """Print a model's rewards and metrics on the held-out data, as one JSON object."""
-    from rl4text.experiment.evaluate import evaluate_with
+    from rl4text.experiment.commands.evaluate import evaluate_with
 
     yield json_line(evaluate_with(arguments.config, arguments.overrides, {}))
 
 
 def generate(arguments: argparse.Namespace) -> Iterator[str]:
     """Print a completion for each prompt, or for each line of standard input. On a terminal, chat."""
-    from rl4text.experiment.prompting import read_arguments
+    from rl4text.experiment.commands.prompting import read_arguments
 
     settings, prompts = read_arguments(arguments.model, arguments.overrides)
 
-    from rl4text.experiment.generate import completions  # torch loads only once the keys have passed.
+    from rl4text.experiment.commands.generate import completions  # torch loads only once the keys have passed.
 
     for prompt, text in completions(settings, prompts, arguments.n):
         yield json_line({"input": prompt, "output": text}) if arguments.jsonl else printable(text)
@@ -69,15 +69,15 @@ def generate(arguments: argparse.Namespace) -> Iterator[str]:
 
 def export(arguments: argparse.Namespace) -> Iterator[str]:
     """Write one of a run's checkpoints as a model with its card, and push it if asked."""
-    from rl4text.experiment.export import export
+    from rl4text.experiment.commands.export import export
 
     yield from export(arguments.run, arguments.folder, arguments.step, arguments.push, arguments.dtype)
 
 
 def score(arguments: argparse.Namespace) -> Iterator[str]:
     """Score each row's output, given its input and ground truth (gts), and print a JSON line for each."""
-    from rl4text.experiment.score_file import score_file
-    from rl4text.experiment.source import key_and_value
+    from rl4text.experiment.commands.score_file import score_file
+    from rl4text.experiment.config.source import key_and_value
     from rl4text.rewards import RewardPool, load_reward
     from rl4text.rewards.scoring import explain
 
@@ -111,8 +111,8 @@ def report(arguments: argparse.Namespace) -> Iterator[str]:
 
 def convert(arguments: argparse.Namespace) -> Iterator[str]:
     """Print an RL4LMs config in rl4text's form."""
-    from rl4text.experiment import yaml_file
-    from rl4text.experiment.source import ConfigSource
+    from rl4text.experiment.config import yaml_file
+    from rl4text.experiment.config.source import ConfigSource
 
     source = ConfigSource(arguments.config)
     source.config  # noqa: B018  This checks it.

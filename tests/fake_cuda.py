@@ -17,8 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers.utils import import_utils
 
-from rl4text.models import fallbacks, truncation
 from rl4text.models.cuda import compiler, paged_attention, passes, runtime, training, varlen
+from rl4text.models.forward import fallbacks, truncation
 from rl4text.sampling.backends import choice
 
 aten = torch.ops.aten

@@ -15,7 +15,7 @@ import rl4text.compat.rl4lms
 import rl4text.rewards
 from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
 from rl4text.cli import make_parser
-from rl4text.experiment.config import Config
+from rl4text.experiment.config.schema import Config
 from rl4text.rewards.builtin import BUILT_IN
 from rl4text.support.settings import Section
 

@@ -14,7 +14,7 @@ from markdown_it import MarkdownIt
 
 from rl4text import Completion, Sample, Score
 from rl4text.cli import main
-from rl4text.experiment.source import ConfigSource
+from rl4text.experiment.config.source import ConfigSource
 from rl4text.rewards import Mixture
 from tests import tiny
 from tests.envs import talk

@@ -88,7 +88,7 @@ def test_no_modules_import_each_other_in_a_circle():
         }
         for module, path in files.items()
     }
-    assert "rl4text.models.decoding" in imports["rl4text.models.lm"]
+    assert "rl4text.models.decoding.own_cache" in imports["rl4text.models.lm"]
     graphlib.TopologicalSorter(imports).prepare()  # Its CycleError names the circle.
 
 

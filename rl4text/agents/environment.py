@@ -12,7 +12,7 @@ import numpy as np
 from rl4text.agents.base import Agent, AskForTurn, Coming, Episode
 from rl4text.agents.trace import Call, Trace, prompt_of
 from rl4text.data.chats.by_default import as_text
-from rl4text.data.images import Pictured
+from rl4text.data.encoding.images import Pictured
 from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.turns import Environments, Replaced, Rules
 from rl4text.errors import RunError, UsageError

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rl4text.data.images import followed_by
+from rl4text.data.encoding.images import followed_by
 from rl4text.models.rollouts import Rollouts, Segment
 from rl4text.sampling.sampler import Turn
 from rl4text.types import Completion, Score

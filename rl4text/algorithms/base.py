@@ -23,7 +23,7 @@ from rl4text.types import Sample, Score
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from rl4text.data.stored import StoredEncoder, StoredRow
+    from rl4text.data.encoding.stored import StoredEncoder, StoredRow
     from rl4text.envs.turns import Task
     from rl4text.models.model import Model, Models, Policy
     from rl4text.models.rollouts import Rollouts

@@ -9,8 +9,8 @@ from pydantic import AfterValidator, field_validator
 
 from rl4text.algorithms.base import Aggregate
 from rl4text.algorithms.grpo import GRPOAlgorithm
-from rl4text.models.folders import resolve
 from rl4text.models.settings import ModelSettings
+from rl4text.models.weights.folders import resolve
 from rl4text.support.settings import Count
 from rl4text.types import Score
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from rl4text.algorithms.preference import PreferenceAlgorithm, logistic_loss, margins
-from rl4text.data.pairs import pair_of
+from rl4text.data.samples.pairs import pair_of
 from rl4text.support.settings import NonNegative, Positive, SettingError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from rl4text.data.stored import StoredEncoder, StoredRow
+    from rl4text.data.encoding.stored import StoredEncoder, StoredRow
     from rl4text.envs.turns import Task
     from rl4text.models.model import Models
     from rl4text.models.rollouts import Rollouts

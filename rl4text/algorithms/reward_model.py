@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from rl4text.algorithms.preference import PreferenceAlgorithm, logistic_loss, margins
 from rl4text.data.chats.template import text_of
 from rl4text.data.chats.text import shared_length
-from rl4text.data.images import named
-from rl4text.data.pairs import pair_of
-from rl4text.data.stored import StoredEncoder, StoredRow
+from rl4text.data.encoding.images import named
+from rl4text.data.encoding.stored import StoredEncoder, StoredRow
+from rl4text.data.samples.pairs import pair_of
 from rl4text.errors import UsageError
 from rl4text.support.settings import NonNegative
 from rl4text.types import Sample
@@ -32,7 +32,7 @@ class RewardModelAlgorithm(PreferenceAlgorithm):
     writes_text: ClassVar[bool] = False
 
     def check_model(self, model_config: Any, tokenizer: Any, limits: tuple[int, int]) -> None:
-        from rl4text.models.classifier import empty_classifier  # It loads torch.
+        from rl4text.models.weights.classifier import empty_classifier  # It loads torch.
 
         empty_classifier(model_config)
 
@@ -43,7 +43,7 @@ class RewardModelAlgorithm(PreferenceAlgorithm):
         return samples
 
     def frozen_models(self, policy: Policy) -> dict[str, Model]:
-        from rl4text.models.classifier import load_head
+        from rl4text.models.weights.classifier import load_head
 
         assert policy.value_head is not None
         load_head(policy)
@@ -70,7 +70,7 @@ class RewardModelAlgorithm(PreferenceAlgorithm):
         return rewards_B, logistic_loss(margins(rewards_B) - least_P) + self.center_coef * off_center_P
 
     def save_model(self, policy: Policy, folder: Path) -> None:
-        from rl4text.models.classifier import save_classifier
+        from rl4text.models.weights.classifier import save_classifier
 
         save_classifier(policy, folder)
 

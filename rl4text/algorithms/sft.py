@@ -7,16 +7,16 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from rl4text.algorithms.base import Algorithm, own_function, per_token
-from rl4text.data.references import answers_of
+from rl4text.data.samples.references import answers_of
+from rl4text.data.samples.transcripts import Transcript
 from rl4text.data.settings import Form
-from rl4text.data.transcripts import Transcript
 from rl4text.support.settings import SettingError
 from rl4text.types import Sample, Score
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from rl4text.data.stored import StoredEncoder, StoredRow
+    from rl4text.data.encoding.stored import StoredEncoder, StoredRow
     from rl4text.envs.turns import Task
     from rl4text.models.model import Models
     from rl4text.models.rollouts import Rollouts

@@ -13,16 +13,16 @@ from typing import Any
 
 from rl4text.data.chats.by_default import TextAsChat
 from rl4text.data.chats.template import ChatTemplate
-from rl4text.data.files import is_table, read_rows
-from rl4text.data.hub import dataset_rows, open_dataset
-from rl4text.data.last_turn import settle_last_turns
-from rl4text.data.pairs import PairMaker, WholeTexts
-from rl4text.data.reasoning_gym import generate_rows
-from rl4text.data.rows import Row, as_row, is_chat
-from rl4text.data.samples import SampleMaker, doubtful, expected_columns, ground_truth_columns
+from rl4text.data.samples.last_turn import settle_last_turns
+from rl4text.data.samples.maker import SampleMaker, doubtful, expected_columns, ground_truth_columns
+from rl4text.data.samples.pairs import PairMaker, WholeTexts
+from rl4text.data.samples.transcripts import Transcript, TranscriptMaker, find_transcripts
 from rl4text.data.settings import HUB, REASONING_GYM, DataSettings, Form, Source, sources_in
+from rl4text.data.sources.files import is_table, read_rows
+from rl4text.data.sources.hub import dataset_rows, open_dataset
+from rl4text.data.sources.reasoning_gym import generate_rows
+from rl4text.data.sources.rows import Row, as_row, is_chat
 from rl4text.data.splits import prompt_key
-from rl4text.data.transcripts import Transcript, TranscriptMaker, find_transcripts
 from rl4text.errors import UsageError
 from rl4text.support.settings import SettingError
 from rl4text.support.user_code import load_object

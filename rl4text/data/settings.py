@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, GetPydanticSchema, PlainValidator, WrapValidator, model_validator
 from pydantic_core import core_schema
 
-from rl4text.data.files import READERS
-from rl4text.data.rows import fold, is_chat
-from rl4text.data.template import placeholders
+from rl4text.data.samples.prompt_template import placeholders
+from rl4text.data.sources.files import READERS
+from rl4text.data.sources.rows import fold, is_chat
 from rl4text.support.environ import VARIABLE
 from rl4text.support.settings import IdAndArgs, Positive, Section, SettingError, Whole, listed
 

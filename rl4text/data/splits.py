@@ -14,9 +14,9 @@ from itertools import compress
 
 import numpy as np
 
-from rl4text.data.images import digest
+from rl4text.data.encoding.images import digest
+from rl4text.data.samples.prompt_template import placeholders
 from rl4text.data.settings import DataSettings
-from rl4text.data.template import placeholders
 from rl4text.errors import UsageError
 from rl4text.support.settings import SettingError
 from rl4text.types import Sample, content_text

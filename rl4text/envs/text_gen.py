@@ -14,10 +14,10 @@ import gymnasium
 import numpy as np
 
 from rl4text.data.chats.by_default import ShownAsChat, as_chat, as_text
-from rl4text.data.completeness import check_messages
-from rl4text.data.images import Pictured
-from rl4text.data.overlong import fit
-from rl4text.data.prompts import PromptEncoder
+from rl4text.data.encoding.completeness import check_messages
+from rl4text.data.encoding.images import Pictured
+from rl4text.data.encoding.overlong import fit
+from rl4text.data.encoding.prompts import PromptEncoder
 from rl4text.envs.completions import completion_of, trl_parses_thinking, turn_texts
 from rl4text.envs.isolation import deep_copy, sample_copy
 from rl4text.envs.spaces import spaces_for

@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from rl4text.data.images import Pictured
+from rl4text.data.encoding.images import Pictured
 from rl4text.rewards.base import Progress
 from rl4text.rewards.scoring import Scorer
 from rl4text.types import Completion, Sample, Score

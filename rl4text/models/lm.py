@@ -12,19 +12,19 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
-from rl4text.data.images import Pictured
+from rl4text.data.encoding.images import Pictured
 from rl4text.errors import UsageError
 from rl4text.models.cpu import fused, prepacked
 from rl4text.models.cuda import experts, runtime
 from rl4text.models.cuda.compiler import Compiler, decoder_layers
-from rl4text.models.decoder import Decoder, decoding_mode
-from rl4text.models.decoding import CachedDecoding, PlainDecoding
-from rl4text.models.fast import PreallocatedCacheLayer, other_forward, sparse_embedding_gradients
-from rl4text.models.inputs import Ids, distinct, upload
-from rl4text.models.limits import drop_stray_windows, shortened
-from rl4text.models.packed import PackedAttention, PackedRow, PaddedBlocks, packed_attention
-from rl4text.models.plain import PlainModel, no_states
-from rl4text.models.trial import Trial
+from rl4text.models.decoding.decoder import Decoder, decoding_mode
+from rl4text.models.decoding.own_cache import CachedDecoding, PlainDecoding
+from rl4text.models.forward.attention_limits import drop_stray_windows, shortened
+from rl4text.models.forward.inputs import Ids, distinct, upload
+from rl4text.models.forward.packed import PackedAttention, PackedRow, PaddedBlocks, packed_attention
+from rl4text.models.forward.plain import PlainModel, no_states
+from rl4text.models.forward.shortcuts import PreallocatedCacheLayer, other_forward, sparse_embedding_gradients
+from rl4text.models.forward.trial import Trial
 
 T = TypeVar("T")
 

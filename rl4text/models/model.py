@@ -14,16 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from rl4text.errors import RunError, UsageError
-from rl4text.models.adapters import with_svd_seed
-from rl4text.models.devices import choose_device
-from rl4text.models.folders import resolve
+from rl4text.models.forward.logprobs import Observer, token_logprobs
+from rl4text.models.forward.segments import trained_states
 from rl4text.models.lm import LanguageModel
-from rl4text.models.load import load_model
-from rl4text.models.logprobs import Observer, token_logprobs
-from rl4text.models.memory import is_out_of_memory
+from rl4text.models.memory.out_of_memory import is_out_of_memory
 from rl4text.models.rollouts import Rollouts
-from rl4text.models.save import save_adapter, save_model
-from rl4text.models.segments import trained_states
 from rl4text.models.settings import ModelSettings, Sampling
 from rl4text.models.sharded import ShardedModel
 from rl4text.models.tokenizer import (
@@ -35,6 +30,11 @@ from rl4text.models.tokenizer import (
     sees_images,
     warn_of_rope_switch,
 )
+from rl4text.models.weights.adapters import with_svd_seed
+from rl4text.models.weights.devices import choose_device
+from rl4text.models.weights.folders import resolve
+from rl4text.models.weights.load import load_model
+from rl4text.models.weights.save import save_adapter, save_model
 from rl4text.parallel import ranks, shards
 from rl4text.support.settings import SettingError, listed
 

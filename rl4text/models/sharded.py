@@ -14,11 +14,11 @@ from torch.nn.modules.module import register_module_module_registration_hook as 
 from torch.nn.modules.module import register_module_parameter_registration_hook as on_new_weight
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rl4text.models.adapters import moves_base
-from rl4text.models.folders import adapter_keys
 from rl4text.models.lm import LanguageModel, with_weights
 from rl4text.models.settings import ModelSettings
 from rl4text.models.tokenizer import load_config
+from rl4text.models.weights.adapters import moves_base
+from rl4text.models.weights.folders import adapter_keys
 from rl4text.parallel import ranks, shards
 from rl4text.support.settings import SettingError
 

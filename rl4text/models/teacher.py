@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl4text.models import logprobs, sharded
-from rl4text.models.load import load_model
+from rl4text.models import sharded
+from rl4text.models.forward import logprobs
+from rl4text.models.forward.segments import trained_states
 from rl4text.models.model import Model, Outputs, Policy
 from rl4text.models.rollouts import Rollouts
-from rl4text.models.segments import trained_states
 from rl4text.models.settings import ModelSettings
 from rl4text.models.tokenizer import load_config, load_tokenizer, room_after
+from rl4text.models.weights.load import load_model
 from rl4text.support.settings import SettingError
 
 _KEY = ("algorithm", "teacher")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rl4text.data.images import chat_with_images
+from rl4text.data.encoding.images import chat_with_images
 from rl4text.types import Completion, Message, Prompt, RawTurn, Sample
 
 _THINK, _THOUGHT = "<think>", "</think>"

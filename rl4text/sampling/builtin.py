@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from concurrent.futures import Future
 
-from rl4text.data.images import Pictured
+from rl4text.data.encoding.images import Pictured
 from rl4text.errors import UsageError
-from rl4text.models.memory import RowLimit
+from rl4text.models.memory.out_of_memory import RowLimit
 from rl4text.models.model import Model
 from rl4text.sampling.backends import choice, whole_batches
 from rl4text.sampling.sampler import Request, Sampler, SamplingParams, Turn, answer

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from rl4text.data.prompts import PromptEncoder
+from rl4text.data.encoding.prompts import PromptEncoder
 from rl4text.errors import UsageError
 from rl4text.models.model import Policy
 from rl4text.models.settings import EvalSampling

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from rl4text.models.layout import power_of_two
+from rl4text.models.decoding.layout import power_of_two
 from rl4text.sampling.backends.base import Decode, Drawn
 from rl4text.sampling.sampler import Request, Turn
 from rl4text.sampling.tokens import DrawRule, check_finite, uniform_numbers

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from rl4text.models.memory import RowLimit, is_out_of_memory
+from rl4text.models.memory.out_of_memory import RowLimit, is_out_of_memory
 from rl4text.sampling.backends.base import Backend, Prefill
 from rl4text.sampling.rows import Row, Table
 from rl4text.sampling.sampler import Request, SamplingParams, Turn, answer

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from rl4text.models.inputs import common_length
-from rl4text.models.layout import SCRATCH
+from rl4text.models.decoding.layout import SCRATCH
+from rl4text.models.forward.inputs import common_length
 
 NO_SLOTS = np.zeros(0, np.int32)
 

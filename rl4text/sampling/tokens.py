@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rl4text.errors import Diverged
+from rl4text.models.forward.truncation import most_likely, pack_bits
 from rl4text.models.model import Model
-from rl4text.models.truncation import most_likely, pack_bits
 from rl4text.sampling.sampler import SamplingParams
 
 _CHUNK = 128

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from rl4text.envs.spaces import limits_of
 from rl4text.errors import UsageError
-from rl4text.models.inputs import Ids, pad
+from rl4text.models.forward.inputs import Ids, pad
+from rl4text.models.forward.logprobs import entropy, log_distribution
 from rl4text.models.lm import LanguageModel
-from rl4text.models.logprobs import entropy, log_distribution
 from rl4text.models.model import Policy
 from rl4text.models.settings import EvalSampling, ModelSettings, Sampling
 from rl4text.sampling.generate import generate

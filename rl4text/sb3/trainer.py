@@ -21,8 +21,8 @@ from rl4text.agents.on_demand import AgentOnDemand
 from rl4text.algorithms.registry import load_algorithm
 from rl4text.envs.spaces import limits_of, spaces_for
 from rl4text.errors import UsageError
-from rl4text.models.folders import resolve
 from rl4text.models.settings import ModelSettings
+from rl4text.models.weights.folders import resolve
 from rl4text.parallel import ranks
 from rl4text.sb3.hook import Step, TrainerHook, blank_steps
 from rl4text.sb3.policy import TextPolicy

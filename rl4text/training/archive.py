@@ -14,7 +14,7 @@ from typing import IO, Any
 from safetensors import SafetensorError
 
 from rl4text.errors import RunError, UsageError
-from rl4text.models.folders import RECORD
+from rl4text.models.weights.folders import RECORD
 from rl4text.parallel import ranks
 from rl4text.support import storage
 

@@ -18,13 +18,13 @@ from rl4text import migrations
 from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.registry import BUILT_IN, class_of, nearest_built_in
 from rl4text.errors import UsageError
-from rl4text.models.folders import check_base, with_moved_bases, without_code
-from rl4text.models.load import auto_class_for
 from rl4text.models.model import Policy
-from rl4text.models.save import save_generation_config
 from rl4text.models.settings import SERVER_KEYS, ModelSettings
-from rl4text.models.tensor_files import OPTIMIZER, WEIGHTS, TensorFiles, write_shards, write_whole
 from rl4text.models.tokenizer import is_processor, processor_from, tokenizer_from
+from rl4text.models.weights.folders import check_base, with_moved_bases, without_code
+from rl4text.models.weights.load import auto_class_for
+from rl4text.models.weights.save import save_generation_config
+from rl4text.models.weights.tensor_files import OPTIMIZER, WEIGHTS, TensorFiles, write_shards, write_whole
 from rl4text.parallel import ranks
 from rl4text.support.environ import without_literal_secrets
 from rl4text.support.settings import IdAndArgs

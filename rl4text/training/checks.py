@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from rl4text.data.images import chat_with_images, open_images
+from rl4text.data.encoding.images import chat_with_images, open_images
 from rl4text.envs.games import GameEnv
 from rl4text.envs.registry import find_env, game_maker, is_game
 from rl4text.envs.text_gen import TextGenEnv, has_replies
@@ -64,7 +64,7 @@ def check_one_turn(config: LearnerConfig, env_class: type[TextGenEnv], model_con
 
 def check_routers(config: LearnerConfig, model_config: Any) -> None:
     if config.algorithm.router_loss_coef:
-        from rl4text.models.routers import experts_per_token
+        from rl4text.models.forward.routers import experts_per_token
 
         experts_per_token(model_config)
 

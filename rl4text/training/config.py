@@ -10,9 +10,9 @@ from rl4text.algorithms.ppo import PPOAlgorithm
 from rl4text.algorithms.registry import load_algorithm
 from rl4text.data.settings import DataSettings
 from rl4text.envs.settings import EnvSettings
-from rl4text.models.folders import adapter_keys, resolve
 from rl4text.models.settings import ModelSettings, Sampling
 from rl4text.models.tokenizer import load_config
+from rl4text.models.weights.folders import adapter_keys, resolve
 from rl4text.sampling.vllm.limits import check_sampling
 from rl4text.support.settings import Section, SettingError
 

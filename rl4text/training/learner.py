@@ -21,10 +21,10 @@ from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.losses import kl_estimate
 from rl4text.envs.turns import ONE_TURN_ONLY, Task
 from rl4text.errors import Diverged, RunError, UsageError
-from rl4text.models.folders import hub_revision, weights_digest
 from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts
 from rl4text.models.tokenizer import Vocabulary
+from rl4text.models.weights.folders import hub_revision, weights_digest
 from rl4text.parallel import ranks, shards
 from rl4text.rewards.progress import at_step
 from rl4text.sampling.engines import sampler_for

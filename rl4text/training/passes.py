@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from rl4text.errors import RunError
-from rl4text.models import budgets
 from rl4text.models.cuda import runtime
 from rl4text.models.cuda import training as cuda_training
-from rl4text.models.footprint import Footprint
-from rl4text.models.memory import RowLimit, is_out_of_memory
-from rl4text.models.micro_batches import micro_batches
+from rl4text.models.memory import budgets
+from rl4text.models.memory.footprint import Footprint
+from rl4text.models.memory.micro_batches import micro_batches
+from rl4text.models.memory.out_of_memory import RowLimit, is_out_of_memory
 from rl4text.models.model import Model, Policy
 from rl4text.models.rollouts import Rollouts, copy_to
 from rl4text.parallel import ranks, replicas

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from rl4text.data.prompts import PromptEncoder
-from rl4text.data.samples import chat_columns
+from rl4text.data.encoding.prompts import PromptEncoder
+from rl4text.data.samples.maker import chat_columns
 from rl4text.envs.games import nothing_more
 from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.settings import SAMPLED_TOKENS, UNSEEN_TOKENS
@@ -53,8 +53,8 @@ class Setup(Generic[C]):
 
     def read_model(self) -> None:
         """Loads the model's config and its tokenizer."""
-        from rl4text.models.devices import choose_device
-        from rl4text.models.load import check_lora
+        from rl4text.models.weights.devices import choose_device
+        from rl4text.models.weights.load import check_lora
 
         config = self.config
         choose_device(config.model.device)

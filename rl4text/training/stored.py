@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from rl4text.algorithms.base import Algorithm
-from rl4text.data.stored import StoredEncoder, StoredRow
+from rl4text.data.encoding.stored import StoredEncoder, StoredRow
 from rl4text.envs.turns import Task
 from rl4text.models.rollouts import Rollouts, padded
 from rl4text.types import Completion, Sample, Score

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from rl4text.algorithms.advantages import varies
-from rl4text.data.prompts import EncodedPrompt
-from rl4text.data.stored import StoredEncoder
+from rl4text.data.encoding.prompts import EncodedPrompt
+from rl4text.data.encoding.stored import StoredEncoder
 from rl4text.envs.turns import Task
 from rl4text.errors import suggestion
 from rl4text.models.rollouts import Rollouts

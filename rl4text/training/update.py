@@ -11,8 +11,8 @@ from torch import Tensor
 from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.losses import Aggregation
 from rl4text.errors import Diverged, UsageError
+from rl4text.models.forward.routers import Routers
 from rl4text.models.rollouts import Rollouts
-from rl4text.models.routers import Routers
 from rl4text.parallel import ranks
 from rl4text.training import summary
 from rl4text.training.passes import Passes

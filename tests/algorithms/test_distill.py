@@ -7,7 +7,7 @@ import torch
 import trl
 
 import rl4text
-from rl4text.models import logprobs
+from rl4text.models.forward import logprobs
 from tests import tiny
 from tests.algorithms.test_preferences import PLAIN, assert_same_gradients
 

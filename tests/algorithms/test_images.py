@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 from rl4text import GRPO, Sample, TextGenEnv, TextPolicy, TextVecEnv, UsageError
-from rl4text.data.images import Prepared
+from rl4text.data.encoding.images import Prepared
 from tests import tiny, tiny_vision
 from tests.tiny_vision import noise, picture
 

@@ -15,8 +15,8 @@ import rl4text
 from rl4text import RewardError, Sample, Score, UsageError
 from rl4text.algorithms import grpo
 from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
-from rl4text.models import micro_batches
-from rl4text.models.truncation import unpack_bits
+from rl4text.models.forward.truncation import unpack_bits
+from rl4text.models.memory import micro_batches
 from rl4text.rewards import Reward
 from rl4text.training import summary
 from tests import tiny

@@ -11,7 +11,7 @@ import trl
 
 import rl4text
 from rl4text import Completion, Sample
-from rl4text.data.pairs import SIDES
+from rl4text.data.samples.pairs import SIDES
 from rl4text.parallel import ranks
 from rl4text.rewards import load_reward
 from rl4text.training import distributed

@@ -9,8 +9,8 @@ from stable_baselines3.common.env_util import make_vec_env
 
 import rl4text
 from rl4text import Reply, TextGenEnv, TextPolicy, TextVecEnv, UsageError
-from rl4text.experiment.config import Config
-from rl4text.experiment.plan import Plan
+from rl4text.experiment.checks.plan import Plan
+from rl4text.experiment.config.schema import Config
 from tests import tiny
 from tests.tiny import EOS, ids
 

@@ -3,7 +3,7 @@
 import copy
 
 from rl4text.compat.convert import convert
-from rl4text.experiment.config import Config
+from rl4text.experiment.config.schema import Config
 
 PPO = {
     "tokenizer": {"model_name": "gpt2", "padding_side": "left", "pad_token_as_eos_token": True},

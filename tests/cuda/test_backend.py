@@ -6,9 +6,10 @@ import pytest
 import torch
 import transformers as hf
 
-from rl4text.models import budgets, trial
 from rl4text.models.cuda import paged_attention, runtime
-from rl4text.models.footprint import Footprint
+from rl4text.models.forward import trial
+from rl4text.models.memory import budgets
+from rl4text.models.memory.footprint import Footprint
 from rl4text.models.model import Model
 from rl4text.sampling.backends import cuda
 from rl4text.sampling.backends.plain import PlainBackend

@@ -9,8 +9,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rl4text.models.attention import AttentionOptions
 from rl4text.models.cuda import paged_attention
+from rl4text.models.decoding.attention import AttentionOptions
 from tests.fake_cuda import plain_paged_attention
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}

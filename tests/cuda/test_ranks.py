@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rl4text.models import fallbacks
+from rl4text.models.forward import fallbacks
 from tests import fake_cuda
 from tests.experiment import on_ranks, on_shards
 from tests.experiment.test_sharding import assert_same_gradients, models  # noqa: F401

@@ -11,11 +11,12 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
 from rl4text.algorithms.preference import PreferenceAlgorithm
-from rl4text.models import budgets, logprobs
-from rl4text.models.attention import AttentionOptions
 from rl4text.models.cuda import compiler, training, varlen
-from rl4text.models.footprint import Footprint
-from rl4text.models.micro_batches import micro_batches
+from rl4text.models.decoding.attention import AttentionOptions
+from rl4text.models.forward import logprobs
+from rl4text.models.memory import budgets
+from rl4text.models.memory.footprint import Footprint
+from rl4text.models.memory.micro_batches import micro_batches
 from rl4text.models.model import trained_states
 from rl4text.models.settings import ModelSettings
 from rl4text.parallel import ranks

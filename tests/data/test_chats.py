@@ -10,7 +10,7 @@ from transformers.utils import get_json_schema
 from rl4text import Reply, Sample, TextGenEnv, UsageError
 from rl4text.data.chats.encoder import ChatEncoder
 from rl4text.data.chats.forms import FORMS
-from rl4text.data.prompts import PromptEncoder
+from rl4text.data.encoding.prompts import PromptEncoder
 from rl4text.models.settings import ModelSettings
 from rl4text.models.tokenizer import load_tokenizer
 from tests import templates, tiny

@@ -6,14 +6,14 @@ import re
 import pytest
 
 from rl4text import Sample, UsageError
-from rl4text.data.completeness import check_embeddings, check_messages
+from rl4text.data.encoding.completeness import check_embeddings, check_messages
+from rl4text.data.encoding.prompts import PromptEncoder
+from rl4text.data.encoding.stored import StoredEncoder
 from rl4text.data.load import load_data
-from rl4text.data.pairs import pair_of
-from rl4text.data.prompts import PromptEncoder
-from rl4text.data.references import answers_of
-from rl4text.data.samples import chat_columns
+from rl4text.data.samples.maker import chat_columns
+from rl4text.data.samples.pairs import pair_of
+from rl4text.data.samples.references import answers_of
 from rl4text.data.settings import DataSettings
-from rl4text.data.stored import StoredEncoder
 from tests import templates, tiny
 from tests.data.test_chats import FAMILIES, assistant, trained_text, user
 

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rl4text.data.files import read_rows
+from rl4text.data.sources.files import read_rows
 from rl4text.errors import UsageError
 
 CLEAN = [
@@ -116,7 +116,7 @@ def test_an_oversize_row_is_refused_with_the_limit(write, name, piece):
 
 
 def test_a_json_file_may_be_long_but_no_row_in_it(write, monkeypatch):
-    monkeypatch.setattr("rl4text.data.files.MAX_ROW_LENGTH", 100)
+    monkeypatch.setattr("rl4text.data.sources.files.MAX_ROW_LENGTH", 100)
     rows = [{"prompt": "é" * 80}] * 2000
     assert values(write("a.json", json.dumps(rows))) == rows
     with pytest.raises(UsageError, match=r"a\.json, row 2001: this row is over the limit"):
@@ -185,7 +185,7 @@ def test_long_files_are_streamed(write, name, line):
 
 
 def test_a_dash_reads_json_lines_from_standard_input():
-    code = "from rl4text.data.files import read_rows; print([(r.where, r.values) for r in read_rows('-')])"
+    code = "from rl4text.data.sources.files import read_rows; print([(r.where, r.values) for r in read_rows('-')])"
     result = subprocess.run([sys.executable, "-c", code], input='\n{"output": "a"}\n', text=True, capture_output=True)
     assert result.stdout == "[('<stdin>:2', {'output': 'a'})]\n"
 

@@ -136,6 +136,6 @@ def test_a_message_without_content_is_refused(saved, load, form):
 
 @pytest.mark.parametrize("prompt", ["x" * 101, [{"role": "user", "content": [{"type": "text", "text": "x" * 101}]}]])
 def test_the_limit_on_a_row_holds_for_a_prompt_in_any_format(load, monkeypatch, prompt):
-    monkeypatch.setattr("rl4text.data.messages.MAX_ROW_LENGTH", 100)
+    monkeypatch.setattr("rl4text.data.samples.messages.MAX_ROW_LENGTH", 100)
     with pytest.raises(UsageError, match="row 1: this row is over the limit"):
         load(train=[prompt])

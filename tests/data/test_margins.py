@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl4text import UsageError
-from rl4text.data.files import read_rows
+from rl4text.data.sources.files import read_rows
 from tests.data.test_files import table, values
 
 

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, ByT5Tokenizer, Qwen3VLConfig
 
-from rl4text.data.fields import Filled
+from rl4text.data.encoding.fields import Filled
+from rl4text.data.encoding.overlong import fit
+from rl4text.data.encoding.prompts import PromptEncoder
 from rl4text.data.load import load_data
-from rl4text.data.overlong import fit
-from rl4text.data.prompts import PromptEncoder
 from rl4text.data.settings import DataSettings
 from rl4text.errors import UsageError
 from rl4text.models.tokenizer import processor_from

@@ -86,7 +86,7 @@ def test_a_wrong_setting_is_refused_by_its_key(settings, message):
 def test_loading_a_text_format_imports_no_heavy_library(write):
     code = f"""
 import sys
-import rl4text.data.prompts
+import rl4text.data.encoding.prompts
 from rl4text.data.load import load_data
 from rl4text.data.settings import DataSettings
 load_data(DataSettings(train={write("a.txt", "a")!r}))

@@ -6,15 +6,15 @@ import datasets
 import pytest
 
 from rl4text import UsageError
-from rl4text.data.classifier_input import RewardModelInput
+from rl4text.data.encoding.classifier_input import RewardModelInput
+from rl4text.data.encoding.prompts import PromptEncoder
+from rl4text.data.encoding.stored import StoredEncoder
 from rl4text.data.load import load_data
-from rl4text.data.pairs import pair_of
-from rl4text.data.prompts import PromptEncoder
-from rl4text.data.references import answers_of
+from rl4text.data.samples.pairs import pair_of
+from rl4text.data.samples.references import answers_of
+from rl4text.data.samples.template_columns import template_options
+from rl4text.data.samples.transcripts import Transcript
 from rl4text.data.settings import DataSettings
-from rl4text.data.stored import StoredEncoder
-from rl4text.data.template_columns import template_options
-from rl4text.data.transcripts import Transcript
 from tests import templates, tiny
 
 ASK, YES, NO = (

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint import HuggingFaceStorageWriter
 import rl4text
 from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
 from rl4text.cli import main
-from rl4text.models import logprobs
+from rl4text.models.forward import logprobs
 from rl4text.models.sharded import ShardedModel
 from tests import tiny, tiny_vision
 from tests.experiment import on_ranks

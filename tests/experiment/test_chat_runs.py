@@ -8,8 +8,8 @@ from transformers.utils import get_json_schema
 
 import rl4text
 from rl4text import Sample
-from rl4text.data.images import Pictured
-from rl4text.data.prompts import PromptEncoder
+from rl4text.data.encoding.images import Pictured
+from rl4text.data.encoding.prompts import PromptEncoder
 from rl4text.training.stored import stored_rollouts
 from tests import templates, tiny, tiny_vision
 from tests.envs.talk import CHAT, add, make

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from rl4text import UsageError
 from rl4text.algorithms.registry import BUILT_IN
-from rl4text.experiment import yaml_file
-from rl4text.experiment.config import Config
-from rl4text.experiment.source import ConfigSource, key_and_value
+from rl4text.experiment.config import yaml_file
+from rl4text.experiment.config.schema import Config
+from rl4text.experiment.config.source import ConfigSource, key_and_value
 from rl4text.support.settings import Section
 
 ROOT = Path(__file__).parents[2]

@@ -14,12 +14,13 @@ from rl4text.algorithms import GRPOAlgorithm
 from rl4text.algorithms.registry import load_algorithm
 from rl4text.cli import main
 from rl4text.data.chats.by_default import ShownAsChat
-from rl4text.data.classifier_input import RewardModelInput
-from rl4text.data.prompts import PromptEncoder
+from rl4text.data.encoding.classifier_input import RewardModelInput
+from rl4text.data.encoding.prompts import PromptEncoder
 from rl4text.envs.turns import Task
-from rl4text.experiment import limits, yaml_file
-from rl4text.experiment.config import Config
-from rl4text.experiment.plan import Plan
+from rl4text.experiment.checks import limits
+from rl4text.experiment.checks.plan import Plan
+from rl4text.experiment.config import yaml_file
+from rl4text.experiment.config.schema import Config
 from tests import tiny
 
 AS_CHAT = "user : {} <end> assistant :"

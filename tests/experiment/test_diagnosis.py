@@ -74,7 +74,8 @@ def test_eval_of_a_run_leaves_its_server_alone_unless_it_is_asked(project, monke
     server = "engine: vllm\n  url: [http://localhost:1]"
     config.write_text(config.read_text().replace("engine: builtin\n  url: []", server))
     monkeypatch.setattr(
-        "rl4text.experiment.evaluation.evaluate_model", lambda plan, _: engines.append(plan.config.sampling.engine)
+        "rl4text.experiment.evaluation.figures.evaluate_model",
+        lambda plan, _: engines.append(plan.config.sampling.engine),
     )
     for arguments in [project.out], [config], [project.out, "sampling.engine=vllm"]:
         project.run("eval", *arguments)

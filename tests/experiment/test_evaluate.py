@@ -9,7 +9,7 @@ import torch
 from peft import LoraConfig
 
 import rl4text
-from rl4text.experiment.standard_error import mean_and_error
+from rl4text.experiment.evaluation.standard_error import mean_and_error
 from tests import tiny
 
 

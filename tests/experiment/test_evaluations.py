@@ -4,7 +4,7 @@ from statistics import fmean
 
 import pytest
 
-from rl4text.experiment.passing import pass_at_k
+from rl4text.experiment.evaluation.pass_at_k import pass_at_k
 
 SCRIPTED = """
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList

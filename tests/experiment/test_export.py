@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from rl4text.experiment.shareable import shareable
+from rl4text.experiment.config.shareable import shareable
 from rl4text.models.model import Policy
 from tests import tiny
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rl4text.experiment import generate
-from rl4text.experiment.prompting import read_arguments
+from rl4text.experiment.commands import generate
+from rl4text.experiment.commands.prompting import read_arguments
 from tests import tiny
 
 GREEDY = "sampling.temperature=0"

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import rl4text
-from rl4text.data.images import in_cell, open_images
+from rl4text.data.encoding.images import in_cell, open_images
 from rl4text.data.load import load_data
 from rl4text.data.settings import DataSettings
 from tests import tiny_vision

@@ -18,10 +18,10 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 
 import rl4text
 from benchmarks.kill_and_resume import contents
-from rl4text.experiment.changes import allowed
-from rl4text.experiment.config import Config
-from rl4text.experiment.evaluation import Evaluation
-from rl4text.models.decoder import Decoder
+from rl4text.experiment.config.changes import allowed
+from rl4text.experiment.config.schema import Config
+from rl4text.experiment.evaluation.figures import Evaluation
+from rl4text.models.decoding.decoder import Decoder
 from rl4text.models.lm import LanguageModel
 from rl4text.models.model import Model, Policy
 from rl4text.rewards import Reward

@@ -1,7 +1,7 @@
 import pytest
 
 from rl4text import UsageError
-from rl4text.experiment.source import ConfigSource
+from rl4text.experiment.config.source import ConfigSource
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import pytest
 import torch
 from transformers import Qwen2Config
 
-from rl4text.experiment import peak_memory
-from rl4text.experiment.config import Config
-from rl4text.models.footprint import Footprint
+from rl4text.experiment.checks import peak_memory
+from rl4text.experiment.config.schema import Config
+from rl4text.models.memory.footprint import Footprint
 from rl4text.models.settings import ModelSettings
 from rl4text.parallel import ranks
 from tests import tiny

@@ -10,7 +10,7 @@ import pytest
 from benchmarks.kill_and_resume import contents
 from rl4text.algorithms.ppo import PPOAlgorithm
 from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
-from rl4text.experiment import plan
+from rl4text.experiment.checks import plan
 from rl4text.models.model import Policy
 from tests import tiny
 

@@ -19,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rl4text
-from rl4text.experiment.folder import RunFolder
+from rl4text.experiment.folder.run_folder import RunFolder
 from rl4text.training.summary import CORE
 from tests import tiny
 from tests.processes import alive, descendants, wait_until

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from rl4text.experiment import score_file
+from rl4text.experiment.commands import score_file
 
 
 def score(project, *arguments):

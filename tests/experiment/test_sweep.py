@@ -8,8 +8,8 @@ import time
 import pytest
 
 from rl4text.errors import UsageError
-from rl4text.experiment import yaml_file
-from rl4text.experiment.runner import run
+from rl4text.experiment.config import yaml_file
+from rl4text.experiment.run.runner import run
 from rl4text.experiment.sweep.grid import plan_sweep
 from rl4text.experiment.sweep.processes import share_of_machine
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rl4text.experiment.tracker_clients import CLIENTS
+from rl4text.experiment.run.tracker_clients import CLIENTS
 
 
 class Notebook:

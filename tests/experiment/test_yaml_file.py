@@ -1,7 +1,7 @@
 import pytest
 
 from rl4text.errors import UsageError
-from rl4text.experiment import yaml_file
+from rl4text.experiment.config import yaml_file
 
 
 def read(folder, text):

@@ -7,7 +7,7 @@ import torch
 import transformers as hf
 
 from rl4text import UsageError
-from rl4text.models.load import auto_class_for
+from rl4text.models.weights.load import auto_class_for
 from tests import tiny
 from tests.models.test_lm import load, logp_of, nudge
 from tests.models.test_save import check_saved

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rl4text.models.devices import choose_device
+from rl4text.models.weights.devices import choose_device
 from rl4text.parallel import ranks
 from tests import pretend, tiny
 

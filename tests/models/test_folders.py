@@ -10,9 +10,9 @@ import torch
 
 import rl4text
 from rl4text import UsageError
-from rl4text.models.folders import resolve
-from rl4text.models.load import check_lora
 from rl4text.models.settings import ModelSettings
+from rl4text.models.weights.folders import resolve
+from rl4text.models.weights.load import check_lora
 from tests import tiny
 from tests.models.test_lm import load
 from tests.models.test_save import LORAS, base_at, logits_of, opened

@@ -10,9 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl4text import UsageError
-from rl4text.models import fast, logprobs
-from rl4text.models.load import load_model
+from rl4text.models.forward import logprobs
+from rl4text.models.forward import shortcuts as fast
 from rl4text.models.settings import ModelSettings
+from rl4text.models.weights.load import load_model
 from tests import tiny
 
 EVERY = [*tiny.ARCHITECTURES, "bart", "mamba", "gpt1"]

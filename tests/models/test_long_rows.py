@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from rl4text.models import packed
+from rl4text.models.forward import packed
 from tests import tiny
 from tests.models.test_architectures import EXPERTS, TEXT
 from tests.models.test_lm import bytes_kept_for_backward, gradients, load, logp_of, nudge, states_of

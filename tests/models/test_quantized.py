@@ -10,7 +10,7 @@ from stable_baselines3 import PPO
 
 import rl4text
 from rl4text import TextPolicy, UsageError
-from rl4text.models.save import save_adapter, save_model
+from rl4text.models.weights.save import save_adapter, save_model
 from tests import tiny
 from tests.models.test_lm import SHARED, load, logp_of
 from tests.models.test_routers import mixture

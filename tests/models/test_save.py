@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from rl4text import UsageError
-from rl4text.models.load import auto_class_for
-from rl4text.models.save import save_adapter, save_model
 from rl4text.models.tokenizer import Vocabulary
+from rl4text.models.weights.load import auto_class_for
+from rl4text.models.weights.save import save_adapter, save_model
 from rl4text.sampling.vllm.weights import export
 from tests import tiny
 from tests.models.test_lm import SHARED, TOKENS, load, logp_of

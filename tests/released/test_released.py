@@ -13,10 +13,10 @@ from safetensors.torch import load_file
 
 import rl4text
 from rl4text.cli import main
-from rl4text.experiment import yaml_file
-from rl4text.experiment.origin import Stored
-from rl4text.experiment.prompting import read_arguments
-from rl4text.experiment.source import ConfigSource
+from rl4text.experiment.commands.prompting import read_arguments
+from rl4text.experiment.config import yaml_file
+from rl4text.experiment.config.source import ConfigSource
+from rl4text.experiment.folder.origin import Stored
 from tests import tiny
 from tests.released.write import OTHER_RUNS, RUNS
 

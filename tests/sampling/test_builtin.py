@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from rl4text import UsageError
+from rl4text.models.forward.truncation import most_likely, pack_bits, unpack_bits
 from rl4text.models.model import Model
 from rl4text.models.settings import EvalSampling
 from rl4text.models.tokenizer import Vocabulary
-from rl4text.models.truncation import most_likely, pack_bits, unpack_bits
 from rl4text.sampling.builtin import BuiltinSampler
 from rl4text.sampling.sampler import Request, SamplingParams
 from rl4text.sampling.tokens import DrawRule

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rl4text.models.load import load_model
 from rl4text.models.model import Model
 from rl4text.models.settings import ModelSettings
+from rl4text.models.weights.load import load_model
 from rl4text.sampling.builtin import BuiltinSampler
 from rl4text.sampling.sampler import Request, TopMask
 from tests import pretend, tiny

@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rl4text.errors import Diverged, RunError
-from rl4text.models.decoder import Decoder
+from rl4text.models.decoding.decoder import Decoder
+from rl4text.models.forward.truncation import unpack_bits
 from rl4text.models.model import Model
 from rl4text.models.settings import Sampling
-from rl4text.models.truncation import unpack_bits
 from rl4text.sampling.backends import plain
 from rl4text.sampling.builtin import BuiltinSampler
 from rl4text.sampling.sampler import Request, SamplingParams, TopMask

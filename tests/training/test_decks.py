@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from benchmarks.kill_and_resume import contents
 from rl4text import Sample
 from rl4text.data.curricula import Difficulty
-from rl4text.data.prompts import EncodedPrompt
+from rl4text.data.encoding.prompts import EncodedPrompt
 from rl4text.training.decks import Deck
 from rl4text.training.tasks import Tasks
 from tests.experiment.conftest import project  # noqa: F401

@@ -8,7 +8,7 @@ import torch
 
 from rl4text.algorithms.preference import PreferenceAlgorithm
 from rl4text.algorithms.registry import BUILT_IN
-from rl4text.models import packed
+from rl4text.models.forward import packed
 from tests import pretend, tiny
 
 pytestmark = pytest.mark.slow

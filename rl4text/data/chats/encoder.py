@@ -11,7 +11,7 @@ from rl4text.data.chats.responses import ResponseParser
 from rl4text.data.chats.template import CALLING, QUESTION, RESULT, ChatTemplate
 from rl4text.data.chats.text import shared_length
 from rl4text.data.chats.turns import SAYING, Turns
-from rl4text.data.messages import is_learnt
+from rl4text.data.samples.messages import is_learnt
 from rl4text.errors import UsageError
 from rl4text.types import Message
 

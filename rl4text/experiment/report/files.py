@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from rl4text.errors import UsageError
-from rl4text.experiment import yaml_file
-from rl4text.experiment.origin import ORIGIN, Origin, Stored
-from rl4text.experiment.shareable import without_secrets
+from rl4text.experiment.config import yaml_file
+from rl4text.experiment.config.shareable import without_secrets
+from rl4text.experiment.folder.origin import ORIGIN, Origin, Stored
 
 Row = dict[str, Any]
 

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from rl4text.errors import UsageError
-from rl4text.experiment.paths import edit_texts
+from rl4text.experiment.config.paths import edit_texts
+from rl4text.experiment.config.shareable import secrets_in
 from rl4text.experiment.report.curves import read_curves
 from rl4text.experiment.report.dumps import Dumps
 from rl4text.experiment.report.excerpts import excerpt
 from rl4text.experiment.report.files import read_config, read_origin
-from rl4text.experiment.shareable import secrets_in
-from rl4text.models.folders import BASES
+from rl4text.models.weights.folders import BASES
 from rl4text.support.settings import listed
 
 DIVERSITY = "report/diversity"

@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from rl4text.experiment.runner import run
+from rl4text.experiment.run.runner import run
 from rl4text.experiment.sweep.grid import Job
 from rl4text.support.command import exit_status
 

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from rl4text.errors import UsageError, printable
-from rl4text.experiment import changes, yaml_file
-from rl4text.experiment.bases import base_name
-from rl4text.experiment.display import say
-from rl4text.experiment.folder import RunFolder
-from rl4text.experiment.origin import Stored
-from rl4text.experiment.source import ConfigSource, key_and_value
+from rl4text.experiment.config import changes, yaml_file
+from rl4text.experiment.config.source import ConfigSource, key_and_value
+from rl4text.experiment.folder.bases import base_name
+from rl4text.experiment.folder.origin import Stored
+from rl4text.experiment.folder.run_folder import RunFolder
+from rl4text.experiment.run.display import say
 from rl4text.experiment.sweep.unused import unused_keys, without
 from rl4text.support.settings import SettingError
 

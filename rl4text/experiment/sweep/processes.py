@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rl4text.errors import RunError, UsageError, printable
-from rl4text.experiment.display import say
+from rl4text.experiment.run.display import say
 from rl4text.experiment.sweep.grid import Job, plan_sweep
 from rl4text.parallel import ranks
 

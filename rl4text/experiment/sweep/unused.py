@@ -5,7 +5,7 @@ from typing import Any
 
 from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.registry import BUILT_IN, DEFAULT_ID, class_of
-from rl4text.experiment.source import ConfigSource
+from rl4text.experiment.config.source import ConfigSource
 from rl4text.support.settings import SettingError
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rl4text.models.attention import AttentionOptions
 from rl4text.models.cpu import prepacked
-from rl4text.models.paged import CachePass
+from rl4text.models.decoding.attention import AttentionOptions
+from rl4text.models.decoding.paged import CachePass
 
 _FAMILY = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 _MAY_HAVE_BIAS = ("q_proj", "k_proj", "v_proj")

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rl4text.models.cuda.varlen import VarlenBatch
-from rl4text.models.fallbacks import described, report
+from rl4text.models.forward.fallbacks import described, report
 from rl4text.parallel import ranks
 
 T = TypeVar("T")

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rl4text.models import paged
 from rl4text.models.cpu.prepacked import is_intercepted, is_plain
 from rl4text.models.cuda import experts, runtime
 from rl4text.models.cuda.compiler import Compiler, decoder_layers
+from rl4text.models.decoding import paged
 from rl4text.models.lm import LanguageModel
 
 _SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rl4text.models.attention import AttentionOptions
+from rl4text.models.decoding.attention import AttentionOptions
 
 PROGRAMS = 512
 """A row's keys are split among several programs until there are about so many, to keep the whole GPU reading."""

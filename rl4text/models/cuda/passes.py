@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from rl4text.models.attention import AttentionOptions
 from rl4text.models.cuda.varlen import WIDEST_HEAD, VarlenBatch
-from rl4text.models.layout import Piece
-from rl4text.models.paged import CachedAttention, CachePass, KVCache
+from rl4text.models.decoding.attention import AttentionOptions
+from rl4text.models.decoding.layout import Piece
+from rl4text.models.decoding.paged import CachedAttention, CachePass, KVCache
 
 
 class KernelPass:

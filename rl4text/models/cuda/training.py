@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from rl4text.models.cuda import runtime
-from rl4text.models.fallbacks import described, report
-from rl4text.models.inputs import Ids
-from rl4text.models.limits import shortened
+from rl4text.models.forward.attention_limits import shortened
+from rl4text.models.forward.fallbacks import described, report
+from rl4text.models.forward.inputs import Ids
+from rl4text.models.forward.logprobs import token_logprobs
+from rl4text.models.forward.trial import logp_problem, plain_logp, random_ids
 from rl4text.models.lm import LanguageModel
-from rl4text.models.logprobs import token_logprobs
-from rl4text.models.trial import logp_problem, plain_logp, random_ids
 from rl4text.parallel import ranks, shards
 
 LONG_TRIAL_TOKENS = 8192

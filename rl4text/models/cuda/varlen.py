@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad
 
-from rl4text.models.attention import AttentionOptions
-from rl4text.models.inputs import upload
+from rl4text.models.decoding.attention import AttentionOptions
+from rl4text.models.forward.inputs import upload
 
 WIDEST_HEAD = 256
 """Flash attention has no kernel for wider heads."""

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from transformers.utils import logging
 
 from rl4text.errors import UsageError
-from rl4text.models.devices import choose_device
+from rl4text.models.weights.devices import choose_device
 from rl4text.support.settings import SettingError
 from rl4text.workers.threads import threads_in_foreign_worker
 

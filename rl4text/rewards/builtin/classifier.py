@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import StrictInt
 
-from rl4text.data.classifier_input import ClassifierInput, RewardModelInput
+from rl4text.data.encoding.classifier_input import ClassifierInput, RewardModelInput
 from rl4text.errors import UsageError
 from rl4text.rewards.base import Reward
 from rl4text.rewards.builtin._checked import checked

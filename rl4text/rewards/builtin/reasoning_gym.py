@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rl4text.data.reasoning_gym import open_task
+from rl4text.data.sources.reasoning_gym import open_task
 from rl4text.errors import UsageError
 from rl4text.rewards.base import Reward, SingleReward
 from rl4text.rewards.builtin._answers import boxes

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl4text.models.budgets import SamplingLimits, sampling_limits
 from rl4text.models.cuda import runtime
-from rl4text.models.footprint import Footprint
-from rl4text.models.layout import Piece
+from rl4text.models.decoding.layout import Piece
+from rl4text.models.decoding.paged import KVCache
+from rl4text.models.memory.budgets import SamplingLimits, sampling_limits
+from rl4text.models.memory.footprint import Footprint
 from rl4text.models.model import Model
-from rl4text.models.paged import KVCache
 from rl4text.models.settings import MAX_BATCH
 from rl4text.sampling.tokens import DrawRule
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from rl4text.models.inputs import image_inputs, pad
+from rl4text.models.forward.inputs import image_inputs, pad
 from rl4text.models.model import Model
 from rl4text.models.settings import EvalSampling
 from rl4text.sampling.sampler import Request, Turn

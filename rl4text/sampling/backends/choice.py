@@ -8,14 +8,14 @@ import torch
 
 from rl4text.models.cuda import runtime
 from rl4text.models.cuda.decoding_copy import DecodingCopy
-from rl4text.models.fallbacks import described, report
-from rl4text.models.limits import shortened
+from rl4text.models.forward.attention_limits import shortened
+from rl4text.models.forward.fallbacks import described, report
+from rl4text.models.forward.trial import logp_problem, plain_logp, random_ids
 from rl4text.models.lm import LanguageModel
-from rl4text.models.memory import RowLimit
+from rl4text.models.memory.out_of_memory import RowLimit
 from rl4text.models.model import Model
 from rl4text.models.settings import Sampling
 from rl4text.models.tokenizer import Vocabulary
-from rl4text.models.trial import logp_problem, plain_logp, random_ids
 from rl4text.sampling.backends.base import Backend
 from rl4text.sampling.backends.cuda import CudaBackend
 from rl4text.sampling.backends.plain import PlainBackend

@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl4text.models import budgets, paged
 from rl4text.models.cuda import runtime
 from rl4text.models.cuda.decoding_copy import DecodingCopy
 from rl4text.models.cuda.passes import KernelPass, OpaqueAttention, VarlenPass
-from rl4text.models.inputs import upload
-from rl4text.models.layout import SCRATCH
+from rl4text.models.decoding import paged
+from rl4text.models.decoding.layout import SCRATCH
+from rl4text.models.forward.inputs import upload
+from rl4text.models.forward.plain import no_states
+from rl4text.models.memory import budgets
 from rl4text.models.model import Model
-from rl4text.models.plain import no_states
 from rl4text.sampling.backends.base import Backend, Decode, Drawn, Prefill, download
 from rl4text.sampling.tokens import DrawRule
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rl4text.models.decoder import Decoder
-from rl4text.models.inputs import upload
-from rl4text.models.layout import PADDING, Piece
+from rl4text.models.decoding.decoder import Decoder
+from rl4text.models.decoding.layout import PADDING, Piece
+from rl4text.models.forward.inputs import upload
 from rl4text.models.model import Model
 from rl4text.sampling.backends.base import Backend, Decode, Drawn, Prefill, download
 

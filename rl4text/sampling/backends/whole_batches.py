@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rl4text.models.memory import RowLimit
+from rl4text.models.memory.out_of_memory import RowLimit
 from rl4text.models.model import Model
 from rl4text.models.settings import MAX_BATCH
 from rl4text.sampling.backends import beams

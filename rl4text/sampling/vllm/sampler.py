@@ -6,7 +6,7 @@ import threading
 from collections.abc import Hashable
 from concurrent.futures import Future
 
-from rl4text.data.images import Pictured
+from rl4text.data.encoding.images import Pictured
 from rl4text.models.model import Policy
 from rl4text.parallel import ranks
 from rl4text.sampling.sampler import Request, Sampler, Turn

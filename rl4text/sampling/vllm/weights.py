@@ -18,7 +18,7 @@ from safetensors import SafetensorError
 from rl4text.errors import RunError
 from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts
-from rl4text.models.save import merged
+from rl4text.models.weights.save import merged
 from rl4text.parallel import ranks
 from rl4text.sampling.tokens import check_finite
 from rl4text.support.settings import SettingError

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
-from rl4text.data.cells import plain
+from rl4text.data.sources.cells import plain
 from rl4text.errors import UsageError
 from rl4text.rewards.builtin.code.asserts import split_tests
 from rl4text.rewards.builtin.code.starter import Starter, starter_of

@@ -1,0 +1,1 @@
+"""Samples as token ids, within the length limits."""

@@ -1,0 +1,1 @@
+"""Rows as samples: prompts, transcripts and pairs."""

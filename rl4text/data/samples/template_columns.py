@@ -1,0 +1,42 @@
+"""The columns of a row that go to the chat template, as in TRL."""
+
+import json
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from rl4text.data.sources.cells import plain, spelt_out, without_nulls
+from rl4text.errors import UsageError
+
+TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
+
+
+def template_options(values: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Returns a row's keyword arguments for `apply_chat_template`. Either column may be JSON."""
+    tools, options = (_parsed(values.get(column)) for column in TEMPLATE_COLUMNS)
+    if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
+        raise UsageError(f"{where}: tools should be a list of JSON schemas, not {reprlib.repr(tools)}.")
+    if options and not isinstance(options, Mapping):
+        raise UsageError(f"{where}: chat_template_kwargs should be a mapping, not {reprlib.repr(options)}.")
+    return ({"tools": list(map(_as_schema, tools))} if tools else {}) | without_nulls(options or {})
+
+
+def tool_names(schemas: Any) -> list[str]:
+    return [str(schema.get("function", schema).get("name")) for schema in schemas or ()]
+
+
+def _as_schema(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """ShareGPT's and Anthropic's tools lack the wrapping that chat templates expect."""
+    if isinstance(tool.get("function"), Mapping):
+        return tool
+    return {"type": "function", "function": {"parameters" if k == "input_schema" else k: v for k, v in tool.items()}}
+
+
+def _parsed(cell: Any) -> Any:
+    if cell is None:
+        return None
+    if isinstance(cell, str):
+        return cell.strip() if (value := spelt_out(cell)) is None and cell != "null" else value
+    # Arrow gives each schema the keys of all, with nulls. The one null that a schema has of its own is a default.
+    text = json.dumps(plain(cell), default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+    return without_nulls(json.loads(text)) if text.count(": null") > text.count('"default": null') else json.loads(text)

@@ -1,0 +1,1 @@
+"""What is checked and worked out before any weights load, and the dry run."""

@@ -1,0 +1,1 @@
+"""The commands that use a model or a reward without training."""

@@ -1,0 +1,1 @@
+"""From a YAML file, overrides and Python objects to a checked config."""

@@ -1,0 +1,1 @@
+"""How well the policy does on held-out data."""

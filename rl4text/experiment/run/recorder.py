@@ -1,0 +1,202 @@
+"""What a run keeps of the loop's work: dumps, metrics, checkpoints, evaluations and the model."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rl4text.errors import Diverged
+from rl4text.experiment.checks.plan import Plan
+from rl4text.experiment.evaluation.figures import Evaluation
+from rl4text.experiment.folder.run_folder import RunFolder
+from rl4text.experiment.folder.saved_run import SavedRun
+from rl4text.experiment.run.display import say
+from rl4text.experiment.run.signals import Signals
+from rl4text.parallel import ranks
+from rl4text.training import checkpoint
+from rl4text.training.batches import Batch
+from rl4text.training.collect import Collector
+from rl4text.training.hooks import Hook
+from rl4text.training.loop import Loop
+from rl4text.training.schedule import Position
+from rl4text.training.summary import CORE, Metrics
+
+if TYPE_CHECKING:
+    from rl4text.sb3.hook import TrainerHook
+
+
+class Recorder(Hook):
+    """However the run ends, the last whole iteration is saved. Under torchrun only the first rank writes,
+    but for a sharded model's checkpoints."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        loop: Loop,
+        folder: RunFolder,
+        evaluation: Evaluation,
+        signals: Signals,
+        listeners: Sequence[Callable[[Mapping[str, Any]], None]],
+        sb3: "TrainerHook | None",
+    ) -> None:
+        self.run, self.total, self.loop, self.learner = plan.config.run, plan.iterations, loop, loop.learner
+        self.folder, self.evaluation, self.sb3, self.signals = folder, evaluation, sb3, signals
+        self.listeners = listeners
+        self._began_at = self.step
+        self._recorded = folder.last_saved  # A checkpoint must never be ahead of the metrics.
+        self._is_called_off = False
+        self._is_shortened = False
+        """Whether the last iteration made only some of its updates."""
+
+    @property
+    def step(self) -> int:
+        return self.learner.state.iterations
+
+    def positions(self) -> Iterator[Position]:
+        """Those of the iterations that are left, until a callback or `run.patience` ends the run."""
+        for step in range(self.step, self.total):
+            if ranks.from_first(lambda: self._is_called_off or self._is_out_of_patience):
+                return
+            yield Position(step, self.total, 1 - step / self.total)
+
+    def on_start(self, collector: Collector) -> None:
+        self._collector = collector
+        if self._recorded is None and self.evaluation.tasks:
+            self.folder.record({**dict.fromkeys(CORE), "step": 0}, pending=True)
+        if self._evaluates_at(self.step):
+            self._evaluate_if_missing()
+        self._recorded = self.step
+
+    def after_sampling(self, batch: Batch) -> None:
+        if self.run.dump_rollouts and self.learner.algorithm.is_sampled:
+            self.folder.dump("rollouts", self.step + 1, batch.sampled)
+
+    def after_update(self, metrics: Metrics) -> None:
+        """It saves before any evaluation, which may take longer than a stopped run is given."""
+        self.folder.record(metrics, pending=self._evaluates_at(self.step))
+        self._recorded, self._is_shortened = self.step, self.loop.is_cut_short
+        if self._saves_at(self.step) and not self.loop.is_cut_short:  # The ranks are then out of step until `on_end`.
+            self.learner.check_weights()
+            self._save()
+
+    def after_iteration(self, metrics: Metrics) -> None:
+        self._tell(metrics | (self._evaluate() if self._evaluates_at(self.step) else {}))
+
+    def on_end(self, error: BaseException | None) -> None:
+        with self.signals.held():
+            can_save = self._can_save(error)
+            if isinstance(error, Diverged):
+                self._give_up_step()
+                self._write_last_good_model()
+            elif can_save:
+                self._save()
+                self._write_model()
+            self.folder.complete({})
+        if error is None and self.step < self.total:  # A callback or `run.patience` has ended it.
+            self.folder.cut_back(self.step)
+            self._evaluate_if_missing()
+        self._say_how_it_ended()
+
+    def _can_save(self, error: BaseException | None) -> bool:
+        """A sharded model's save needs every rank, at one step."""
+        is_whole = self.learner.is_whole and self._recorded == self.step and not isinstance(error, Diverged)
+        is_whole &= not (self._is_shortened and isinstance(error, KeyboardInterrupt))  # Resume repeats it exactly.
+        if not self.learner.policy.lm.is_sharded:
+            return is_whole
+        return ranks.regroup(error) and set(ranks.gather((is_whole, self.step))) == {(True, self.step)}
+
+    @property
+    def _is_out_of_patience(self) -> bool:
+        return self.run.patience is not None and self.folder.ranking.evaluations_since_best >= self.run.patience
+
+    def _tell(self, metrics: Metrics) -> None:
+        for listener in self.listeners:
+            listener(metrics)
+
+    def _saves_at(self, step: int) -> bool:
+        return _is_due(step, self.run.save_every, self.total) or self._evaluates_at(step)
+
+    def _evaluates_at(self, step: int) -> bool:
+        return bool(self.evaluation.tasks) and (step == 0 or _is_due(step, self.run.eval_every, self.total))
+
+    def _evaluate_if_missing(self) -> None:
+        def is_missing() -> bool:
+            lines = [line for line in self.folder.history() if line["step"] == self.step]
+            return any(line.get("eval/reward") is None and line.get("eval/failed", True) for line in lines)
+
+        if bool(self.evaluation.tasks) and ranks.from_first(is_missing):
+            self._tell({"step": self.step, **self._evaluate()})
+
+    def _evaluate(self) -> Metrics:
+        figures, rollouts = self.evaluation(self._collector, self.learner.passes, self.step)
+        if rollouts is not None:
+            self.folder.dump("evaluations", self.step, rollouts)
+        self.folder.complete(figures)
+        self.folder.prune(self.run.keep_checkpoints, self._saves_at)
+        self._is_called_off = self.sb3 is not None and not self.sb3.report_evaluation(self.step, figures)
+        return figures
+
+    def _save(self) -> None:
+        is_sharded, last = self.learner.policy.lm.is_sharded, self.folder.last_saved if ranks.is_first() else None
+        if (ranks.gather(last)[0] if is_sharded else last) != self.step:
+            self._recorded = None  # If this fails, trying again on the way out would only hide why.
+            self.loop.save(self.folder.checkpoint(self.step))
+            self._recorded = self.step
+        self.folder.prune(self.run.keep_checkpoints, self._saves_at)
+
+    def _write_model(self) -> None:
+        if self.step == 0:
+            return
+        policy, algorithm = self.learner.policy.for_saving(), self.learner.algorithm
+
+        def write(save: Callable[[Path], None], folder: Path) -> None:
+            save(folder)
+            SavedRun(self.folder.path).write_notes(folder, self.step)
+
+        if policy.lm.has_adapter and algorithm.writes_text:
+            self.folder.write("adapter", partial(write, policy.save_adapter))
+        self.folder.write("model", partial(write, partial(algorithm.save_model, policy)))
+
+    @ranks.first_only
+    def _give_up_step(self) -> None:
+        """A lower learning rate is no remedy for weights that have diverged, so resume must begin before them."""
+        if self.folder.last_saved == self.step:
+            place = self.folder.set_aside(self.folder.checkpoint(self.step))
+            say(f"The weights of step {self.step} have diverged, and are moved to {place}.")
+        if self.step == self._began_at > 0:  # So the run that ended there wrote them out.
+            for path in filter(Path.exists, (self.folder.path / "model", self.folder.path / "adapter")):
+                self.folder.set_aside(path)
+
+    @ranks.first_only
+    def _write_last_good_model(self) -> None:
+        """A sharded model would need every rank for it. `export` writes that one."""
+        if (step := self.folder.last_saved) and not self.learner.policy.lm.is_sharded:
+            with checkpoint.opened(self.folder.checkpoint(step)) as saved:
+                self.loop.restore(saved)
+            self._write_model()
+
+    @ranks.first_only
+    def _say_how_it_ended(self) -> None:
+        ranking = self.folder.ranking
+        saved, best = self.folder.last_saved, ranking.best()
+        if not saved:
+            return
+        say(f"Step {saved} of {self.total} is saved in {self.folder.path}")
+        if saved < self.total and self._is_out_of_patience:
+            say(f"It stopped early, as run.patience is {self.run.patience}. To go on, raise that and use --resume.")
+        elif saved < self.total:
+            say("To go on, train again with --resume.")
+        name, values = ranking.criterion, ranking.values
+        if best is not None and ranking.fails_to_beat_start(best):
+            bound = "most" if name == "eval/reward" else "least"
+            say(f"No step beat the start: {name} was {values[0]:.4g}, and later at {bound} {values[best]:.4g}.")
+        elif best != saved and best in self.folder.saved_steps:
+            say(f"The best by {name} was step {best}, whose checkpoint is kept too.")
+        if earlier := [str(step) for step in ranking.best_of_each_period()[:-1] if step != saved]:
+            say(
+                f"Figures from before a change on resume are not compared. The best then is kept: {', '.join(earlier)}."
+            )
+
+
+def _is_due(step: int, every: int, total: int) -> bool:
+    return step == total or (every > 0 and step % every == 0)

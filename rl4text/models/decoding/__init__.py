@@ -1,0 +1,1 @@
+"""The pass for one new token a row, over a KV cache."""

@@ -1,0 +1,1 @@
+"""The pass over whole sequences, and its shortcuts."""

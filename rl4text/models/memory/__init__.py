@@ -1,0 +1,1 @@
+"""How much fits on a device, and what happens when it does not."""
