@@ -20,7 +20,7 @@ class BuiltinSampler(Sampler):
         self._version, self._n_embeddings = 0, len(model.lm.net.get_input_embeddings().weight)
         self.schedulers: dict[Model | None, Scheduler] = {}
         """By the mask's model."""
-        self._batched: dict[SamplingParams, list[tuple[Request, Future[Turn]]]] = {}
+        self._batched: dict[Hashable, list[tuple[Request, Future[Turn]]]] = {}
         advice = "Lower env.max_prompt_length or env.max_episode_length, or set model.precision to bfloat16."
         self._limit = RowLimit("Sampling", "sampling.max_batch", advice)
 
@@ -44,15 +44,16 @@ class BuiltinSampler(Sampler):
     def submit(self, request: Request) -> Future[Turn]:
         future: Future[Turn] = Future()
         params = request.params
-        if not isinstance(request.prompt, Pictured) and (id := max(request.prompt)) >= self._n_embeddings:
-            token = params.vocabulary.token(id)
+        if not isinstance(request.prompt, Pictured) and (largest := max(request.prompt)) >= self._n_embeddings:
+            token = params.vocabulary.token(largest)
             raise UsageError(
                 f"A prompt has the token {token}, which the tokenizer has and the model's embedding lacks."
             )
         problem = self.model.lm.obstacle("continuous batching", [request.prompt])
         if problem or params.n_beams > 1:
             choice.report_without_graphs(self.model.lm, problem or "beam search takes whole batches")
-            self._batched.setdefault(params, []).append((request, future))
+            kind = id(params.settings), id(params.mask), params.vocabulary.eos_ids  # Stop texts may differ in a batch.
+            self._batched.setdefault(kind, []).append((request, future))
             return future
         if (mask_model := params.mask.model if params.mask else None) not in self.schedulers:
             self.schedulers[mask_model] = Scheduler(choice.backend_for(self.model, mask_model), self._limit)
@@ -93,13 +94,11 @@ class BuiltinSampler(Sampler):
         self.model = self.model.for_sampling()
 
     def _answer_a_batch(self) -> None:
-        """All that wait with the same `params`, like lengths together."""
-        params = next(iter(self._batched))
-        waiting = sorted(
-            (one for one in self._batched[params] if not one[1].done()), key=lambda one: len(one[0].prompt)
-        )
+        """All that wait with the same settings, like lengths together."""
+        kind = next(iter(self._batched))
+        waiting = sorted((one for one in self._batched[kind] if not one[1].done()), key=lambda one: len(one[0].prompt))
         turns = whole_batches.sample(self.model, [request for request, _ in waiting], self._limit) if waiting else []
-        del self._batched[params]
+        del self._batched[kind]
         for (_, future), turn in zip(waiting, turns, strict=True):
             turn.version = self._version
             answer(future, turn)

@@ -120,8 +120,9 @@ class Scheduler:
             slots, n_prompt = np.concatenate([cached, self.slots.take(n_missing)]), len(row.request.prompt) - 1
             row.version = row.version if row.n_drawn else version
             place = self.running.add(self.waiting.popleft(), ids, slots)
-            if len(cached) < n_prompt and not self.prefixes.has(row.request.episode):
-                self.prefixes.keep(ids[:n_prompt], slots[:n_prompt])
+            if len(cached) < n_prompt:  # An episode's later prompts are kept too, for its calls in parallel.
+                owner = row.request.episode if self.prefixes.has(row.request.episode) else None
+                self.prefixes.keep(ids[:n_prompt], slots[:n_prompt], owner)
             if n_missing:
                 spans.append((place, len(cached), ids[len(cached) : -1]))
         self._most_rows = max(self._most_rows, len(self.running))

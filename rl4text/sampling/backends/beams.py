@@ -36,6 +36,6 @@ def search(model: Model, requests: Sequence[Request]) -> list[Turn]:
         net.generation_config = own
     rows = found[:, start.get("decoder_input_ids", ids).shape[1] :].tolist()
     return [
-        Turn(next((row[:n] for n in range(1, len(row)) if params.ends(row[:n], budget)), row))
-        for row, budget in zip(rows, budgets, strict=True)
+        Turn(next((row[:n] for n in range(1, len(row)) if one.params.ends(row[:n], one.max_tokens)), row))
+        for row, one in zip(rows, requests, strict=True)
     ]

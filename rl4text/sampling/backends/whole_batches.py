@@ -15,7 +15,7 @@ from rl4text.sampling.tokens import DrawRule, check_finite, uniform_numbers
 
 
 def sample(model: Model, requests: Sequence[Request], limit: RowLimit) -> list[Turn]:
-    """Requests with the same `params`, of which neighbours share a batch."""
+    """Requests whose `params` differ only in their stop texts, of which neighbours share a batch."""
     params, rows = requests[0].params, range(len(requests))
     size = max(1, (params.settings.max_batch or MAX_BATCH) // params.n_beams)
     write = beams.search if params.n_beams > 1 else _decode
@@ -46,7 +46,7 @@ def _decode(model: Model, requests: Sequence[Request]) -> list[Turn]:
             columns_BT[name][live, step] = column
         for row, token in zip(live, tokens_B.tolist(), strict=True):
             tokens[row].append(token)
-        going = [place for place, row in enumerate(live) if not params.ends(tokens[row], budgets[row])]
+        going = [place for place, row in enumerate(live) if not requests[row].params.ends(tokens[row], budgets[row])]
         if not going:
             break
         for decoding in decodings:
