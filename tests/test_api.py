@@ -7,6 +7,7 @@ import argparse
 import dataclasses
 import importlib
 import inspect
+import re
 import typing
 from pathlib import Path
 
@@ -19,6 +20,11 @@ from rl4text.experiment.config.schema import Config
 from rl4text.rewards.builtin import BUILT_IN
 from rl4text.support.settings import Section
 
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.name != "architecture.md")]
+CODE = [found for page in PAGES for found in re.findall(r"```.*?```|`[^`]+`", page.read_text(), re.DOTALL)]
+SHOWN = set(re.findall(r"\w+", " ".join(CODE)))
+
 
 def signature(function):
     bare = [one.replace(annotation=one.empty) for one in inspect.signature(function).parameters.values()]
@@ -26,10 +32,10 @@ def signature(function):
 
 
 def members(cls):
-    """The public ones that rl4text defines, and not SB3, Gymnasium or torch."""
+    """Those that the docs show and that rl4text defines, and not SB3, Gymnasium or torch."""
     own = [base for base in cls.__mro__ if base.__module__.startswith("rl4text.")]
     fields = {field.name for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else set()
-    for name in sorted({name for base in own for name in vars(base) if not name.startswith("_")} - fields):
+    for name in sorted({name for base in own for name in vars(base) if not name.startswith("_")} & SHOWN - fields):
         member = getattr(cls, name)
         yield name + (signature(member) if inspect.isroutine(member) else "")
 
@@ -38,6 +44,7 @@ def python_names():
     for module in rl4text, rl4text.rewards, rl4text.compat.rl4lms:
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"
+            assert name in SHOWN, f"{path} is exported, but no page shows it."
             if inspect.isclass(value) and issubclass(value, Exception):
                 yield f"{path}, a {value.__base__.__name__}"
                 continue

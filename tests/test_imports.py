@@ -40,7 +40,7 @@ def loaded_by(code):
 @pytest.mark.parametrize(
     "code",
     [
-        "from rl4text import TextGenEnv, train; from rl4text.rewards import Bleurt, Classifier, RewardPool",
+        "from rl4text import TextGenEnv, train; from rl4text.rewards import Bleurt, RewardPool",
         "from rl4text.cli import main; main(['--help'])",
         "from rl4text.cli import main; assert main(['demo', 'algorithm.learnig_rate=1']) == 2",
         "from rl4text.cli import main; assert main(['demo', 'data.train=nowhere.csv']) == 2",

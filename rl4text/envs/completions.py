@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rl4text.data.chats.by_default import as_text
-from rl4text.envs.transcript import Transcript
+from rl4text.envs.conversation import Conversation
 from rl4text.models.tokenizer import Vocabulary
 from rl4text.rewards.builtin._thinking import reasoning_starts
 from rl4text.types import Completion, RawTurn, Sample
@@ -21,7 +21,7 @@ def turn_texts(before: Sequence[int], written: Sequence[int], vocabulary: Vocabu
 
 def single_completion(sample: Sample, prompt: Sequence[int], tokens: list[int], vocabulary: Vocabulary) -> Completion:
     """Of an episode that is one whole turn."""
-    turns, is_closed = Transcript(sample.prompt), tokens[-1] in vocabulary.eos_ids
+    turns, is_closed = Conversation(sample.prompt), tokens[-1] in vocabulary.eos_ids
     texts = turn_texts(() if turns.is_chat else prompt[-1:], tokens[:-1] if is_closed else tokens, vocabulary)
     finished = is_closed or vocabulary.stops(tokens)
     return completion_of(
@@ -36,7 +36,7 @@ def single_completion(sample: Sample, prompt: Sequence[int], tokens: list[int], 
 
 def completion_of(
     sample: Sample,
-    turns: Transcript,
+    turns: Conversation,
     ids: Sequence[int] | np.ndarray,
     edges: Sequence[int],
     vocabulary: Vocabulary,

@@ -22,7 +22,7 @@ from rl4text.rewards.scoring import Scorer
 from rl4text.support.event_loop import on_caller, together
 from rl4text.support.seeds import derive_seed
 from rl4text.types import Completion, Score
-from rl4text.workers.jobs import Call, Failure, Interrupted, Service
+from rl4text.workers.jobs import Failure, Interrupted, MethodCall, Service
 from rl4text.workers.pool import Pool
 from rl4text.workers.settings import WorkerSettings
 from rl4text.workers.threads import default_workers
@@ -75,12 +75,12 @@ class PooledEnvironments:
 
     def ask(self, method: str, items: Sequence[Any]) -> list[Any]:
         """Returns each item's answer from the `Host` of its environment. Any failure is raised."""
-        return list(map(_raising, items, self._send(self.pool.map, Call(method), items)))
+        return list(map(_raising, items, self._send(self.pool.map, MethodCall(method), items)))
 
     def step(self, actions: Sequence[int]) -> list[Any]:
         """Returns what `Host.step` does for each environment, or None if its episode was lost with its worker."""
         items, styles = list(enumerate(actions)), [self._histories[env].style for env in range(self.n_envs)]
-        call = Call("step", is_repeatable=all(style.is_repeatable for style in styles))
+        call = MethodCall("step", is_repeatable=all(style.is_repeatable for style in styles))
         timeout = self.timeout and self.timeout + max(style.tool_seconds for style in styles)
         results = self._send(self.pool.map, call, items, timeout=timeout)
         return [
@@ -99,7 +99,7 @@ class PooledEnvironments:
         playing, style = self._playing[env], self._histories[env].style
         overlaps = style.on == "loop" and self.pool.n_workers > 0
         on = "main" if style.on == "loop" and not overlaps else style.on
-        call = Call("play_async" if overlaps else "play", on=on, is_repeatable=style.is_repeatable)
+        call = MethodCall("play_async" if overlaps else "play", on=on, is_repeatable=style.is_repeatable)
         timeout = self.timeout and self.timeout + style.tool_seconds
         [result] = await self._send(self.pool.submit, call, [(env, tokens)], timeout=timeout, alone=playing.is_suspect)
         if isinstance(result, TurnResult):
@@ -155,18 +155,18 @@ class PooledEnvironments:
         holders = self.pool.holders(self._hosts)  # No worker is started only to be closed.
         envs = [env for env in range(self.n_envs) if env % self._n_slots in holders]
         with contextlib.suppress(RunError, UsageError):
-            self._send(self.pool.map, Call("close"), envs, timeout=2)
+            self._send(self.pool.map, MethodCall("close"), envs, timeout=2)
         self.pool.close()
         self._scorers.clear()
         self._env_scorers = None
 
     async def _start(self, env: int) -> list[int] | Failure:
         playing, style = self._playing[env], self._histories[env % self.n_envs].style
-        call = Call("start", on="side" if style.on == "side" else "main")
+        call = MethodCall("start", on="side" if style.on == "side" else "main")
         [started] = await self._send(self.pool.submit, call, [(env, playing.task, playing.seed, playing.now)])
         return started.prompt if isinstance(started, Started) else started
 
-    def _send(self, send: Callable[..., Any], call: Call, items: Sequence[Any], **how: Any) -> Any:
+    def _send(self, send: Callable[..., Any], call: MethodCall, items: Sequence[Any], **how: Any) -> Any:
         """Sends by the pool's `map` or `submit`. Each answer is noted at once, as the next may end its worker."""
 
         def remember(position: int, result: Any) -> None:

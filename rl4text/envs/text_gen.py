@@ -19,11 +19,11 @@ from rl4text.data.encoding.images import Pictured
 from rl4text.data.encoding.overlong import fit
 from rl4text.data.encoding.prompts import PromptEncoder
 from rl4text.envs.completions import completion_of, trl_parses_thinking, turn_texts
+from rl4text.envs.conversation import Conversation, shortened
 from rl4text.envs.isolation import deep_copy, sample_copy
 from rl4text.envs.spaces import spaces_for
 from rl4text.envs.tokenizer import is_for_encoder_decoder, open_tokenizer
 from rl4text.envs.tools import Toolbox, with_methods_of
-from rl4text.envs.transcript import Transcript, shortened
 from rl4text.envs.turns import ONE_TURN_ONLY, PIXELS, Rules
 from rl4text.errors import UsageError
 from rl4text.models.tokenizer import Vocabulary, processor_from
@@ -340,7 +340,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
     def _drop_tokens(self) -> None:
         """Of an episode that is over. A worker may hold thousands of environments."""
         self._ids = self._mask = np.zeros(0, np.int64)
-        self._tokens, self._transcript = [], Transcript("")
+        self._tokens, self._transcript = [], Conversation("")
 
     def _observe(self) -> Observation:
         ids, mask, prompt_length = self._ids, self._mask, self._prompt_length
@@ -451,14 +451,14 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         if (stop_at_turn_end and has_own_prompts) or ends_on_calls:
             self.vocabulary = self.vocabulary.ending_on(chats.end_ids())
 
-    def _new_transcript(self) -> Transcript:
+    def _new_transcript(self) -> Conversation:
         prompt = as_chat(self.sample).prompt
         if self._converses and self.sample.images:  # Then even a text is shown as a chat, and so must go on as one.
-            prompt = Transcript(prompt).messages
+            prompt = Conversation(prompt).messages
             self._encoder.find_template(self.sample)
         if self._converses and not isinstance(prompt, str):
             self._check_turns()
-        return Transcript(prompt)
+        return Conversation(prompt)
 
     def _check_turns(self) -> None:
         """Refuses a chat template that cannot work. It waits for a chat, as text prompts never use the template."""

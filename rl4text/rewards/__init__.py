@@ -10,17 +10,15 @@ from rl4text.support.imports import lazy_exports
 
 if TYPE_CHECKING:
     from rl4text.rewards.builtin.bleurt import Bleurt
-    from rl4text.rewards.builtin.classifier import Classifier
     from rl4text.rewards.mixture import Mixture
     from rl4text.rewards.pool import RewardPool
 
-__all__ = ["Bleurt", "Classifier", "LazyReward", "Mixture", "Reward", "RewardError", "RewardPool", "load_reward"]
+__all__ = ["Bleurt", "LazyReward", "Mixture", "Reward", "RewardError", "RewardPool", "load_reward"]
 
 __getattr__ = lazy_exports(
     __name__,
     {
         "builtin.bleurt": ["Bleurt"],
-        "builtin.classifier": ["Classifier"],
         "mixture": ["Mixture"],
         "pool": ["RewardPool"],
     },

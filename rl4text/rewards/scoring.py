@@ -16,7 +16,7 @@ from rl4text.rewards.mixture import Mixture
 from rl4text.rewards.progress import of_this_call
 from rl4text.support.event_loop import run, run_inline, together
 from rl4text.types import Completion, Score
-from rl4text.workers.jobs import Call, Failure, Service
+from rl4text.workers.jobs import Failure, MethodCall, Service
 from rl4text.workers.pool import Pool
 
 _BATCH_SHARE = 2 / 3
@@ -89,7 +89,7 @@ class Scorer:
         """The reward's figure for a whole evaluation. Its value is None where it has none, or failed."""
         timeout = self.traits.timeout or self.timeout
         timeout = timeout and timeout * math.ceil(len(completions) / self.traits.batch_size)
-        (result,) = run(self._submit(Call("corpus", (of_this_call.get(),)), [completions], timeout=timeout))
+        (result,) = run(self._submit(MethodCall("corpus", (of_this_call.get(),)), [completions], timeout=timeout))
         return Score(None, error=result.message) if isinstance(result, Failure) else unpacked(result)
 
     @property
@@ -112,7 +112,7 @@ class Scorer:
         return asyncio.Semaphore(self.traits.concurrency or 0)
 
     async def _ask_traits(self, slots: Sequence[int] | None = None) -> Traits:
-        answers = await self._submit(Call("traits"), slots or [None], slots=slots)
+        answers = await self._submit(MethodCall("traits"), slots or [None], slots=slots)
         for failure in filter(_failed, answers):
             raise RewardError(f"{self._service.name} cannot load: {failure.message}")
         self._known = answers[0]
@@ -174,16 +174,16 @@ class Scorer:
 
         async def send_async(call: Sequence[Completion]) -> Any:
             async with self._in_flight:
-                return (await self._submit(Call("score_async", (now,), on="loop"), [call], timeout=timeout))[0]
+                return (await self._submit(MethodCall("score_async", (now,), on="loop"), [call], timeout=timeout))[0]
 
         if not calls:
             return []
         if self.traits.concurrency:
             return await together(*map(send_async, calls))
-        method = Call("score", (now,), reseeds=seed_of(calls[0]) is not None)
+        method = MethodCall("score", (now,), reseeds=seed_of(calls[0]) is not None)
         return await self._submit(method, calls, timeout=timeout, shares=shares)
 
-    async def _submit(self, call: Call, items: Sequence[Any], **how: Any) -> list[Any]:
+    async def _submit(self, call: MethodCall, items: Sequence[Any], **how: Any) -> list[Any]:
         try:
             return await self.pool.submit(self._service, call, items, **how)
         except RunError as error:

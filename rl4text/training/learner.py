@@ -217,7 +217,7 @@ class Learner:
     # What follows is for `Loop` too.
 
     @classmethod
-    def of(cls, setup: Setup[Any], seed: int) -> Self:
+    def from_setup(cls, setup: Setup[Any], seed: int) -> Self:
         """Loads the model of a setup that has been completed."""
         learner = cls.__new__(cls)
         learner._set_up(_new_policy(setup, seed), setup.config.algorithm, seed, setup)

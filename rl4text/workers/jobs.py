@@ -40,7 +40,7 @@ class Service:
 
 
 @dataclass(frozen=True)
-class Call:
+class MethodCall:
     """`method(item, *args)` of a service, for each item."""
 
     method: str

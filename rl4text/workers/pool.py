@@ -11,22 +11,22 @@ from rl4text.errors import RunError
 from rl4text.support import event_loop
 from rl4text.support.seeds import seeded
 from rl4text.workers import jobs
-from rl4text.workers.jobs import Call, Failure, Service
+from rl4text.workers.jobs import Failure, MethodCall, Service
 from rl4text.workers.process import ProcessBackend
 from rl4text.workers.settings import WorkerSettings
-from rl4text.workers.supervisor import CLOSED, Backend, Supervisor
+from rl4text.workers.supervisor import CLOSED, Launcher, Supervisor
 from rl4text.workers.work import Job, Work
 
 _LARGEST_JOB = 512
 
 
-def _ray_backend(n_workers: int, settings: WorkerSettings) -> Backend:
+def _ray_backend(n_workers: int, settings: WorkerSettings) -> Launcher:
     from rl4text.workers.ray import RayBackend
 
     return RayBackend(n_workers, settings)
 
 
-BACKENDS: dict[str, Callable[[int, WorkerSettings], Backend]] = {"process": ProcessBackend, "ray": _ray_backend}
+BACKENDS: dict[str, Callable[[int, WorkerSettings], Launcher]] = {"process": ProcessBackend, "ray": _ray_backend}
 
 
 class Pool:
@@ -46,7 +46,7 @@ class Pool:
     async def submit(
         self,
         service: Service,
-        call: Call,
+        call: MethodCall,
         items: Sequence[Any],
         *,
         timeout: float | None = None,
@@ -79,7 +79,7 @@ class Pool:
             await self._supervisor.finish(work, [Job(work, share) for share in shares])
         return work.results
 
-    def map(self, service: Service, call: Call, items: Sequence[Any], **how: Any) -> list[Any]:
+    def map(self, service: Service, call: MethodCall, items: Sequence[Any], **how: Any) -> list[Any]:
         """`submit`, for a thread that waits."""
         run = event_loop.run if self.n_workers or call.on == "loop" else event_loop.run_inline
         return run(self.submit(service, call, items, **how))

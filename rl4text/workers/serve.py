@@ -31,7 +31,7 @@ _Calls = Iterator[tuple[int, Callable[[], Any]]]
 """Each item's position, and the call of the service for it."""
 
 
-class Server:
+class JobServer:
     """Does jobs until the parent hangs up. Each result leaves at once, so that a crash loses none that is finished."""
 
     def __init__(self, parent: socket.socket, watch: Watch) -> None:
@@ -133,4 +133,4 @@ if __name__ == "__main__":
     # A reward's own children must not hold the socket open, or the parent would miss this process's death.
     connection.set_inheritable(False)
     os.register_at_fork(after_in_child=functools.partial(_let_go, connection, watch))
-    Server(connection, watch).serve()
+    JobServer(connection, watch).serve()

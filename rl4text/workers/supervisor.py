@@ -28,7 +28,7 @@ class Worker(Protocol):
         """Ends the worker and all that it started, after up to `grace` seconds in which it may exit by itself."""
 
 
-class Backend(Protocol):
+class Launcher(Protocol):
     """Where a pool's workers run."""
 
     def worker(self, number: int) -> Worker:
@@ -54,7 +54,7 @@ class _Load:
 
 
 class Supervisor:
-    def __init__(self, backend: Backend, n_workers: int) -> None:
+    def __init__(self, backend: Launcher, n_workers: int) -> None:
         self.workers: dict[int, Worker] = {}
         self.holders: defaultdict[int, dict[int, int]] = defaultdict(dict)
         """By a service's key and a slot, the worker that holds it. That is the slot's own, unless it was lost."""

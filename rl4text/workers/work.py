@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rl4text.workers.jobs import BUILD, Call, Died, Failure, Interrupted, Service, unbuilt
+from rl4text.workers.jobs import BUILD, Died, Failure, Interrupted, MethodCall, Service, unbuilt
 
 
 class Work:
@@ -14,7 +14,7 @@ class Work:
     def __init__(
         self,
         service: Service,
-        call: Call,
+        call: MethodCall,
         items: Sequence[Any],
         timeout: float,
         on_result: Callable[[int, Any], None] | None,

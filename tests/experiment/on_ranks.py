@@ -26,8 +26,8 @@ ROWS = [{"prompt": prompt, "answer": f"good {prompt}"} for prompt in [*tiny.PROM
 
 
 def moody(prompt, completion):
-    """Fails on most completions of one prompt, is flat on another, and elsewhere varies."""
-    if prompt == "b c" and len(completion) % 3:
+    """Fails on most completions of two prompts, is flat on another, and elsewhere varies."""
+    if prompt in ("b c", "c") and len(completion) % 3:
         raise ValueError("not today")
     return 0.0 if prompt == "d e f" else len(completion) % 5 + tiny.goodness(completion)
 

@@ -5,7 +5,7 @@ import torch
 from pytest import approx
 
 from rl4text.errors import UsageError
-from rl4text.rewards import Classifier
+from rl4text.rewards.builtin.classifier import Classifier
 from tests.rewards.scorer_helpers import WORDS, heavy_imports, said, save_tiny, values
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -134,4 +134,9 @@ def test_it_pickles_small_after_use(bert, tmp_path):
 
 
 def test_building_and_preparing_it_loads_no_model_library(bert, tmp_path):
-    assert heavy_imports(f"from rl4text.rewards import Classifier; Classifier('{tmp_path}', label=1).prepare([])") == []
+    assert (
+        heavy_imports(
+            f"from rl4text.rewards.builtin.classifier import Classifier; Classifier('{tmp_path}', label=1).prepare([])"
+        )
+        == []
+    )

@@ -101,7 +101,7 @@ def test_a_run_learns_through_the_server_and_leaves_nothing_behind(project, serv
     assert list(Path("sent").iterdir()) == server.adapters() == []
 
     server.forget()
-    status, output, errors = project.run("eval", project.out)
+    status, output, errors = project.run("eval", project.out, "sampling.engine=vllm")
     assert (status, json.loads(output)["eval/reward"]) == (0, steps[-1]["eval/reward"]), errors
     assert server.ask("/weight_info").json() != {"weight_version": "default"}
 

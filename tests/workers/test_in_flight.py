@@ -8,12 +8,12 @@ from contextlib import closing
 import pytest
 
 from rl4text.support.event_loop import run, together
-from rl4text.workers.jobs import Call, Failure, Service
+from rl4text.workers.jobs import Failure, MethodCall, Service
 from rl4text.workers.pool import Pool
 from rl4text.workers.settings import WorkerSettings
 from tests.backends import each_backend, on_ray  # noqa: F401
 
-LOOP = Call("act_async", on="loop")
+LOOP = MethodCall("act_async", on="loop")
 
 
 class Acts:
@@ -75,5 +75,7 @@ def test_a_crash_fails_only_the_call_that_caused_it(submit, crash):
 def test_results_that_trickle_in_are_each_heard_once(backend):
     heard = []
     with closing(Pool(1, WorkerSettings(**backend))) as pool:
-        pool.map(Service(Acts, "Acts"), Call("act"), [0, 0.4, 0.4], on_result=lambda index, _: heard.append(index))
+        pool.map(
+            Service(Acts, "Acts"), MethodCall("act"), [0, 0.4, 0.4], on_result=lambda index, _: heard.append(index)
+        )
     assert heard == [0, 1, 2]

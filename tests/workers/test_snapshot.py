@@ -15,7 +15,7 @@ from rl4text import Completion, Sample
 from rl4text.rewards import RewardPool, load_reward
 from rl4text.support import user_files
 from rl4text.support.user_code import load_object
-from rl4text.workers.jobs import Call, Service
+from rl4text.workers.jobs import MethodCall, Service
 from rl4text.workers.pool import Pool
 from tests.backends import each_backend  # noqa: F401
 
@@ -86,10 +86,10 @@ def test_a_file_that_only_workers_load_is_kept_from_the_first_job(tmp_path, dept
     folder.mkdir(parents=True, exist_ok=True)
     service = Service(functools.partial(Loads, write(folder, 1)), "A tool")
     with contextlib.closing(Pool(1)) as pool:
-        ((first, pid),) = pool.map(service, Call("run"), [None])
+        ((first, pid),) = pool.map(service, MethodCall("run"), [None])
         write(folder, 2)
         os.kill(pid, signal.SIGKILL)
-        ((second, _),) = pool.map(service, Call("run"), [None])
+        ((second, _),) = pool.map(service, MethodCall("run"), [None])
     assert first == second == 111
 
 

@@ -56,7 +56,7 @@ def evaluate_model(plan: Plan, checkpoint: Path | None = None) -> tuple[Metrics,
             policy = Policy(model, config.sampling, n_tokens, config.env.limits, with_critic=False)
             passes, sampler = Passes(policy, {}, config.algorithm.micro_batch_size), sampler_for(policy)
         else:
-            learner = Learner.of(plan, config.run.seed)
+            learner = Learner.from_setup(plan, config.run.seed)
             if checkpoint is not None:
                 check_old_base(record_of(checkpoint), learner.policy)
                 with opened(checkpoint) as saved:

@@ -51,7 +51,7 @@ class Example:
         )
 
 
-class Ranking:
+class Extremes:
     """The completions with the highest scores, or with the lowest where `sign` is -1. Later ones win ties."""
 
     def __init__(self, sign: int) -> None:
@@ -89,8 +89,8 @@ class Examples:
     def __init__(self) -> None:
         self.count = 0
         self.failures = 0
-        self.best = Ranking(+1)
-        self.worst = Ranking(-1)
+        self.best = Extremes(+1)
+        self.worst = Extremes(-1)
         self.failed: deque[Example] = deque(maxlen=KEPT)
         self._pairs: dict[int, Pair] = {}
 

@@ -1,4 +1,4 @@
-"""The program that trains one run of a sweep. Its argument is a `Job` as JSON."""
+"""The program that trains one run of a sweep. Its argument is a `SweepRun` as JSON."""
 
 import json
 import os
@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 
 from rl4text.experiment.run.runner import run
-from rl4text.experiment.sweep.grid import Job
+from rl4text.experiment.sweep.grid import SweepRun
 from rl4text.support.command import exit_status
 
 
@@ -18,11 +18,11 @@ def _stop_with_the_sweep() -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _train(job: Job) -> Iterator[str]:
+def _train(job: SweepRun) -> Iterator[str]:
     run(job.source, resume=True)
     yield from ()
 
 
 if __name__ == "__main__":
     threading.Thread(target=_stop_with_the_sweep, daemon=True).start()
-    sys.exit(exit_status(lambda: _train(Job(*json.loads(sys.argv[1])))))
+    sys.exit(exit_status(lambda: _train(SweepRun(*json.loads(sys.argv[1])))))

@@ -27,7 +27,7 @@ _START_ANEW = "Delete that folder, or choose another run.output."
 
 
 @dataclass
-class Job:
+class SweepRun:
     """One run of a sweep."""
 
     config: str
@@ -100,7 +100,7 @@ class Job:
         return self.folder / ".finished"
 
 
-def plan_sweep(config: str, arguments: Sequence[str], n_seeds: int | None) -> tuple[Path, list[Job]]:
+def plan_sweep(config: str, arguments: Sequence[str], n_seeds: int | None) -> tuple[Path, list[SweepRun]]:
     """The sweep's folder and its runs. Every combination has its first seed before any has its second."""
     given = [(argument.partition("=")[0], argument) for argument in arguments]
     axes = {key: values for key, argument in given if (values := _values(argument)) is not None}
@@ -111,7 +111,7 @@ def plan_sweep(config: str, arguments: Sequence[str], n_seeds: int | None) -> tu
     choices = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     fixed = [(key, argument) for key, argument in given if key != "run.seed" or seeds is None]
     lines = [[f"{key}={json.dumps(each[key])}" if key in each else text for key, text in fixed] for each in choices]
-    bases = [Job(config, line, keys) for line, keys in zip(lines, unused_keys(config, lines), strict=True)]
+    bases = [SweepRun(config, line, keys) for line, keys in zip(lines, unused_keys(config, lines), strict=True)]
 
     first = bases[0].source.for_checks()
     root = Path(first.config.run.output or Path("runs", f"{first.name}-sweep")).absolute()
@@ -126,7 +126,7 @@ def plan_sweep(config: str, arguments: Sequence[str], n_seeds: int | None) -> tu
         for name, base in by_name.items():
             own = [f"run.seed={json.dumps(seed)}", f"run.output={root / name / f'seed-{seed}'}"]
             first_seed = min((str(file.parent) for file in (root / name).glob("seed-*/config.yaml")), default=None)
-            jobs.append(Job(config, [*base.overrides, *own], base.left_out, first_seed))
+            jobs.append(SweepRun(config, [*base.overrides, *own], base.left_out, first_seed))
             jobs[-1].check_folder()
     for job in jobs if not all(job.is_finished for job in jobs) else ():
         job.check_inputs()
@@ -162,7 +162,7 @@ def _check_axes(keys: Sequence[str], axes: Mapping[str, Any], *, seeds_twice: bo
             raise UsageError(f"{key} is given twice. Put all its values in one list.")
 
 
-def _notes(jobs: Sequence[Job]) -> Iterator[str]:
+def _notes(jobs: Sequence[SweepRun]) -> Iterator[str]:
     for job in jobs:
         if job.left_out:
             name = job.source.for_checks().config.algorithm.display_name

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from rl4text.errors import RunError, UsageError, printable
 from rl4text.experiment.run.display import say
-from rl4text.experiment.sweep.grid import Job, plan_sweep
+from rl4text.experiment.sweep.grid import SweepRun, plan_sweep
 from rl4text.parallel import ranks
 
 LOG = "train.log"
@@ -38,7 +38,7 @@ def sweep(config: str, arguments: Sequence[str], n_seeds: int | None, n_jobs: in
         raise error(f"{len(failures)} of the {len(jobs)} runs failed: {'; '.join(failures)}. {advice}")
 
 
-def _check_servers(jobs: Sequence[Job]) -> None:
+def _check_servers(jobs: Sequence[SweepRun]) -> None:
     samplings = [job.source.config.sampling for job in jobs]
     urls = [url for sampling in samplings if sampling.engine == "vllm" for url in sampling.url]
     if len(set(urls)) < len(urls):
@@ -48,12 +48,12 @@ def _check_servers(jobs: Sequence[Job]) -> None:
 class _Processes:
     """A signal is passed on to the runs, which save and end. It is then raised here."""
 
-    def __init__(self, root: Path, jobs: Sequence[Job], size: int) -> None:
+    def __init__(self, root: Path, jobs: Sequence[SweepRun], size: int) -> None:
         self.root, self.jobs, self.size = root, jobs, size
-        self.running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}
+        self.running: dict[int, tuple[SweepRun, subprocess.Popen[bytes]]] = {}
         self.stopped_by: int | None = None
 
-    def train(self, jobs: Sequence[Job]) -> dict[str, int]:
+    def train(self, jobs: Sequence[SweepRun]) -> dict[str, int]:
         """Returns the exit status of each run that failed, by its name."""
         waiting, failures = list(jobs), {}
         with self._passing_signals_on():
@@ -76,7 +76,7 @@ class _Processes:
             raise KeyboardInterrupt(self.stopped_by)
         return failures
 
-    def _obstacle(self, job: Job) -> str | None:
+    def _obstacle(self, job: SweepRun) -> str | None:
         """Says why the job could not be compared with the runs before it, if so."""
         try:
             for other in self.jobs:
@@ -85,7 +85,7 @@ class _Processes:
             return str(error)
         return None if job.is_as_planned else f"{job.config} has changed since the sweep began."
 
-    def _start(self, job: Job, slot: int) -> None:
+    def _start(self, job: SweepRun, slot: int) -> None:
         job.folder.mkdir(parents=True, exist_ok=True)
         job.mark(finished=False)
         # -P, or a user's file in the working directory could shadow a module.
@@ -120,7 +120,7 @@ class _Processes:
                 say(printable("\n  ".join([f"{job.folder / LOG} ends:", *last])))
         return process.returncode
 
-    def _name(self, job: Job) -> str:
+    def _name(self, job: SweepRun) -> str:
         return str(job.folder.relative_to(self.root))
 
     @contextlib.contextmanager

@@ -13,7 +13,7 @@ from rl4text.types import Message, Prompt
 _MORE_TEXT = "\nxyzzy"
 
 
-class Transcript:
+class Conversation:
     """The turns that are over, and the answers to them."""
 
     def __init__(self, prompt: Prompt) -> None:
@@ -30,7 +30,7 @@ class Transcript:
         self.plain_texts.append(plain_text)
         self.messages.append(message)
 
-    def with_turn(self, ids: Sequence[int], text: str, plain_text: str) -> "Transcript":
+    def with_turn(self, ids: Sequence[int], text: str, plain_text: str) -> "Conversation":
         """A copy that also has the turn under way."""
         longer = copy.copy(self)
         vars(longer).update({name: list(value) for name, value in vars(self).items() if isinstance(value, list)})
