@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
-from rl4text.data.encoding.images import Pictured
+from rl4text.data.encoding.images import Pictured, arrays_of
 from rl4text.errors import UsageError
 from rl4text.models.cpu import fused, prepacked
 from rl4text.models.cuda import experts, runtime
@@ -107,6 +107,8 @@ class LanguageModel(PlainModel):
 
     def shares(self, prompts: Sequence[Ids]) -> bool:
         """Whether `states` computes a prompt once, however many rows have it."""
+        if any(one.stop > len(prompt) for prompt in prompts for one in arrays_of(prompt)):
+            return False  # The pass over the completions takes no images.
         return self.encoder_decoder or self.is_packed(prompts) or (self.trains_with_cache and not self.checkpointing)
 
     def is_packed(self, prompts: Sequence[Ids]) -> bool:

@@ -71,7 +71,7 @@ def test_a_demonstration_keeps_its_prompts_images():
     prompt = encoder(sample).ids
     shown = encoder.demonstration(sample, prompt, [{"role": "assistant", "content": "good"}])
     assert isinstance(shown.prompt_ids, Pictured) and (shown.prompt_ids, shown.ids) == (prompt, tiny.ids("good <end>"))
-    assert all((shown.prompt_ids.arrays[name] == array).all() for name, array in prompt.arrays.items())
+    assert [one.digest for one in shown.prompt_ids.arrays] == [one.digest for one in prompt.arrays]
 
 
 class Asks(rl4text.TextGenEnv):

@@ -9,9 +9,9 @@ import os
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import accumulate, zip_longest
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -25,26 +25,54 @@ PLACEHOLDER = "<image>"
 """Where an image stands in a message's text, as in verl's data."""
 
 
-class Pictured(list[int]):
-    """A prompt's ids, together with the arrays that the processor made of its images."""
+class ImageArrays(NamedTuple):
+    """What the processor made of the images of a prompt or a reply, whose tokens lie from `start` to `stop`."""
 
-    def __init__(self, ids: Iterable[int], arrays: dict[str, np.ndarray]) -> None:
+    start: int
+    stop: int
+    pixels: dict[str, np.ndarray]
+    marks: dict[str, np.ndarray]
+    """Each of those tokens' type, for a model that asks for it. Text has the type 0."""
+    digest: bytes
+    """Of the pixels."""
+
+    def moved(self, by: int) -> "ImageArrays":
+        return self._replace(start=self.start + by, stop=self.stop + by)
+
+
+class Pictured(list[int]):
+    """Ids with images among them. A row's prompt also has the images that come later in the row."""
+
+    def __init__(self, ids: Iterable[int], arrays: Iterable[ImageArrays]) -> None:
         super().__init__(ids)
-        self.arrays = arrays
+        self.arrays = tuple(arrays)
+
+
+def arrays_of(ids: Sequence[int]) -> tuple[ImageArrays, ...]:
+    return ids.arrays if isinstance(ids, Pictured) else ()
+
+
+def joined(parts: Sequence[Sequence[int]]) -> list[int]:
+    """Returns the parts one after another, with the images of each."""
+    ids, starts = np.concatenate(parts, dtype=np.int64, casting="unsafe").tolist(), accumulate(map(len, parts))
+    arrays = [one.moved(start) for part, start in zip(parts, [0, *starts], strict=False) for one in arrays_of(part)]
+    return Pictured(ids, arrays) if arrays else ids
 
 
 def followed_by(prompt: Sequence[int], tokens: Sequence[int]) -> list[int]:
-    ids = [*prompt, *tokens]
-    return Pictured(ids, prompt.arrays) if isinstance(prompt, Pictured) else ids
+    return joined([prompt, tokens])
+
+
+def part_of(ids: Sequence[int], start: int, stop: int | None = None) -> list[int]:
+    """Returns a slice, with the images that lie wholly in it."""
+    part = list(ids[start:stop])
+    arrays = [one.moved(-start) for one in arrays_of(ids) if start <= one.start and one.stop <= start + len(part)]
+    return Pictured(part, arrays) if arrays else part
 
 
 def with_new_end(prompt: Sequence[int], start: int, tokens: Sequence[int]) -> list[int]:
-    """The prompt with these tokens of text in place of its own from `start` on."""
-    ids = [*prompt[:start], *tokens]
-    if not isinstance(prompt, Pictured):
-        return ids
-    marks = {name: row[:, :start] for name, row in prompt.arrays.items() if name.endswith("type_ids")}
-    return Pictured(ids, prompt.arrays | {name: np.pad(row, [(0, 0), (0, len(tokens))]) for name, row in marks.items()})
+    """Returns the prompt with these tokens of text in place of its own from `start` on."""
+    return joined([part_of(prompt, 0, start), tokens])
 
 
 @dataclass
@@ -54,7 +82,8 @@ class Prepared:
     placeholder_id: int
     tokens: list[dict[str, list[int]]]
     """For each image, the `input_ids` that take its placeholder's place, and any marks that go with them."""
-    arrays: dict[str, np.ndarray]
+    pixels: dict[str, np.ndarray]
+    digest: bytes
 
     _latest: ClassVar[tuple[Any, list[Any], "Prepared"] | None] = None
 
@@ -79,7 +108,11 @@ class Prepared:
         seams = [-1, *np.flatnonzero(marks["input_ids"] == tokenizer.eos_token_id), len(marks["input_ids"])]
         parts = [slice(seams[index] + 1, seams[index + 1]) for index in range(len(images))]
         tokens = [{name: row[part].tolist() for name, row in marks.items()} for part in parts]
-        return cls(tokenizer.convert_tokens_to_ids(processor.image_token), tokens, arrays)
+        found = hashlib.sha256()
+        for array in arrays.values():
+            found.update(str(array.shape).encode())
+            found.update(array.tobytes())
+        return cls(tokenizer.convert_tokens_to_ids(processor.image_token), tokens, arrays, found.digest())
 
     @property
     def added_length(self) -> int:
@@ -97,7 +130,10 @@ class Prepared:
             image = next(images) if id == self.placeholder_id else {"input_ids": [id]}
             for name, row in rows.items():
                 row += image.get(name, [0])
-        return Pictured(rows.pop("input_ids"), self.arrays | {name: np.array([row]) for name, row in rows.items()})
+        expanded, n_after = rows.pop("input_ids"), ids[::-1].index(self.placeholder_id)
+        start, stop = ids.index(self.placeholder_id), len(expanded) - n_after
+        marks = {name: np.array(row[start:stop]) for name, row in rows.items()}
+        return Pictured(expanded, [ImageArrays(start, stop, self.pixels, marks, self.digest)])
 
 
 def open_images(sample: Sample, *, header_only: bool = False) -> list[Any]:

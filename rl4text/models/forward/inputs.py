@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rl4text.data.encoding.images import Pictured
+from rl4text.data.encoding.images import arrays_of
 
 Ids = Sequence[int]
 Side = Literal["left", "right"]
@@ -35,22 +35,24 @@ def pad(rows: Sequence[Ids], side: Side, device: torch.device) -> tuple[Tensor, 
 def distinct(prompts: Sequence[Ids], device: torch.device) -> tuple[list[Ids], Tensor]:
     """The different prompts, and each row's place among them."""
     found: dict[Hashable, tuple[int, Ids]] = {}
-    keys = [(tuple(prompt), id(prompt.arrays) if isinstance(prompt, Pictured) else None) for prompt in prompts]
+    keys = [(tuple(prompt), *(one.digest for one in arrays_of(prompt))) for prompt in prompts]
     index = [found.setdefault(key, (len(found), prompt))[0] for key, prompt in zip(keys, prompts, strict=True)]
     return [prompt for _, prompt in found.values()], torch.tensor(index, device=device)
 
 
 def image_inputs(prompts: Sequence[Ids], side: Side, device: torch.device) -> dict[str, Tensor]:
     """What the processor made of each prompt's images, joined as it would have joined a batch."""
-    each: list[dict[str, Any]] = [prompt.arrays if isinstance(prompt, Pictured) else {} for prompt in prompts]
-    inputs = {}
-    for name in dict.fromkeys(name for arrays in each for name in arrays):
-        if name.endswith("type_ids"):  # These mark tokens, and 0 is text.
-            marks: list[list[int]] = [arrays[name][0].tolist() if name in arrays else [] for arrays in each]
-            rows = [row + [0] * (len(prompt) - len(row)) for row, prompt in zip(marks, prompts, strict=True)]
-            inputs[name] = pad(rows, side, device)[0]
-        else:
-            inputs[name] = _joined([torch.as_tensor(arrays[name]) for arrays in each if name in arrays]).to(device)
+    each = [(row, one) for row, prompt in enumerate(prompts) for one in arrays_of(prompt) if one.stop <= len(prompt)]
+    if not each:
+        return {}
+    inputs, first = {}, each[0][1]
+    for name in first.pixels:
+        inputs[name] = _joined([torch.as_tensor(one.pixels[name]) for _, one in each]).to(device)
+    for name in first.marks:
+        rows = [[0] * len(prompt) for prompt in prompts]
+        for row, one in each:
+            rows[row][one.start : one.stop] = one.marks[name].tolist()
+        inputs[name] = pad(rows, side, device)[0]
     return inputs
 
 
