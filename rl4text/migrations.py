@@ -45,7 +45,16 @@ def config(saved: Mapping[str, Any]) -> dict[str, Any]:
         section, key = dotted.split(".")
         if isinstance(tree.get(section), dict):
             tree[section][key] = value
-    return without_outdated_keys(tree)
+    return without_outdated_keys(with_old_lora_targets(tree))
+
+
+def with_old_lora_targets(tree: dict[str, Any]) -> dict[str, Any]:
+    """Names peft's `all-linear` in a config or a checkpoint's record. Unlike today's default, it adapts routers."""
+    lora = _at(tree, "model.lora")
+    keys = {} if lora is True else lora
+    if not isinstance(keys, Mapping) or (keys.get("peft_type") or "LORA") != "LORA":
+        return tree
+    return tree | {"model": {**tree["model"], "lora": {"target_modules": "all-linear", **keys}}}
 
 
 def without_outdated_keys(tree: dict[str, Any]) -> dict[str, Any]:
@@ -160,6 +169,7 @@ def check_held_out(dump: Path, samples: Sequence[Sample]) -> None:
 
 def checkpoint(record: dict[str, Any]) -> dict[str, Any]:
     """Returns a checkpoint's record in today's form."""
+    record = checkpoint_model(record)
     if record["format"] > 1:
         return record
     counters, keys = record.pop("counters"), record["trainer"].pop("algorithm")
@@ -170,6 +180,18 @@ def checkpoint(record: dict[str, Any]) -> dict[str, Any]:
         "adapted": {"kl_coef": counters["kl_coef"]} if keys.get("kl_target") else {},
     }
     return record | {"state": state, "algorithm": keys, "built_in": keys["id"]}
+
+
+def checkpoint_model(record: dict[str, Any]) -> dict[str, Any]:
+    """Returns a checkpoint's record with its `model` in today's form."""
+    return record if record.get("format", 3) > 2 else with_old_lora_targets(record)
+
+
+def lora_of_state(settings: Any, saved: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Returns the `lora` of a state that stock SB3 saved, if its adapter is on other layers than those in `own`."""
+    lora = with_old_lora_targets({"model": {"lora": settings.lora}})["model"]["lora"]
+    differs = lora != settings.lora and any(".lora_" in name for name in own.keys() ^ saved.keys())
+    return lora if differs and isinstance(settings.name, str) and any(".lora_" in name for name in saved) else None
 
 
 def has_same_base(record: Mapping[str, Any], base: Callable[[], Any], *, has_adapter: bool) -> bool:

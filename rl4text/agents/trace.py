@@ -83,6 +83,7 @@ def to_rollouts(groups: Sequence[Sequence[Trace]]) -> Rollouts:
         entropy_BT=columns_BT.get("entropy"),
         values_BT=columns_BT.get("values"),
         allowed_BTW=columns_BT.get("allowed"),
+        experts_BTLK=columns_BT.get("experts"),
         paid_BT=columns_BT.get("paid"),
         version_B=torch.tensor([trace.calls[0].turn.version if trace.calls else 0 for trace in traces]),
         later_segments=[own[1:] for own in segments] if any(own[1:] for own in segments) else None,

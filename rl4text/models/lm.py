@@ -15,14 +15,16 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 from rl4text.data.encoding.images import Pictured, arrays_of
 from rl4text.errors import UsageError
 from rl4text.models.cpu import fused, prepacked
-from rl4text.models.cuda import experts, runtime
-from rl4text.models.cuda.compiler import Compiler, decoder_layers
+from rl4text.models.cuda.compiler import Compiler, decoder_layers, uncompiled_forward
 from rl4text.models.decoding.decoder import Decoder, decoding_mode
 from rl4text.models.decoding.own_cache import CachedDecoding, PlainDecoding
+from rl4text.models.forward import experts
 from rl4text.models.forward.attention_limits import drop_stray_windows, shortened
+from rl4text.models.forward.fallbacks import described
 from rl4text.models.forward.inputs import Ids, distinct, upload
 from rl4text.models.forward.packed import PackedAttention, PackedRow, PaddedBlocks, packed_attention
 from rl4text.models.forward.plain import PlainModel, no_states
+from rl4text.models.forward.replay import RoutedLayers
 from rl4text.models.forward.shortcuts import PreallocatedCacheLayer, other_forward, sparse_embedding_gradients
 from rl4text.models.forward.trial import Trial
 
@@ -57,11 +59,23 @@ class LanguageModel(PlainModel):
         self.gathered_key_cost = 0.0
         """In such tokens, what a token of a shared prompt costs again for each further completion."""
         self.adds_in_place = False
+        experts.implement(experts.replaceable(net), experts.GROUPED)
+        self._routed = RoutedLayers(net)
+        self.replays = False
+        """Whether sampling records each token's experts, and packed rows send it to those again. `Policy` sets this."""
+        self._blank_record_1LK: Tensor | None = None
+        """The record of a token that is routed freely. It is there once replay has passed its trial."""
         with torch.no_grad(), self.autocast():
             self._try_shortcuts()
         self.autocasts = bfloat16
-        if runtime.is_gpu(self.device):
-            experts.implement(experts.replaceable(net), experts.GROUPED)
+
+    @property
+    def can_replay(self) -> bool:
+        return self._blank_record_1LK is not None
+
+    def chosen_experts(self) -> dict[str, Tensor]:
+        """Returns a turn's column with the experts of each token of the last pass, if the update will replay them."""
+        return {"experts": self._routed.record()} if self.replays else {}
 
     def forward(self, compute: Callable[[], T]) -> T:
         """Calls a function that uses the weights and returns tensors. A sharded model gathers them for it."""
@@ -73,6 +87,7 @@ class LanguageModel(PlainModel):
     def copy(self, *, trained: bool) -> "LanguageModel":
         """It shares the frozen weights, so under LoRA it costs only the adapter."""
         twin = copy.deepcopy(self, {id(weight): weight for weight in self.parameters() if not weight.requires_grad})
+        twin.replays = False  # The record is of this model's routers.
         return twin if trained else twin.requires_grad_(False)
 
     def for_saving(self, *, with_frozen: bool, rounded: bool) -> "LanguageModel":
@@ -85,14 +100,15 @@ class LanguageModel(PlainModel):
     def around(self, net: Any) -> "LanguageModel":
         """The same model with another `net`. It makes no trials of its own, which would take minutes on a CPU."""
         twin = LanguageModel.__new__(LanguageModel)
-        vars(twin).update(vars(self), _modules={"net": net})
+        vars(twin).update(vars(self), _modules={"net": net}, _routed=RoutedLayers(net))
         return twin
 
     @contextlib.contextmanager
     def sampling(self) -> Iterator[None]:
         """Inside the block the weights stay as they are, so they can be laid out for decoding."""
         products = prepacked.products(self.net, self.dtype) if prepacked.suits(self.net, self.dtype) else {}
-        with decoding_mode(self), other_forward(products, products.__getitem__):
+        forwards = products | experts.decoding_forwards(self.net, self.dtype)
+        with decoding_mode(self), other_forward(forwards, forwards.__getitem__):
             yield
 
     @contextlib.contextmanager
@@ -130,15 +146,24 @@ class LanguageModel(PlainModel):
             return self._hidden_after_prompts(prompts, tokens_BT)
         return super().hidden(prompts, tokens_BT)
 
-    def states(self, prompts: Sequence[Ids], tokens_BT: Tensor, wanted_BT: np.ndarray) -> Tensor:
-        """NH: the states from which the wanted tokens are predicted. Tokens after a row's last such may be any."""
+    def states(
+        self, prompts: Sequence[Ids], tokens_BT: Tensor, wanted_BT: np.ndarray, experts_NLK: Tensor | None = None
+    ) -> Tensor:
+        """Returns NH: the states from which the wanted tokens are predicted. Later tokens of a row may be any.
+
+        `experts_NLK` is the record of the experts that sampling chose for those states.
+        """
         if not self.is_packed(prompts):
             return self.hidden(prompts, tokens_BT).flatten(0, 1)[upload(np.flatnonzero(wanted_BT), self.device)]
         lengths = np.where(wanted_BT, np.arange(1, wanted_BT.shape[1] + 1), 1).max(1)
         completions = [tokens[:length] for tokens, length in zip(tokens_BT.cpu().numpy(), lengths, strict=True)]
         row = PackedRow(prompts, completions, tokens_BT.shape[1])
         attention = row.varlen(self.device) if self.uses_varlen else PaddedBlocks(row, self.device)
-        return self._packed_states(row, attention, row.states_BT[wanted_BT])
+        if (
+            experts_NLK is None and self.replays and self._blank_record_1LK is not None
+        ):  # One compiled layer serves both.
+            experts_NLK = self._blank_record_1LK.expand(wanted_BT.sum(), -1, -1)
+        return self._packed_states(row, attention, row.states_BT[wanted_BT], experts_NLK)
 
     def decoder(self) -> Decoder:
         """For a model that `pages`."""
@@ -154,17 +179,21 @@ class LanguageModel(PlainModel):
         first_B1H = decoding.hidden_BH[:, None]
         return first_B1H if tokens_BT.shape[1] == 1 else torch.cat([first_B1H, decoding.feed(tokens_BT[:, :-1])], 1)
 
-    def _packed_states(self, row: PackedRow, attention: PackedAttention, places: np.ndarray) -> Tensor:
+    def _packed_states(
+        self, row: PackedRow, attention: PackedAttention, places: np.ndarray, experts_NLK: Tensor | None = None
+    ) -> Tensor:
         ids_N, positions_N, states = (upload(array, self.device) for array in (row.ids_N, row.positions_N, places))
-        compiled = decoder_layers(self.net) if self.compiler.is_on and self.uses_varlen else []
-        loras = experts.bare_loras(self.net) if compiled else []
+        replayed = {} if experts_NLK is None else self._routed.arguments(len(ids_N), places, experts_NLK)
+        compiles = self.compiler.is_on and self.uses_varlen
+        layers = decoder_layers(self.net) if compiles or replayed else []
 
         def forward_of(layer: torch.nn.Module) -> Callable[..., Any]:
-            return functools.partial(self.compiler.layer_forward, layer)
+            forward = self.compiler.layer_forward if compiles else uncompiled_forward
+            return functools.partial(forward, layer, replayed=replayed.get(layer))
 
         @contextlib.contextmanager
         def as_packed() -> Iterator[None]:
-            with packed_attention(self.net.config), other_forward(compiled, forward_of), experts.compilable(loras):
+            with packed_attention(self.net.config), other_forward(layers, forward_of):
                 yield
 
         inputs = {"input_ids": ids_N[None], "position_ids": positions_N[None], "packing": attention}
@@ -205,7 +234,22 @@ class LanguageModel(PlainModel):
         problem = f"its cache has a {others[0]}" if others else None
         self.trains_with_cache = self._keeps("shared prompts", problem)
         self.packs = self.trains_with_cache and self._keeps("packed rows", trial.problem_with(packed))
+        if self.packs and self._routed.experts:
+            self._try_replay(trial)
         self._try_paging(trial)
+
+    def _try_replay(self, trial: Trial) -> None:
+        """Gives each token its neighbour's experts, and checks that those computed it."""
+        row = PackedRow(trial.prompts, list(trial.tokens_BT.cpu().numpy()), trial.tokens_BT.shape[1])
+        run = functools.partial(self._packed_states, row, PaddedBlocks(row, self.device), np.arange(len(row.ids_N)))
+        try:
+            run()
+            run(forced_NLK := self._routed.record().roll(1, 0))
+            problem = None if self._routed.record().equal(forced_NLK) else "its routers do not choose by top-k"
+        except Exception as error:  # A model that it does not fit may fail in any way.
+            problem = described(error)
+        if self._keeps("replay of experts", problem):
+            self._blank_record_1LK = torch.zeros_like(forced_NLK[:1])
 
     def _try_paging(self, trial: Trial) -> None:
         paged, fused_step = (functools.partial(trial.paged, fuses=fuses) for fuses in (False, True))

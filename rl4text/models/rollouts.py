@@ -59,6 +59,8 @@ class Rollouts:
     """What the environment paid, if it paid anything."""
     later_segments: Sequence[Sequence[Segment]] | None = None
     """Each row's segments after its first, if any row has several."""
+    experts_BTLK: Tensor | None = None
+    """With `model.replay_experts`: in each layer, the experts that computed the token's logits, numbered from 1."""
 
     def __len__(self) -> int:
         return len(self.completions)

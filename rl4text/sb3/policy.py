@@ -12,6 +12,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 from torch import Tensor
 
+from rl4text import migrations
 from rl4text.envs.spaces import limits_of
 from rl4text.errors import UsageError
 from rl4text.models.forward.inputs import Ids, pad
@@ -68,6 +69,9 @@ class TextPolicy(BasePolicy):
             sections = ModelSettings.parse(model, "model"), Sampling.parse(sampling or {}, "sampling")
             core = Policy(*sections, int(action_space.n), limits_of(observation_space), with_critic=with_critic)
             core.optimizer = make_optimizer(core, optimizer_class, lr_schedule(1), self.optimizer_kwargs)
+        self._adopt(core)
+
+    def _adopt(self, core: Policy) -> None:
         vars(self)["core"] = core  # Not as a submodule, which would put its name before every saved weight's.
         self.lm, self.critic, self.value_head = core.lm, core.critic, core.value_head
 
@@ -105,6 +109,18 @@ class TextPolicy(BasePolicy):
         return super().train(False)
 
     # What follows is for stock SB3, which acts and learns a token at a time.
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Stock SB3's files have no format, so only their weights show that an adapter is an earlier release's."""
+        old = self.core
+        if (lora := migrations.lora_of_state(old.settings, state_dict, self.state_dict())) is not None:
+            sizes = int(old.vocabulary.size), (old.max_prompt_length, old.max_episode_length)
+            settings = old.settings.model_copy(update={"lora": lora})
+            core = Policy(settings, old.sampling, *sizes, with_critic=old.value_head is not None)
+            rate = old.optimizer.param_groups[0]["lr"]
+            core.optimizer = make_optimizer(core, self.optimizer_class, rate, self.optimizer_kwargs)
+            self._adopt(core)
+        return super().load_state_dict(state_dict, strict, assign)
 
     def forward(self, obs: dict[str, Tensor], deterministic: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         if self.sampling.engine == "vllm":

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rl4text.models.cuda import experts, training
+from rl4text.models.cuda import training
 from rl4text.models.model import Model
 from rl4text.sampling.backends import choice
 from rl4text.sampling.backends.cuda import CudaBackend
@@ -15,7 +15,7 @@ from tests.models.test_lm import SHARED, load, logp_of
 from tests.sampling.test_scheduler import PROMPTS, check, params_of, play
 
 
-@pytest.mark.parametrize(("name", "lora"), [("experts", None), ("experts", {}), ("sinks", None)])
+@pytest.mark.parametrize(("name", "lora"), [("experts", None), ("experts", {}), ("sinks", {"r": 3})])
 def test_steps_are_captured_on_a_card_whose_grouped_products_wait(name, lora, gpu):  # noqa: F811
     gpu.has_grouped_products = False
     sampler = BuiltinSampler(model := model_of(name, lora=lora))
@@ -43,7 +43,7 @@ def test_trained_experts_compute_in_bfloat16_and_get_float32_gradients(checkpoin
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lora", [None, {}])
+@pytest.mark.parametrize("lora", [None, {"target_modules": "all-linear"}])
 def test_one_compiled_layer_serves_all_layers_of_experts(lora, caplog):
     with fake_cuda.gpu(recorded=False) as seen:
         seen.has_grouped_products = False
@@ -53,12 +53,3 @@ def test_one_compiled_layer_serves_all_layers_of_experts(lora, caplog):
         choice.use_compiler(choice.backend_for(Model(lm), None))
     # For training, a layer and the logits. For sampling, a layer for prefill, one for decoding, and the draw.
     assert "slower" not in caplog.text and len(seen.compiled) == 5
-
-
-def test_lora_on_the_experts_gives_pefts_own_gradient():
-    lm = model_of("experts", lora={"lora_alpha": 3}).lm
-    weights, loras = [weight for weight in lm.parameters() if weight.requires_grad], experts.bare_loras(lm.net)
-    expected = torch.autograd.grad(logp_of(lm, SHARED).sum(), weights)
-    with experts.compilable(loras):
-        torch.testing.assert_close(torch.autograd.grad(logp_of(lm, SHARED).sum(), weights), expected)
-    assert len(loras) == 6 and all(type(lora).__module__.startswith("peft.") for lora in loras)

@@ -106,6 +106,7 @@ class ConfigSource:
             return self
         source = self.with_defaults(stored.origin.defaults).with_bases(stored.origin.bases, stored.path)
         if stored.origin.old_split:  # It may have begun with such a text, when that was only a warning.
+            source = source._with(migrations.with_old_lora_targets(source.tree))
             source._bad_escape = None
         return source._with(migrations.without_outdated_keys(source.tree)) if stored.is_old else source
 

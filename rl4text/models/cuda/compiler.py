@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rl4text.models.cuda.varlen import VarlenBatch
 from rl4text.models.forward.fallbacks import described, report
+from rl4text.models.forward.replay import Replaying
 from rl4text.parallel import ranks
 
 T = TypeVar("T")
@@ -78,12 +79,12 @@ class Compiler:
     def layer_forward(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """A decoder layer's forward pass over one row of tokens."""
         if not self.is_on:
-            return _forward(layer, *args, **kwargs)
+            return uncompiled_forward(layer, *args, **kwargs)
         hidden_1NH, *others = args or [kwargs.pop("hidden_states")]
         if torch.is_grad_enabled() and not hidden_1NH.requires_grad:  # Or under LoRA the first layer is compiled apart.
             hidden_1NH = hidden_1NH.detach().requires_grad_()
         varying = list(_varying([hidden_1NH, others, kwargs], hidden_1NH.shape[-2]))
-        return self._call(_forward, varying, (layer, hidden_1NH, *others), kwargs)
+        return self._call(uncompiled_forward, varying, (layer, hidden_1NH, *others), kwargs)
 
     def _call(
         self, function: Callable[..., T], varying: Sequence[tuple[Tensor, int]], args: Any, kwargs: dict[str, Any]
@@ -105,13 +106,17 @@ class Compiler:
 
 
 def decoder_layers(net: nn.Module) -> list[nn.Module]:
-    """Those whose `forward` is their class's own."""
+    """Returns the layers whose `forward` is their class's own."""
     layers = (module for module in net.modules() if isinstance(module, GradientCheckpointingLayer))
     return [layer for layer in layers if "forward" not in vars(layer)]
 
 
-def _forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return type(layer).forward(layer, *args, **kwargs)
+def uncompiled_forward(layer: nn.Module, *args: Any, replayed: tuple[Tensor, int] | None = None, **kwargs: Any) -> Any:
+    """Runs a decoder layer's own forward pass. `replayed` are the arguments of `Replaying`."""
+    if replayed is None:
+        return type(layer).forward(layer, *args, **kwargs)
+    with Replaying(*replayed):
+        return type(layer).forward(layer, *args, **kwargs)
 
 
 def _varying(arguments: Any, n_tokens: int) -> Iterable[tuple[Tensor, int]]:

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from rl4text.models.cpu.prepacked import is_intercepted, is_plain
-from rl4text.models.cuda import experts, runtime
+from rl4text.models.cuda import runtime
 from rl4text.models.cuda.compiler import Compiler, decoder_layers
 from rl4text.models.decoding import paged
+from rl4text.models.forward import experts
 from rl4text.models.lm import LanguageModel
 
 _SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
@@ -33,7 +34,7 @@ class DecodingCopy:
         net.config.get_text_config()._attn_implementation = paged.NAME
         for layer in decoder_layers(net):
             vars(layer)["forward"] = functools.partial(self.compiler.layer_forward, layer)
-        self._experts, self._loras = experts.replaceable(net), experts.bare_loras(net)
+        self._experts = experts.replaceable(net)
         self._captured_experts = experts.GROUPED if runtime.has_grouped_products(lm.device) else experts.DENSE
         self.lm = lm.around(net)
         self.lm.autocasts = False
@@ -46,8 +47,7 @@ class DecodingCopy:
         experts.implement(self._experts, self._captured_experts if captured else experts.GROUPED)
         for joint in self._joints:  # A pass that failed between two siblings has left some.
             joint.outputs.clear()
-        with experts.compilable(self._loras):
-            hidden_1NH, output = self.lm.run(into_head, **inputs)
+        hidden_1NH, output = self.lm.run(into_head, **inputs)
         return hidden_1NH[0], output.logits[0]
 
     def wake(self) -> None:

@@ -56,7 +56,7 @@ def record_of(checkpoint: Path) -> dict[str, Any]:
     record = _read(inside(checkpoint) / RECORD)
     if not isinstance(record.get("model"), dict):
         raise UsageError(f"{checkpoint} is damaged: its {RECORD} names no model.")
-    return with_moved_bases(record, checkpoint)
+    return with_moved_bases(migrations.checkpoint_model(record), checkpoint)
 
 
 def notes_of(model: Path) -> dict[str, Any]:
