@@ -66,6 +66,16 @@ class RawTurn(NamedTuple):
     plain_text: str
 
 
+class AgentConversation(NamedTuple):
+    """Calls of an agent's, each of which went on from the one before."""
+
+    prompt: Sequence[Message]
+    """The messages of the first call."""
+    turns: Sequence[Message]
+    """The model's answer to that call, and all since."""
+    tools: Sequence[Mapping[str, Any]]
+
+
 @dataclass
 class Completion:
     """What the model wrote for a sample."""
@@ -99,6 +109,17 @@ class Completion:
     """In a run, what the random generators are seeded with for the reward's call."""
     reasoning_starts: Sequence[int] | None = field(default=None, repr=False, compare=False)
     """The positions in `text` of the turns whose `<think>` the chat template opened. None where that is unknown."""
+    result: Any = None
+    """What `env.agent` returned, or printed. None where a limit stopped it."""
+    conversations: Sequence[AgentConversation] = field(default=(), repr=False)
+    """All that `env.agent` asked and was told. `text` and `messages` are then of its last call."""
+
+    @property
+    def _episode_messages(self) -> Sequence[Message]:
+        """The messages after the prompt, or of an agent those after each conversation's prompt."""
+        if self.conversations:
+            return [message for conversation in self.conversations for message in conversation.turns]
+        return self.messages[1 if isinstance(self.sample.prompt, str) else len(self.sample.prompt) :]
 
 
 @dataclass

@@ -26,9 +26,15 @@ class AgentOnDemand(Agent):
         return self._started[-1]
 
     def environments(self) -> PooledEnvironments:
-        """For SB3's callbacks. They may change the environments, so an agent that had none plays these from here on."""
-        if not isinstance(agent := self.current, EnvironmentAgent):
-            self._started.append(agent := EnvironmentAgent(self._make_environments()))
+        """For SB3's callbacks. They may change the environments, so an agent that had none plays these from here on.
+
+        The user's own agent goes on playing, and leaves them idle.
+        """
+        plays_on = not self.current.takes_turns
+        agent = next((agent for agent in self._started if isinstance(agent, EnvironmentAgent)), None)
+        if agent is None:
+            agent = EnvironmentAgent(self._make_environments())
+            self._started.insert(0 if plays_on else len(self._started), agent)
             agent.rules(*self._endings)
         assert isinstance(agent.envs, PooledEnvironments)
         return agent.envs

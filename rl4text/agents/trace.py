@@ -90,15 +90,20 @@ def to_rollouts(groups: Sequence[Sequence[Trace]]) -> Rollouts:
     ).with_scores([trace.score or Score(None) for trace in traces])
 
 
+def chains_of(calls: Sequence[Call]) -> list[list[int]]:
+    """Returns the numbers of each segment's calls. Of two calls that extend the same one, the later opens a segment."""
+    chains: dict[int | None, list[int]] = {}  # By the number of their last call.
+    for number, call in enumerate(calls):
+        chains[number] = chains.pop(call.after, [])
+        chains[number].append(number)
+    return sorted(chains.values())
+
+
 def _laid_out(calls: Sequence[Call]) -> Iterator[tuple[Call, int, bool]]:
     """Each call, the column of its turn's first token, and whether it opens a segment."""
-    chains: dict[int, list[Call]] = {}  # By the number of their last call.
-    for number, call in enumerate(calls):
-        chains[number] = chains.pop(call.after, []) if call.after is not None else []
-        chains[number].append(call)
-    first_numbers, end = {id(call): number for number, call in enumerate(calls)}, 0
-    for chain in sorted(chains.values(), key=lambda chain: first_numbers[id(chain[0])]):
-        for place, call in enumerate(chain):
+    end = 0
+    for chain in chains_of(calls):
+        for place, call in enumerate(calls[number] for number in chain):
             start = end + (len(call.ids) if place else 0)
             yield call, start, not place
             end = start + len(call.turn.tokens)

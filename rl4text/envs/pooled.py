@@ -29,8 +29,9 @@ from rl4text.workers.threads import default_workers
 
 logger = logging.getLogger("rl4text")
 
-_MOST_REPLACEMENTS = 10
+MOST_REPLACEMENTS = 10
 """An episode that is lost more often than this fails."""
+LOST_EPISODE = "An episode was lost with its worker, and a new one takes its place (%s)."
 _NOTABLE_WAIT = 5.0
 """Seconds for which `def` calls must have kept a worker waiting before the user is told."""
 
@@ -104,7 +105,7 @@ class PooledEnvironments:
         [result] = await self._send(self.pool.submit, call, [(env, tokens)], timeout=timeout, alone=playing.is_suspect)
         if isinstance(result, TurnResult):
             self._note_blocking(env, result.blocked_seconds)
-        if not self._is_lost(result) or playing.n_lost == _MOST_REPLACEMENTS:
+        if not self._is_lost(result) or playing.n_lost == MOST_REPLACEMENTS:
             return result
         playing.n_lost, playing.seed = playing.n_lost + 1, derive_seed(playing.seed, "replacement", 0)
         playing.is_suspect |= result.is_suspect
@@ -185,7 +186,7 @@ class PooledEnvironments:
 
     def _is_lost(self, result: Any) -> bool:
         if isinstance(result, Interrupted):
-            self._say_once("An episode was lost with its worker, and a new one takes its place (%s).", result.message)
+            self._say_once(LOST_EPISODE, result.message)
         return isinstance(result, Interrupted)
 
     def _note_blocking(self, env: int, seconds: float) -> None:

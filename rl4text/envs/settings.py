@@ -1,10 +1,11 @@
 """A config's `env` section."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from rl4text.support.settings import Count, Positive, Whole, listed
+from rl4text.support.settings import Count, Positive, Section, SettingError, Whole, listed
 from rl4text.workers.settings import WorkerSettings
 
 MOST_EPISODES = 1_000_000
@@ -13,6 +14,18 @@ SAMPLED_TOKENS = 512
 """The default of `max_episode_length`, where the model's context has room for it."""
 UNSEEN_TOKENS = 4096
 """The room that is added for text whose length cannot be known before the run."""
+
+
+class Program(Section):
+    """An agent that runs as a process of its own for each episode."""
+
+    command: Annotated[list[Annotated[str, Field(coerce_numbers_to_str=True)]], Field(min_length=1)]
+    fields: Annotated[list[str], BeforeValidator(listed)] = []
+    """What it gets of a sample beside the prompt, the id and `meta`: `ground_truth`, or any column."""
+
+
+def _as_agent(value: Any) -> Any:
+    return Program.parse(value) if isinstance(value, Mapping) else value
 
 
 class EnvSettings(WorkerSettings):
@@ -27,6 +40,9 @@ class EnvSettings(WorkerSettings):
     """None cuts no stored answer, and samples up to `SAMPLED_TOKENS`."""
     tools: Annotated[list[Any], BeforeValidator(listed)] = []
     """Each a function, `file.py:function`, or the name of a method of `id`."""
+    agent: Annotated[Any, BeforeValidator(_as_agent)] = None
+    """A function, `file.py:function` or a `Program`, which plays each episode by calling the endpoint."""
+    endpoint_host: str = "127.0.0.1"
     max_turns: Count | None = None
     max_turn_length: Count | None = None
     stop_at_turn_end: bool = True
@@ -38,6 +54,13 @@ class EnvSettings(WorkerSettings):
     @model_validator(mode="after")
     def _enough_workers(self) -> "EnvSettings":
         self.check_count(self.n_workers)
+        return self
+
+    @model_validator(mode="after")
+    def _one_kind_of_episode(self) -> "EnvSettings":
+        for key in ("id", "args", "tools") if self.agent is not None else ():
+            if getattr(self, key):
+                raise SettingError([key], "{key} does not go with env.agent, which has its own loop and tools.")
         return self
 
     @property

@@ -15,8 +15,8 @@ Getter = Callable[[Completion], Any]
 
 GROUND_TRUTH_PARAMETERS = frozenset({"ground_truth", "ground_truths", "references"})
 _NOT_BY_NAME = ("seed", "raw_turns", "response_template")
-TRANSCRIPT: Mapping[str, Getter] = {name: attrgetter(name) for name in ("messages", "tool_calls")}
-"""For a function of any convention that names them. The peers put neither in `**kwargs`, so neither do we."""
+TRANSCRIPT: Mapping[str, Getter] = {name: attrgetter(name) for name in ("messages", "tool_calls", "result")}
+"""For a function of any convention that names them. The peers put none in `**kwargs`, so neither do we."""
 
 
 @dataclass(frozen=True)

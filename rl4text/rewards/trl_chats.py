@@ -19,7 +19,7 @@ def completion_of(completion: Completion) -> str | list[Message]:
     prompt = completion.sample.prompt
     if isinstance(prompt, str):
         return decoded(completion)
-    messages = list(completion.messages[len(prompt) :])
+    messages = list(completion.messages[-1 if completion.conversations else len(prompt) :])
     while messages and messages[-1]["role"] == "tool":  # They did not fit, so the model never saw them.
         messages.pop()
     if completion.raw_turns:

@@ -11,7 +11,7 @@ def extra_info(completion: Completion) -> Any:
     if not isinstance(given, dict | None):
         return given
     prompt = [{"role": "user", "content": sample.prompt}] if isinstance(sample.prompt, str) else sample.prompt
-    turns = sum(message["role"] == "assistant" for message in completion.messages[len(prompt) :])
+    turns = sum(message["role"] == "assistant" for message in completion._episode_messages)
     added: dict[str, Any] = {
         "num_turns": 2 * max(turns, 1),  # verl counts each of the model's turns, and what that turn answered.
         "raw_prompt": prompt,

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from rl4text.agents.endpoint.user_agent import UserAgent
 from rl4text.data.encoding.images import chat_with_images, open_images
 from rl4text.envs.games import GameEnv
 from rl4text.envs.registry import find_env, game_maker, is_game
@@ -13,6 +14,7 @@ from rl4text.envs.turns import ONE_TURN_ONLY
 from rl4text.models.tokenizer import sees_images
 from rl4text.sampling.vllm import limits
 from rl4text.support.environ import expand
+from rl4text.support.imports import require
 from rl4text.support.settings import SettingError, at_key
 from rl4text.training.config import LearnerConfig
 from rl4text.types import Sample
@@ -47,6 +49,14 @@ def _check_game(config: LearnerConfig, game: Any) -> None:
             make()
 
 
+def checked_agent(config: LearnerConfig) -> UserAgent | None:
+    if config.env.agent is None:
+        return None
+    with at_key("env", "agent"):
+        require("uvicorn", "agents")
+        return UserAgent(config.env.agent, config.data)
+
+
 def checked_tools(config: LearnerConfig, env_class: type[TextGenEnv]) -> list[Any]:
     """To describe the tools, and not to run them: methods are bound to an environment that was never set up."""
     stand_in, tools = object.__new__(env_class), []
@@ -57,9 +67,10 @@ def checked_tools(config: LearnerConfig, env_class: type[TextGenEnv]) -> list[An
 
 
 def check_one_turn(config: LearnerConfig, env_class: type[TextGenEnv], model_config: Any) -> None:
-    if model_config.is_encoder_decoder and (config.env.tools or has_replies(env_class)):
+    if model_config.is_encoder_decoder and (config.env.tools or config.env.agent or has_replies(env_class)):
         name = model_config.name_or_path or model_config.model_type
-        raise SettingError(["env", "tools" if config.env.tools else "id"], ONE_TURN_ONLY.format(name=name))
+        key = "tools" if config.env.tools else "agent" if config.env.agent else "id"
+        raise SettingError(["env", key], ONE_TURN_ONLY.format(name=name))
 
 
 def check_routers(config: LearnerConfig, model_config: Any) -> None:

@@ -66,6 +66,4 @@ def likely_cause(completions: Sequence[Completion], group_size: int, limit_key: 
 
 def said_by(role: str, completion: Completion) -> list[str]:
     """The contents of its messages after the prompt."""
-    prompt = completion.sample.prompt
-    messages = completion.messages[1 if isinstance(prompt, str) else len(prompt) :]
-    return [str(message.get("content")) for message in messages if message.get("role") == role]
+    return [str(message.get("content")) for message in completion._episode_messages if message.get("role") == role]

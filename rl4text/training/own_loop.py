@@ -49,6 +49,9 @@ def set_up(sections: Mapping[str, Any]) -> Setup[LearnerConfig]:
             raise SettingError([section, key], "{key} is for rl4text.train. With a Learner, your own loop does that.")
     setup = Setup(config)
     setup.read_model()
+    if setup.agent_makes_prompts:
+        setup.complete("env", **setup.agent_limits())
+        config = setup.config
     setup.make_encoder([])
     if (rate := default_learning_rate(config.algorithm, config.model)) is not None:
         setup.complete("algorithm", learning_rate=rate)

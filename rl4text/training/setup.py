@@ -10,12 +10,13 @@ from rl4text.data.encoding.prompts import PromptEncoder
 from rl4text.data.samples.maker import chat_columns
 from rl4text.envs.games import nothing_more
 from rl4text.envs.pooled import PooledEnvironments
-from rl4text.envs.settings import SAMPLED_TOKENS, UNSEEN_TOKENS
+from rl4text.envs.settings import SAMPLED_TOKENS, UNSEEN_TOKENS, EnvSettings
 from rl4text.envs.text_gen import Presets, TextGenEnv
 from rl4text.envs.tools import Toolbox
 from rl4text.models.tokenizer import (
     Vocabulary,
     check_context,
+    context_of,
     is_processor,
     load_config,
     load_processor,
@@ -28,7 +29,7 @@ from rl4text.rewards.base import Reward
 from rl4text.rewards.load import load_reward
 from rl4text.rewards.scoring import Scorer
 from rl4text.support.settings import SettingError, at_key, listed
-from rl4text.training.checks import check_one_turn, check_routers, checked_env, checked_tools
+from rl4text.training.checks import check_one_turn, check_routers, checked_agent, checked_env, checked_tools
 from rl4text.training.config import LearnerConfig
 from rl4text.types import Sample
 from rl4text.workers.pool import Pool
@@ -40,13 +41,16 @@ if TYPE_CHECKING:
 C = TypeVar("C", bound=LearnerConfig)
 
 _TURN_KEYS = {"max_turns", "max_turn_length", "max_tool_output", "tool_timeout", "tool_concurrency"}
+_AGENT_PROMPT = 16384
+"""The default of `max_prompt_length` with `env.agent`, where the model's context has room for it."""
 
 
 class Setup(Generic[C]):
     """Its methods complete `config`, in the order in which they stand. The constructor imports no torch."""
 
     def __init__(self, config: C, reward: Reward | None = None) -> None:
-        self.config, self.reward = config, reward or load_reward(nothing_more)
+        self.config, self.user_agent = config, checked_agent(config)
+        self.reward = reward or load_reward(self.user_agent.own_reward if self.user_agent else nothing_more)
         self.env_class, self._env_args = checked_env(config)
         self._tools = checked_tools(config, self.env_class)
         self.presets = Presets(config.env.stop_at_turn_end)
@@ -69,6 +73,8 @@ class Setup(Generic[C]):
         self.check_limits(config.env.max_prompt_length or 1, config.env.max_episode_length or 1)
         check_routers(config, self.model_config)
         check_one_turn(config, self.env_class, self.model_config)
+        if self.user_agent and not self.tokenizer.chat_template:
+            raise SettingError(["env", "agent"], "{key} needs a chat template. Give one in model.chat_template.")
 
     def make_encoder(self, samples: Sequence[Sample]) -> None:
         """The chat template gets the description of the environment's tools."""
@@ -79,13 +85,22 @@ class Setup(Generic[C]):
         self.complete("data", chat_template_kwargs=kwargs)
         self.encoder = PromptEncoder(
             self.tokenizer,
-            config.env.max_prompt_length,
+            None if self.agent_makes_prompts else config.env.max_prompt_length,
             side=config.data.truncation_side,
             chat_template_kwargs=kwargs,
             load_processor=functools.partial(load_processor, config.model),
             row_columns=chat_columns(config.data),
         )
         self.presets = self.presets._replace(texts_are_chats=config.data.chat is not False)
+
+    def agent_limits(self) -> dict[str, int]:
+        """Returns the length limits that are unset, for an agent. The data says nothing of its prompts' lengths."""
+        env, context = self.config.env, context_of(self.model_config) or _AGENT_PROMPT + UNSEEN_TOKENS
+        episode = env.max_episode_length or max(
+            1, min(UNSEEN_TOKENS, context - (env.max_prompt_length or context // 2))
+        )
+        limits = {"max_prompt_length": max(1, min(_AGENT_PROMPT, context - episode)), "max_episode_length": episode}
+        return {key: limit for key, limit in limits.items() if getattr(env, key) is None}
 
     def check_limits(self, max_prompt_length: int, max_episode_length: int) -> None:
         check_context(self.model_config, max_prompt_length, max_episode_length)
@@ -116,6 +131,11 @@ class Setup(Generic[C]):
         return self.env_class is not TextGenEnv
 
     @property
+    def agent_makes_prompts(self) -> bool:
+        """Whether the model never sees a sample's prompt but by way of `env.agent`."""
+        return self.user_agent is not None and self.config.algorithm.is_sampled
+
+    @property
     def is_encoder_decoder(self) -> bool:
         return self.model_config.is_encoder_decoder
 
@@ -123,13 +143,15 @@ class Setup(Generic[C]):
     def needs_environments(self) -> bool:
         """Whether the config asks for more than a prompt and one completion."""
         env = self.config.env
-        return self.env_makes_samples or bool(env.tools or env.args or env.max_turn_length)
+        return self.env_makes_samples or bool(env.tools or env.args or env.max_turn_length or self.user_agent)
 
     def start_agent(self) -> "Agent":
         """Starts its workers, and loads the reward in them."""
         from rl4text.agents.environment import EnvironmentAgent
         from rl4text.agents.single_turn import SingleTurnAgent
 
+        if self.user_agent is not None:
+            return self.endpoint_agent()
         with contextlib.ExitStack() as stack:
             if not self.needs_environments:
                 env, vocabulary = self.config.env, Vocabulary.of(self.tokenizer)
@@ -145,6 +167,17 @@ class Setup(Generic[C]):
                 scorer.load()
             stack.pop_all()
             return agent
+
+    def endpoint_agent(self, trial_calls: int | None = None) -> "Agent":
+        """A trial's episodes have so many calls at most, in one worker on this machine."""
+        from rl4text.agents.endpoint.agent import EndpointAgent
+
+        assert self.user_agent is not None
+        env, n_workers = self.config.env, self._n_workers
+        if trial_calls is not None:
+            limits = env.model_dump(include={"max_prompt_length", "max_episode_length", "max_turn_length", "timeout"})
+            env, n_workers = EnvSettings(**limits, max_turns=min(env.max_turns or trial_calls, trial_calls)), 1
+        return EndpointAgent(self.user_agent, self.encoder.chats, self.reward, env, n_workers)
 
     def environments(self, n_envs: int | None = None, *, is_trial: bool = False) -> PooledEnvironments:
         """A trial has one worker at most, on this machine."""

@@ -23,7 +23,7 @@ GRACE = 0.5
 """Seconds that a cancelled coroutine gets to clean up."""
 _RING_AGAIN = 0.1
 """Seconds between alarms, for code that swallows every exception."""
-_A_YEAR = 365 * 24 * 3600
+A_YEAR = 365 * 24 * 3600
 
 _timer: ContextVar["Timer | None"] = ContextVar("timer", default=None)
 _under_alarm: ContextVar[object] = ContextVar("under_alarm", default=None)
@@ -119,7 +119,7 @@ def queueing() -> Iterator[None]:
     if (timer := _timer.get()) is None or (left := timer.left) == math.inf:
         yield
         return
-    timer.left = _A_YEAR
+    timer.left = A_YEAR
     try:
         yield
     finally:
@@ -137,7 +137,7 @@ def _with_alarm(seconds: float, function: Callable[[], T]) -> T:
 
     handler, start = signal.signal(signal.SIGALRM, ring), time.monotonic()
     token = _under_alarm.set(ring)
-    delay, interval = signal.setitimer(signal.ITIMER_REAL, min(seconds, _A_YEAR), _RING_AGAIN)
+    delay, interval = signal.setitimer(signal.ITIMER_REAL, min(seconds, A_YEAR), _RING_AGAIN)
     try:
         return function()
     finally:

@@ -34,6 +34,15 @@ _LOOPS_GRACE = 2.0
 """Seconds beyond a coroutine's timeout, after which a loop that has shown no sign of life counts as hung."""
 
 
+def start_guard(group: int) -> subprocess.Popen[bytes]:
+    """Starts a shell in a process group, or for 0 in a new one. It kills the group when its input closes.
+
+    That happens however this process ends. A thread in the group could not do it while C code holds the GIL.
+    """
+    command = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -KILL 0"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, process_group=group)
+
+
 class ProcessWorker:
     """A fresh interpreter. It is never a fork, which is unsafe once torch or TensorFlow has threads, and it does not
     import the user's script, which therefore needs no `__main__` guard and costs the worker no memory."""
@@ -88,14 +97,7 @@ class ProcessWorker:
                 stdout=_STANDARD_ERROR,
                 process_group=0,
             )
-        # However this process ends, the guard's input closes and it kills the worker's group. A thread in the worker
-        # could not do that while C code holds the GIL.
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -KILL 0"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            process_group=self._process.pid,
-        )
+        self._guard = start_guard(self._process.pid)
 
     def send(self, order: Order) -> None:
         self._owed[order.id], self._timeouts[order.id] = order.size, order.timeout

@@ -1,6 +1,7 @@
 """What a run would do, without loading the policy's weights."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -50,16 +51,29 @@ def describe(source: ConfigSource, *, resume: bool) -> Iterator[str]:
     for deck in make_decks(plan):
         deck.try_out()
     yield from _data(plan)
-    # Two of a group show whether one seed gives them one prompt.
-    envs = plan.environments(min(2, config.algorithm.rows_per_prompt), is_trial=True)
-    with contextlib.closing(envs), at_step(0, plan.iterations, plan.iterations_per_epoch):
-        for scorer in filter(None, envs.scorers()):
-            scorer.load()
-        yield from _episode(plan, envs) if config.algorithm.is_sampled else _demonstration(plan)
-        yield from _evaluation(plan, envs)
+    with at_step(0, plan.iterations, plan.iterations_per_epoch):
+        yield from _agent(plan) if plan.user_agent else _environments(plan)
     yield from _sizes(plan)
     yield from _servers(plan)
     yield from peak_memory.describe(config.model_copy(update={"env": settings.with_limits(*plan.longest)}))
+
+
+def _environments(plan: Plan) -> Iterator[str]:
+    # Two of a group show whether one seed gives them one prompt.
+    envs = plan.environments(min(2, plan.config.algorithm.rows_per_prompt), is_trial=True)
+    with contextlib.closing(envs):
+        for scorer in filter(None, envs.scorers()):
+            scorer.load()
+        yield from _episode(plan, envs) if plan.config.algorithm.is_sampled else _demonstration(plan)
+        yield from _evaluation(plan, envs)
+
+
+def _agent(plan: Plan) -> Iterator[str]:
+    from rl4text.experiment.checks.agent_trial import describe_agent
+
+    if not plan.config.algorithm.is_sampled:
+        yield from _demonstration(plan)
+    yield from describe_agent(plan, _first_task(plan), functools.partial(_shown, plan))
 
 
 def _resume(source: ConfigSource, plan: Plan) -> Iterator[str]:

@@ -65,6 +65,8 @@ class Plan(Setup[Config]):
         check_pass_at_k(config, [part.reward.name for part in self.rewards._parts])
 
         self.read_model()
+        if self.agent_makes_prompts:
+            self.settle("env", **{key: self._kept.get(f"env.{key}", n) for key, n in self.agent_limits().items()})
         model_config = self.model_config
         sampled = [data.train if config.algorithm.is_sampled else [], *data.eval.values()]
         check_engine(config, sampled, model_config, len(self.tokenizer))
@@ -74,6 +76,9 @@ class Plan(Setup[Config]):
         strict, form, writes_text = config.data.strict, config.algorithm.learns_from, config.algorithm.writes_text
         for samples in data.train, *data.eval.values():
             check_samples(samples, self.encoder, form, model_config, strict=strict, writes_text=writes_text)
+            if self.user_agent:
+                with at_key("env", "agent"):
+                    self.user_agent.check(samples)
         self.cuts: list[str] = []
         self.train, self.eval = config.algorithm.usable_samples(data.train), data.eval
         self._choose_limits()
@@ -165,7 +170,7 @@ class Plan(Setup[Config]):
             if self.past.prompts_were_text and config.model.chat_template is None and config.data.system is None:
                 self.settle("data", chat=False)
                 say("Text prompts stay plain text, as in the model's last run. For the chat template, set data.chat.")
-            elif texts_to_chats(samples, template) or has_own_prompts:
+            elif (texts_to_chats(samples, template) or has_own_prompts) and not self.agent_makes_prompts:
                 say("Text prompts go through the model's chat template. For plain text, set data.chat to false.")
         self.presets = self.presets._replace(texts_are_chats=self.config.data.chat is not False)
 
@@ -179,7 +184,7 @@ class Plan(Setup[Config]):
         self.eval = {name: ruler.fit(samples, is_held_out=True) for name, samples in self.eval.items()}
         if n_dropped := n_samples - len(self.train) - sum(map(len, self.eval.values())):
             self._note_cut(f"{n_dropped} of the {n_samples} samples are too long for the context, and are dropped.")
-        prompt, episode = ruler.limits(env_makes_prompts=self.env_makes_samples)
+        prompt, episode = ruler.limits(env_makes_prompts=self.env_makes_samples or bool(self.user_agent))
         self.config = config.model_copy(update={"env": given.with_limits(prompt, episode)})
         if not (given.max_prompt_length and given.max_episode_length):
             self.check_limits(prompt, episode)

@@ -75,6 +75,7 @@ def _completion(row: Row) -> Completion:
         state=state,
         plain_text=plain,
         episode_text=values.get("episode_text"),
+        result=values.get("result"),
         reasoning_starts=starts if isinstance(starts := values.get("reasoning_starts"), list) else None,
     )
 

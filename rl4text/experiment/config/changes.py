@@ -15,7 +15,7 @@ _HARMLESS = {
     "keep_checkpoints tensorboard callbacks trackers",
     "eval": "k",
     "env": "n_workers timeout tool_timeout tool_concurrency dispatch_size "
-    "backend address cpus_per_worker gpus_per_worker runtime_env",
+    "backend address endpoint_host cpus_per_worker gpus_per_worker runtime_env",
     "model": "device gradient_checkpointing shard compile",
     "algorithm": "micro_batch_size",
     "sampling": "max_batch max_cache_tokens url weights_folder merge_lora max_wait tolerance",

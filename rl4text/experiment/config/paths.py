@@ -20,7 +20,7 @@ from rl4text.support.user_code import absolute_spec
 # Keys without their list positions.
 _CODE = (
     *("rewards", "rewards.id", "metrics", "metrics.id", "env.id", "run.callbacks", "run.callbacks.id"),
-    *("data.map", "env.tools", "algorithm", "algorithm.id", "algorithm.advantage", "algorithm.loss"),
+    *("data.map", "env.tools", "env.agent", "algorithm", "algorithm.id", "algorithm.advantage", "algorithm.loss"),
     *("algorithm.optimizer", "algorithm.optimizer.id"),
     *("data.curriculum", "data.curriculum.id"),
 )
@@ -130,7 +130,7 @@ def _is_path(dotted: str, text: str, *, exists: bool) -> bool:
         return True
     if dotted in _DATA or dotted in _NAME_OR_PATH:
         return exists or looks_like_one
-    is_argument = ".args." in dotted or dotted.startswith("data.map_args.")
+    is_argument = ".args." in dotted or dotted.startswith(("data.map_args.", "env.agent.command"))
     return is_argument and exists and (looks_like_one or bool(Path(text).suffix))
 
 

@@ -95,7 +95,7 @@ class Config(LearnerConfig):
         algorithm, own_env = self.algorithm, self.env.id is not None
         if self.data.train is None and self.data.eval is None and not own_env:
             raise SettingError(["data", "train"], "{key} is required, unless env.id makes its own samples.")
-        if not self.rewards and algorithm.needs_rewards and not own_env:
+        if not self.rewards and algorithm.needs_rewards and not own_env and self.env.agent is None:
             raise SettingError(["rewards"], "{key} is required: a list of at least one.")
         if not algorithm.writes_text and (self.rewards or self.metrics or self.model.critic):
             key = ["rewards"] if self.rewards else ["metrics"] if self.metrics else ["model", "critic"]

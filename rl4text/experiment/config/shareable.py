@@ -13,13 +13,13 @@ from rl4text.models.settings import SERVER_KEYS
 from rl4text.support.environ import VARIABLE
 from rl4text.support.settings import Key
 
-_LEFT_OUT = {"run": ("output", "callbacks", "trackers"), "env": ("address", "runtime_env")}
+_LEFT_OUT = {"run": ("output", "callbacks", "trackers"), "env": ("address", "endpoint_host", "runtime_env")}
 _PATH = re.compile(r"(hf:)?(/.+?)(:[\w.]+)?")
 
-_PRIVATE = re.compile(r"env\.address|(eval\.)?sampling\.(url|api_key)")
+_PRIVATE = re.compile(r"env\.(address|endpoint_host)|(eval\.)?sampling\.(url|api_key)")
 _HARMLESS = re.compile(
     r"\w+(\.\w+)?"  # The keys of a section. Those below are the deeper ones that we know.
-    r"|eval\.sampling\.\w+|data\.(train|eval)\.(source|subset|split|revision|name)"
+    r"|eval\.sampling\.\w+|env\.agent\.fields|data\.(train|eval)\.(source|subset|split|revision|name)"
     r"|(data\.curriculum|run\.callbacks|run\.trackers)\.id|(data\.chat_template_kwargs|(rewards|metrics)\.when)\..*"
     r"|(model|algorithm\.teacher)\.(\w+|(lora|response_template)\..*|args\.(dtype|revision|subfolder|variant))"
     r"|(model|algorithm\.teacher)\.args\.attn_implementation"
@@ -83,7 +83,7 @@ def shareable(config: Mapping[str, Any]) -> dict[str, Any]:
 
     def shortened(key: Key, text: str) -> str:
         found = _PATH.fullmatch(text)
-        if not found or not (is_path_key(key) or ("args" in str(key) and _is_file(found[2]))):
+        if not found or not (is_path_key(key) or (("args" in str(key) or "command" in key) and _is_file(found[2]))):
             return text
         prefix, path, name = found.groups("")
         parts = PurePosixPath(path).parts[1:]

@@ -140,7 +140,7 @@ class Evaluation:
 
     def _rewards(self, rollouts: Rollouts) -> Metrics:
         prompts, totals = rollouts.group_B.tolist(), zip(rollouts.return_B.tolist(), rollouts.scores, strict=True)
-        has_reward = self.config.rewards or self.plan.env_makes_samples
+        has_reward = self.config.rewards or self.plan.env_makes_samples or self.plan.user_agent
         is_trusted = not Failures(rollouts).exceed(self.config.run.max_failure_rate)
         returns = [None if score.value is None else total for total, score in totals if has_reward and is_trusted]
         figures: Metrics = {

@@ -256,6 +256,7 @@ def _rows(rollouts: "Rollouts", step: int | None) -> Iterator[dict[str, Any]]:
     columns = rollouts.completions, rollouts.scores, rollouts.length_B.tolist(), rollouts.return_B.tolist()
     for completion, score, length, total in zip(*columns, strict=True):
         optional = {"meta": completion.sample.meta, "messages": completion.messages, "state": completion.state}
+        optional["conversations"] = [conversation._asdict() for conversation in completion.conversations]
         yield {
             "input": completion.sample.prompt_text,
             "output": completion.text,
@@ -275,4 +276,5 @@ def _rows(rollouts: "Rollouts", step: int | None) -> Iterator[dict[str, Any]]:
             **({} if completion.reasoning_starts is None else {"reasoning_starts": list(completion.reasoning_starts)}),
             **({"text_prompt": True} if isinstance(completion.sample.prompt, ShownAsChat) else {}),
             **({} if completion.episode_text is None else {"episode_text": completion.episode_text}),
+            **({} if completion.result is None else {"result": completion.result}),
         }

@@ -50,7 +50,8 @@ def _without(row: Row, secrets: Sequence[str]) -> Row:
 
     if row.get("error"):
         row["error"] = cleaned(row["error"])
-    for message in row.get("messages") or ():
+    chats = [one[part] for one in row.get("conversations") or () for part in ("prompt", "turns")]
+    for message in itertools.chain(row.get("messages") or (), *chats):
         if str(message.get("content")).startswith(TOOL_ERROR):
             message["content"] = cleaned(message["content"])
     return row

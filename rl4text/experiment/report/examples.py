@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Self
 
-from rl4text.experiment.report.excerpts import ShownMessage, conversation, excerpt
+from rl4text.experiment.report.excerpts import ShownMessage, agents_conversations, conversation, excerpt
 from rl4text.experiment.report.files import Row, total_reward
 
 KEPT = 200
@@ -31,11 +31,15 @@ class Example:
     extras: dict[str, float | str]
     prompt_messages: list[ShownMessage]
     episode_messages: list[ShownMessage]
+    conversations: list[list[ShownMessage]]
+    conversations_left_out: int
+    result: str
 
     @classmethod
     def of(cls, step: int, row: Row) -> Self:
         extras = [(name, value) for name, value in (row.get("extras") or {}).items() if value is not None]
-        prompt_messages, episode_messages = conversation(row)
+        conversations, left_out = agents_conversations(row)
+        prompt_messages, episode_messages = ([], []) if conversations else conversation(row)
         return cls(
             step=step,
             prompt=excerpt(row.get("input"), 600),
@@ -48,6 +52,9 @@ class Example:
             extras={name: value if isinstance(value, float) else excerpt(value, 80) for name, value in extras[:12]},
             prompt_messages=prompt_messages,
             episode_messages=episode_messages,
+            conversations=conversations,
+            conversations_left_out=left_out,
+            result=excerpt(row.get("result"), 400),
         )
 
 

@@ -11,6 +11,7 @@ from rl4text.training.diagnosis import TOOL_ERROR
 from rl4text.types import Message, content_text
 
 MOST_MESSAGES = 20
+MOST_CONVERSATIONS = 6
 MOST_CALLS = 4
 """Of one message."""
 
@@ -55,6 +56,14 @@ def conversation(row: Row) -> tuple[list[ShownMessage], list[ShownMessage]]:
     prompt, episode = messages[:start], messages[start:]
     is_multi_turn = len(episode) > 1 or any(message.get("tool_calls") for message in episode)
     return _shown(prompt, 1200) if len(prompt) > 1 else [], _shown(episode, 4000) if is_multi_turn else []
+
+
+def agents_conversations(row: Row) -> tuple[list[list[ShownMessage]], int]:
+    """Returns the first and last conversations of an episode of `env.agent`, and how many were left out between."""
+    found = row.get("conversations") or []
+    half, left_out = MOST_CONVERSATIONS // 2, max(0, len(found) - MOST_CONVERSATIONS)
+    kept = [*found[:half], *found[half + left_out :]]
+    return [_shown([*one["prompt"], *one["turns"]], 8000 // len(kept)) for one in kept], left_out
 
 
 def _prompt_length(messages: Sequence[Message], prompt_text: str) -> int | None:

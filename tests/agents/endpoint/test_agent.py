@@ -1,0 +1,138 @@
+"""Users' functions and programs in real workers, on a tiny model."""
+
+import json
+import sys
+import threading
+
+import pytest
+import torch
+
+from rl4text import Learner, UsageError
+from rl4text.agents.endpoint.user_agent import UserAgent, printed_number, returned_number
+from rl4text.data.load import load_rows
+from rl4text.data.settings import DataSettings
+from rl4text.envs.settings import EnvSettings
+from tests import tiny
+from tests.agents.endpoint import plain
+from tests.processes import alive, wait_until
+
+
+def learner_for(agent, data=None, architecture="llama", **env):
+    model = {"name": tiny.model(architecture), "tokenizer": tiny.tokenizer(), "precision": "float32"}
+    env = {"agent": agent, "n_workers": 1, "max_prompt_length": 30, "max_episode_length": 30} | env
+    return Learner(model, algorithm={"id": "grpo", "group_size": 2}, env=env, data=data or {})
+
+
+def program(*arguments, **keys):
+    return {"command": [sys.executable, plain.__file__, *arguments], **keys}
+
+
+def outcomes(learner, prompts, **columns):
+    """Returns each prompt's error, or else its reward and result."""
+    rollouts = learner.sample([{"prompt": prompt, **columns} for prompt in prompts], n=1)
+    is_program = any(isinstance(one.result, str) for one in rollouts.completions)
+    rollouts = learner.score(rollouts, [printed_number if is_program else returned_number])
+    pairs = zip(rollouts.completions, rollouts.scores, strict=True)
+    return {one.sample.prompt: score.error or (score.value, one.result) for one, score in pairs}
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mamba"])
+def test_each_token_of_each_call_has_the_log_probability_that_transformers_gives_it(architecture):
+    with learner_for(plain.summarising, architecture=architecture) as learner:
+        rollouts = learner.sample(["a b", "e"], n=2)
+        net, again_BT = learner.policy.lm.net.eval(), learner.logprobs(rollouts)
+    for row, completion in enumerate(rollouts.completions):
+        (first, second), tokens_T, trained_T = (
+            rollouts.segments(row),
+            rollouts.token_ids_BT[row],
+            rollouts.trained_BT[row],
+        )
+        assert tiny.tokenizer().decode(list(second.prompt_ids)).startswith("user : d")
+        parts = (first, tokens_T[: second.start]), (second, tokens_T[second.start :])
+        expected_T = torch.cat([tiny.plain_logp(net, list(one.prompt_ids), part.tolist()) for one, part in parts])
+        for found_BT in rollouts.logp_BT, again_BT:
+            torch.testing.assert_close(found_BT[row][trained_T], expected_T[trained_T], atol=1e-4, rtol=0)
+        assert tokens_T[trained_T].tolist() == list(completion.token_ids)
+        assert completion.result == list(completion.token_ids).count(tiny.GOOD) / 9
+
+
+def test_256_def_agents_make_progress_together():
+    def meet(base_url, api_key):
+        plain.ask(base_url, api_key, "a", max_tokens=1)
+        place = vars(plain).setdefault("everyone", threading.Barrier(256)).wait(50)
+        plain.ask(base_url, api_key, "b", max_tokens=1)
+        return place
+
+    with learner_for(meet, n_envs=256) as learner:
+        assert sorted(one.result for one in learner.sample(["a"], n=256).completions) == list(range(256))
+
+
+@pytest.mark.parametrize("agent", [plain.unruly, program("unruly")], ids=["function", "program"])
+def test_an_unruly_agent_fails_or_ends_only_its_own_episode_and_leaves_no_process(agent, tmp_path):
+    prompts = ["works", "never calls", "hangs", "raises", "calls without end", "calls without end, and never gives up"]
+    with learner_for(agent, timeout=3, max_turns=3) as learner:
+        found = outcomes(learner, prompts, folder=str(tmp_path))
+        children = [int(path.name.split()[1]) for path in tmp_path.glob("child *")]
+        wait_until(lambda: not any(map(alive, children)))
+        assert len(children) == 2 and len(list(tmp_path.glob("began *"))) == len(prompts)
+        assert outcomes(learner, ["works"], folder=str(tmp_path))["works"] == found["works"]
+    assert found["works"] == (1, 1 if callable(agent) else "Working.\n1")
+    assert "without an answer from the endpoint" in found["never calls"]
+    assert "did not call the model for 3 s" in found["hangs"]
+    assert "ValueError: on purpose" in found["raises"]
+    assert found["calls without end"] == found["calls without end, and never gives up"] == (0, None)
+
+
+def test_a_coroutine_that_hangs_or_blocks_fails_alone():
+    with learner_for(plain.unruly_coroutine, timeout=2) as learner:
+        found = outcomes(learner, ["works", "hangs", "blocks"])
+    assert found["works"] == (1, 1)
+    assert all("did not call the model for 2 s" in found[prompt] for prompt in ("hangs", "blocks"))
+
+
+def test_an_agent_that_takes_its_worker_down_fails_alone(tmp_path):
+    with learner_for(plain.unruly) as learner:
+        found = outcomes(learner, ["works", "exits"], folder=str(tmp_path))
+    assert found["works"] == (1, 1) and "exited with status 3" in found["exits"]
+
+
+def test_the_time_that_the_model_takes_is_not_the_agents(monkeypatch):
+    def slowly(request):
+        threading.Event().wait(2.5)
+        return submit(request)
+
+    with learner_for(plain.unruly_coroutine, timeout=1) as learner:
+        submit = learner.sampler.submit
+        monkeypatch.setattr(learner.sampler, "submit", slowly)
+        assert outcomes(learner, ["works"]) == {"works": (1, 1)}
+
+
+ROW = {"prompt": "a b", "city": "Oslo", "key": "Secret", "extra_info": {"answer": "Secret", "index": 4}}
+
+
+def test_an_agent_is_handed_the_ground_truth_only_if_it_names_it():
+    def inputs(agent):
+        return UserAgent(EnvSettings(agent=agent).agent, data).inputs(load_rows([ROW], data, "rows")[0])
+
+    data = DataSettings(ground_truth="key")
+    unasked = {"prompt": "a b", "id": 1, "meta": {"city": "Oslo", "extra_info": {"index": 4}}}
+    assert inputs(lambda **given: 0) == unasked
+    assert inputs(lambda base_url, api_key, ground_truth, city: 0) == {"ground_truth": "Secret", "city": "Oslo"}
+    assert inputs(program(fields="ground_truth")) == unasked | {"ground_truth": "Secret"}
+    with learner_for(program("echo"), {"ground_truth": "key"}) as learner:
+        given, variables = json.loads(learner.sample([ROW], n=1).completions[0].result)
+    assert given == unasked and {"ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPIC_MODEL"} <= variables.keys()
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ({"agent": lambda prompt: 1}, "must take base_url and api_key"),
+        ({"agent": 3}, "should be a function"),
+        ({"agent": {"comand": ["x"]}}, "Did you mean command"),
+        ({"agent": plain.summarising, "tools": [plain.ask]}, "env.tools does not go with env.agent"),
+    ],
+)
+def test_a_mistaken_agent_is_refused(env, message):
+    with pytest.raises(UsageError, match=message):
+        learner_for(**env)
