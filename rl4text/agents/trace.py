@@ -61,6 +61,8 @@ def to_rollouts(groups: Sequence[Sequence[Trace]]) -> Rollouts:
                 write("token", row, start - len(call.ids), np.asarray(call.ids))
             write("token", row, start, tokens := np.asarray(call.turn.tokens))
             write("trained", row, start, np.ones(len(tokens), bool))
+            for first, version in {0: call.turn.version, **call.turn.later_versions}.items():
+                write("version", row, start + first, np.full(len(tokens[first:]), version, np.int32))
             for name, column in call.turn.columns.items():
                 write(name, row, start, column.to_dense().numpy()[: len(tokens)])
             if call.paid is not None:
@@ -86,6 +88,9 @@ def to_rollouts(groups: Sequence[Sequence[Trace]]) -> Rollouts:
         experts_BTLK=columns_BT.get("experts"),
         paid_BT=columns_BT.get("paid"),
         version_B=torch.tensor([trace.calls[0].turn.version if trace.calls else 0 for trace in traces]),
+        version_BT=columns_BT.get("version"),
+        top_ids_BTK=columns_BT.get("top_ids"),
+        top_logp_BTK=columns_BT.get("top_logp"),
         later_segments=[own[1:] for own in segments] if any(own[1:] for own in segments) else None,
     ).with_scores([trace.score or Score(None) for trace in traces])
 

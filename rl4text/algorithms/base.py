@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from rl4text.models.rollouts import Rollouts
     from rl4text.sampling.sampler import TopMask
 
-Aggregate = Literal["token", "sequence", "constant"]
+Aggregate = Literal["token", "sequence", "prompt", "constant"]
 
 _WIDTH_OF_7B, _MOST_FOR_WIDTH = 4096, 10
 """An Adam step changes a layer's output in proportion to its width, so a narrower model takes a higher rate."""
@@ -161,6 +161,11 @@ class Algorithm(Section):
     @property
     def iterations_ahead(self) -> int:
         """By how many sampling runs ahead of training."""
+        return 0
+
+    @property
+    def n_top_tokens(self) -> int:
+        """How many of the likeliest tokens the sampler must report at each position."""
         return 0
 
     def rows_in_minibatch(self, n_episodes: int) -> int:

@@ -1,13 +1,17 @@
-"""The terms of a loss, each with a value a token. B rows, T tokens."""
+"""The terms of a loss, each with a value a token. B rows, T tokens, K of the sampler's likeliest tokens."""
 
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from rl4text.algorithms.base import Aggregate
 
 
 def clipped_surrogate(
@@ -33,6 +37,23 @@ def importance_weight(old_logp_BT: Tensor, sampler_logp_BT: Tensor, cap: float) 
     return (old_logp_BT - sampler_logp_BT).exp().clamp(max=cap)
 
 
+def is_within(ratio: Tensor, bounds: tuple[float, float]) -> Tensor:
+    return (ratio >= bounds[0]) & (ratio <= bounds[1])
+
+
+def expected_score(logp_BTK: Tensor, sampler_logp_BTK: Tensor, bounds: tuple[float, float]) -> Tensor:
+    """Its gradient is the mean, under the sampler, of a token's masked ratio times the gradient of its log-probability.
+
+    All tokens beyond the K count as one. Their part of that mean is minus the K tokens' part, as the probabilities of
+    all add up to 1.
+    """
+    q_BTK = sampler_logp_BTK.exp()
+    p_BTK = logp_BTK.detach().exp() * (q_BTK > 0)
+    rest_ratio_BT = (1 - p_BTK.sum(2)).clamp(min=0) / (1 - q_BTK.sum(2)).clamp(min=1e-38)
+    kept_BTK = is_within(p_BTK / q_BTK, bounds).float() - is_within(rest_ratio_BT, bounds).float()[..., None]
+    return (kept_BTK * p_BTK * logp_BTK).sum(2)
+
+
 def value_error(values_BT: Tensor, old_values_BT: Tensor, returns_BT: Tensor, clip: float | None) -> Tensor:
     if clip is not None:
         values_BT = old_values_BT + (values_BT - old_values_BT).clamp(-clip, clip)
@@ -41,15 +62,25 @@ def value_error(values_BT: Tensor, old_values_BT: Tensor, returns_BT: Tensor, cl
 
 @dataclass(frozen=True)
 class Aggregation:
-    """From a value a token to a minibatch's one. The shares of its parts add up to it, however it is split."""
+    """Turns a value a token into a minibatch's one. The shares of its parts add up to that, however it is split."""
 
-    per_sequence: bool
+    how: Aggregate
     denominator: float
+    tokens_by_group: Mapping[int, int]
 
     @classmethod
-    def of(cls, how: Literal["token", "sequence", "constant"], n_rows: int, n_tokens: int, limit: int) -> Self:
-        return cls(how == "sequence", {"token": n_tokens, "sequence": n_rows, "constant": n_rows * limit}[how])
+    def of(cls, how: Aggregate, trained_BT: Tensor, group_B: Tensor, limit: int) -> Self:
+        tokens = Counter[int]()
+        for group, count in zip(group_B.tolist(), trained_BT.sum(1).tolist(), strict=True):
+            tokens[group] += count
+        n_rows = len(group_B)
+        counts = {"token": tokens.total(), "sequence": n_rows, "prompt": len(+tokens), "constant": n_rows * limit}
+        return cls(how, counts[how], tokens)
 
-    def share(self, values_BT: Tensor, mask_BT: Tensor) -> Tensor:
-        totals_B = values_BT.where(mask_BT, 0).sum(1)
-        return (totals_B / mask_BT.sum(1) if self.per_sequence else totals_B).sum() / self.denominator
+    def share(self, values_BT: Tensor, trained_BT: Tensor, group_B: Tensor) -> Tensor:
+        totals_B = values_BT.where(trained_BT, 0).sum(1)
+        if self.how == "sequence":
+            totals_B = totals_B / trained_BT.sum(1)
+        elif self.how == "prompt":
+            totals_B = totals_B / totals_B.new_tensor([self.tokens_by_group[group] for group in group_B.tolist()])
+        return totals_B.sum() / self.denominator

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rl4text.models.rollouts import Rollouts
 
 CLIP_KEYS = ("clip_range", "clip_range_high", "dual_clip")
+_TOP_TOKENS = 8
 
 
 class PolicyGradient(Algorithm):
@@ -32,7 +33,9 @@ class PolicyGradient(Algorithm):
     ent_coef: NonNegative = 0.0
     advantage: OwnFunction = None
     max_staleness: Annotated[Whole, Field(le=100)] = 0
+    correction: Literal["cap", "mask", "center"] = "cap"
     correction_cap: Annotated[Positive, Field(ge=1)] = 2.0
+    correction_range: tuple[Annotated[NonNegative, Field(lt=1)], Annotated[Positive, Field(gt=1)]] = (0.5, 5.0)
 
     kl_in_loss: ClassVar[bool] = False
     """Otherwise the KL penalty is taken off the rewards."""
@@ -42,6 +45,21 @@ class PolicyGradient(Algorithm):
         if self.kl_target is not None and self.kl_coef == 0:
             raise SettingError(["kl_target"], "{key} scales kl_coef, which must then start above 0.")
         return self
+
+    @model_validator(mode="after")
+    def _can_center(self) -> Self:
+        if self.correction == "center":
+            self._refuse_own_loss()
+        return self
+
+    def _refuse_own_loss(self) -> None:
+        names = "compute_loss", "ratio", "total_loss"
+        has_own_loss = any(getattr(type(self), name) is not getattr(PolicyGradient, name) for name in names)
+        if has_own_loss or self.loss is not None:
+            owner = "this run" if self.loss is not None else self.display_name
+            raise SettingError(
+                ["correction"], f"{{key}} center replaces the clipped loss, and {owner} has another. Use mask."
+            )
 
     # What an algorithm defines.
 
@@ -67,6 +85,10 @@ class PolicyGradient(Algorithm):
     @property
     def iterations_ahead(self) -> int:
         return self.max_staleness
+
+    @property
+    def n_top_tokens(self) -> int:
+        return _TOP_TOKENS if self.correction == "center" else 0
 
     @property
     def frozen_copies(self) -> list[str]:
@@ -97,7 +119,8 @@ class PolicyGradient(Algorithm):
 
     def total_loss(self, rollouts: Rollouts, models: Models) -> Tensor:
         temperature = models.policy.sampling.training_temperature
-        outputs = models.policy(rollouts, temperature, entropy=self.ent_coef > 0, values=self.has_critic)
+        wanted = {"entropy": self.ent_coef > 0, "values": self.has_critic, "top": self.n_top_tokens > 0}
+        outputs = models.policy(rollouts, temperature, **wanted)
         return self.loss_of(rollouts, outputs)
 
     def loss_of(self, rollouts: Rollouts, outputs: Outputs) -> Tensor:
@@ -105,18 +128,40 @@ class PolicyGradient(Algorithm):
         if rollouts.old_logp_BT is None:  # The iteration's only update, so the policy has not moved yet.
             rollouts = rollouts.with_old_logp(logp_BT.detach())
         self._log("approx_kl", losses.kl_estimate(rollouts.logp_BT, logp_BT.detach())[rollouts.trained_BT])
-        loss_BT = per_token(self.compute_loss(rollouts, logp_BT), rollouts, "compute_loss")
-        if not loss_BT.requires_grad:
-            raise UsageError("compute_loss has no gradient. Use its argument logp_BT: rollouts.logp_BT is the old one.")
-        if self.loss is not None:
-            loss_BT = per_token(own_function(self.loss)(rollouts, logp_BT), rollouts, "algorithm.loss")
         sampler_logp_BT = rollouts.untruncated_logp_BT
         if sampler_logp_BT is None and rollouts.sampler_logp_BT is not None:
             self._log("sampler/kl", losses.kl_estimate(rollouts.sampler_logp_BT, logp_BT.detach())[rollouts.trained_BT])
-            sampler_logp_BT = rollouts.sampler_logp_BT if self.max_staleness else None
-        if sampler_logp_BT is not None:
-            loss_BT = loss_BT * losses.importance_weight(rollouts.logp_BT, sampler_logp_BT, self.correction_cap)
-        return loss_BT + self.other_terms(rollouts, outputs)
+            sampler_logp_BT = rollouts.sampler_logp_BT if self.max_staleness or self.correction != "cap" else None
+        return self._corrected_loss(rollouts, outputs, sampler_logp_BT) + self.other_terms(rollouts, outputs)
+
+    def _corrected_loss(self, rollouts: Rollouts, outputs: Outputs, sampler_logp_BT: Tensor | None) -> Tensor:
+        """BT: the policy's loss on tokens that a sampler with these log-probabilities wrote."""
+        logp_BT = outputs.logp_BT
+        if sampler_logp_BT is None:
+            return self._policy_loss(rollouts, logp_BT)
+        if self.correction == "cap":
+            weight_BT = losses.importance_weight(rollouts.logp_BT, sampler_logp_BT, self.correction_cap)
+            return self._policy_loss(rollouts, logp_BT) * weight_BT
+        ratio_BT = (logp_BT.detach() - sampler_logp_BT).exp()
+        kept_BT = losses.is_within(ratio_BT, self.correction_range)
+        self._log("sampler/masked", ~kept_BT[rollouts.trained_BT])
+        if self.correction == "mask":
+            return self._policy_loss(rollouts.with_old_logp(sampler_logp_BT), logp_BT).where(kept_BT, 0)
+        self._refuse_own_loss()  # `Learner.backward` may have been given one.
+        assert rollouts.advantages_BT is not None and rollouts.sampler_logp_BT is not None
+        assert rollouts.top_logp_BTK is not None and outputs.top_logp_BTK is not None
+        # A server's were rescaled by the same factor as its sampled token's.
+        top_logp_BTK = rollouts.top_logp_BTK + (sampler_logp_BT - rollouts.sampler_logp_BT)[..., None]
+        mean_BT = losses.expected_score(outputs.top_logp_BTK, top_logp_BTK, self.correction_range)
+        return -rollouts.advantages_BT * (ratio_BT.where(kept_BT, 0) * logp_BT - mean_BT)
+
+    def _policy_loss(self, rollouts: Rollouts, logp_BT: Tensor) -> Tensor:
+        loss_BT = per_token(self.compute_loss(rollouts, logp_BT), rollouts, "compute_loss")
+        if not loss_BT.requires_grad:
+            raise UsageError("compute_loss has no gradient. Use its argument logp_BT: rollouts.logp_BT is the old one.")
+        if self.loss is None:
+            return loss_BT
+        return per_token(own_function(self.loss)(rollouts, logp_BT), rollouts, "algorithm.loss")
 
     def other_terms(self, rollouts: Rollouts, outputs: Outputs) -> Tensor:
         terms_BT = -self.ent_coef * outputs.entropy_BT

@@ -47,6 +47,8 @@ class Outputs(NamedTuple):
     logp_BT: Tensor
     entropy_BT: Tensor
     values_BT: Tensor
+    top_logp_BTK: Tensor | None = None
+    """At the rollouts' `top_ids_BTK`."""
 
 
 class Model(nn.Module):
@@ -68,15 +70,18 @@ class Model(nn.Module):
         logp: bool = True,
         entropy: bool = False,
         values: bool = False,
+        top: bool = False,
         observe: Observer | None = None,
     ) -> Outputs:
         """At the trained tokens of a micro-batch that is on the model's device."""
         zeros_BT = torch.zeros_like(rollouts.trained_BT, dtype=torch.float32)
-        outputs, states_NH = Outputs(zeros_BT, zeros_BT, zeros_BT), None
+        outputs, states_NH, top_BTK = Outputs(zeros_BT, zeros_BT, zeros_BT), None, None
         places = rollouts.trained_BT.nonzero(as_tuple=True)  # Each use of the mask itself would wait for the device.
 
         def with_logprobs() -> tuple[Tensor, ...]:
             hidden_NH, tokens_N = trained_states(self.lm, rollouts), rollouts.token_ids_BT[places]
+            if top and rollouts.top_ids_BTK is not None:
+                tokens_N = torch.cat([tokens_N[:, None], rollouts.top_ids_BTK[places].long()], 1)
             allowed_NW = None if rollouts.allowed_BTW is None else rollouts.allowed_BTW[places]
             return hidden_NH, *token_logprobs(
                 self.lm, hidden_NH, tokens_N, temperature, allowed_NW=allowed_NW, with_entropy=entropy, observe=observe
@@ -84,7 +89,11 @@ class Model(nn.Module):
 
         if logp:
             states_NH, logp_N, entropy_N = self.lm(with_logprobs)
-            outputs = Outputs(zeros_BT.index_put(places, logp_N), zeros_BT.index_put(places, entropy_N), zeros_BT)
+            if logp_N.ndim == 2:
+                logp_N, top_NK = logp_N[:, 0], logp_N[:, 1:]
+                top_BTK = zeros_BT.new_zeros(*zeros_BT.shape, top_NK.shape[1]).index_put(places, top_NK)
+            logp_BT, entropy_BT = zeros_BT.index_put(places, logp_N), zeros_BT.index_put(places, entropy_N)
+            outputs = Outputs(logp_BT, entropy_BT, zeros_BT, top_BTK)
         if values:
             if states_NH is None or self.critic is not None:
                 critic = self.critic or self.lm

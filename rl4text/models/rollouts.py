@@ -61,6 +61,11 @@ class Rollouts:
     """Each row's segments after its first, if any row has several."""
     experts_BTLK: Tensor | None = None
     """With `model.replay_experts`: in each layer, the experts that computed the token's logits, numbered from 1."""
+    version_BT: Tensor | None = None
+    """How many iterations had trained the weights that wrote each token."""
+    top_ids_BTK: Tensor | None = None
+    top_logp_BTK: Tensor | None = None
+    """With `correction: center`: the sampler's K likeliest tokens at each position, and what it reported for them."""
 
     def __len__(self) -> int:
         return len(self.completions)

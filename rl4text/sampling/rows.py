@@ -18,8 +18,8 @@ class Row:
     future: Future[Turn]
     drawn: dict[str, np.ndarray] = field(default_factory=dict)
     """Its turn's tokens and their columns, as of when it last left the batch."""
-    version: int = 0
-    """Of the weights that wrote its first token."""
+    versions: dict[int, int] = field(default_factory=dict)
+    """The version of the weights, by how many tokens it had each time that it joined the batch."""
 
     @property
     def n_drawn(self) -> int:
@@ -31,7 +31,8 @@ class Row:
 
     def turn(self) -> Turn:
         columns = {name: torch.from_numpy(column) for name, column in self.drawn.items() if name != "token"}
-        return Turn(self.drawn["token"].tolist(), columns, self.version)
+        later = {first: version for first, version in self.versions.items() if version != self.versions[0]}
+        return Turn(self.drawn["token"].tolist(), columns, self.versions[0], later)
 
 
 class Table:

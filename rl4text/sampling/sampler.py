@@ -34,6 +34,8 @@ class SamplingParams:
     vocabulary: Vocabulary
     """Its EOS ids and stop texts end a turn, and no id past its size is sampled."""
     mask: TopMask | None = None
+    n_top: int = 0
+    """So many of the likeliest tokens are reported at each position, in the columns `top_ids` and `top_logp`."""
 
     @property
     def n_beams(self) -> int:
@@ -60,7 +62,9 @@ class Turn:
     columns: dict[str, Tensor] = field(default_factory=dict)
     """What was known as each token was sampled: `logp`, `entropy`, and where they apply `values` and `allowed`."""
     version: int = 0
-    """Of the weights that wrote its first token."""
+    """The version of the weights that wrote its first token."""
+    later_versions: dict[int, int] = field(default_factory=dict)
+    """If newer weights took over: their version, by the index of the first token that they wrote."""
 
 
 def answer(future: Future[Turn], turn: Turn) -> None:

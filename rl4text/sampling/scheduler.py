@@ -118,7 +118,7 @@ class Scheduler:
                 self.slots.let_go(cached)
                 break
             slots, n_prompt = np.concatenate([cached, self.slots.take(n_missing)]), len(row.request.prompt) - 1
-            row.version = row.version if row.n_drawn else version
+            row.versions[row.n_drawn] = version
             place = self.running.add(self.waiting.popleft(), ids, slots)
             if len(cached) < n_prompt:  # An episode's later prompts are kept too, for its calls in parallel.
                 owner = row.request.episode if self.prefixes.has(row.request.episode) else None

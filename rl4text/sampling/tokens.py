@@ -42,6 +42,7 @@ class DrawRule:
     image_ids: tuple[int, ...]
     mask: tuple[int | None, float | None, int] | None
     """NLPO's top-k, top-p and least number of tokens."""
+    n_top: int = 0
 
     @classmethod
     def of(cls, params: SamplingParams) -> Self:
@@ -50,7 +51,7 @@ class DrawRule:
         if mask is not None:
             top = (mask.top, None, mask.at_least) if isinstance(mask.top, int) else (None, mask.top, mask.at_least)
         cuts = keys.temperature, keys.top_k, keys.top_p, keys.min_p, keys.min_new_tokens
-        return cls(*cuts, words.size, words.eos_ids, words.image_ids, top)
+        return cls(*cuts, words.size, words.eos_ids, words.image_ids, top, params.n_top)
 
     def draw(
         self,
@@ -79,6 +80,9 @@ class DrawRule:
         eligible_BV = self.eligible(logits_BV, too_short_B)
         tokens_B = self._pick(eligible_BV, uniform_B, lse_BC if eligible_BV is logits_BV else None, call)
         logp_B = logits_BV.gather(1, tokens_B[:, None])[:, 0].float() / temperature - lse_B
+        if self.n_top:
+            top_BK, ids_BK = logits_BV.topk(min(self.n_top, logits_BV.shape[1]))
+            columns |= {"top_ids": ids_BK.int(), "top_logp": top_BK.float() / temperature - lse_B[:, None]}
         entropy_B = lse_B - (lse_BC.softmax(1) * mean_BC).sum(1)
         return {"token": tokens_B, "logp": logp_B, "entropy": entropy_B.clamp(min=0), **columns}
 

@@ -63,7 +63,8 @@ class Batches:
 
     def _begin(self, n_groups: int) -> _Begun:
         tasks, algorithm = [self.tasks.next() for _ in range(n_groups)], self.algorithm
-        params = self.collector.params(self.passes.policy.sampling, algorithm.sampling_mask(self.passes))
+        mask = algorithm.sampling_mask(self.passes)
+        params = self.collector.params(self.passes.policy.sampling, mask, algorithm.n_top_tokens)
         finish = distributed.begin(self.collector, tasks, algorithm.rows_per_prompt, params)
         return _Begun(tasks, finish)
 

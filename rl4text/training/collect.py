@@ -89,9 +89,9 @@ class Collector:
         self._caller = event_loop.Caller()
         self._rounds: list[Round] = []
 
-    def params(self, settings: Sampling, mask: TopMask | None = None) -> SamplingParams:
+    def params(self, settings: Sampling, mask: TopMask | None = None, n_top: int = 0) -> SamplingParams:
         """With turns that end where the agent ends them."""
-        return SamplingParams(settings, self._vocabulary, mask)
+        return SamplingParams(settings, self._vocabulary, mask, n_top)
 
     def start(self, tasks: Sequence[Task], group_size: int, params: SamplingParams, *, score: bool = True) -> Round:
         """Begins `group_size` episodes of each task. A task's seed decides its tokens."""
@@ -205,7 +205,7 @@ class Collector:
 def _compact(turn: Turn) -> Turn:
     """An array takes a tenth of a list's memory, and NLPO's mask is mostly zeros."""
     columns = {name: _sparse(column) if name == "allowed" else column for name, column in turn.columns.items()}
-    return Turn(array("i", turn.tokens), columns, turn.version)
+    return replace(turn, tokens=array("i", turn.tokens), columns=columns)
 
 
 def _sparse(mask_TW: Tensor) -> Tensor:

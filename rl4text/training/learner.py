@@ -133,7 +133,8 @@ class Learner:
             self.passes.expect(self._n_steps - self.state.iterations, len(tasks) * n, sampled=True)
         with contextlib.closing(self.collector(agent)) as collector, at_step(self.state.iterations, self._n_steps):
             self.sampler.sync_weights()
-            params = collector.params(settings, self.algorithm.sampling_mask(self.passes) if is_on_policy else None)
+            mask = self.algorithm.sampling_mask(self.passes) if is_on_policy else None
+            params = collector.params(settings, mask, self.algorithm.n_top_tokens)
             rollouts, _ = distributed.begin(collector, tasks, n, params, score=own.setup.env_makes_samples)(Clock())
         self.state.tasks["drawn"] = seeds.drawn
         return rollouts if is_on_policy else replace(rollouts, version_B=torch.full((len(rollouts),), _OFF_POLICY))

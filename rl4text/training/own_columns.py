@@ -22,7 +22,7 @@ def with_own_columns(rollouts: Rollouts, passes: Passes, remote: SamplingParams 
 
     def compute(part: Rollouts) -> Tensor:
         if remote is None:
-            return torch.stack(run(part), 2)
+            return torch.stack(run(part)[:3], 2)
         places = part.trained_BT.nonzero(as_tuple=True)
         tokens_N = part.token_ids_BT[places]
         too_short_N = _written_in_turn(part)[places] < remote.settings.min_new_tokens
@@ -32,7 +32,7 @@ def with_own_columns(rollouts: Rollouts, passes: Passes, remote: SamplingParams 
             mass_N[rows] = log_kept_mass(logp_NV, tokens_N[rows], remote, too_short_N[rows])
 
         outputs = run(part, observe=observe)
-        return torch.stack([*outputs, torch.zeros_like(outputs.logp_BT).index_put(places, mass_N)], 2)
+        return torch.stack([*outputs[:3], torch.zeros_like(outputs.logp_BT).index_put(places, mass_N)], 2)
 
     logp_BT, entropy_BT, values_BT, *mass = passes.column(policy, rollouts, compute, [4 if remote else 3]).unbind(2)
     return replace(

@@ -30,8 +30,8 @@ def check_outputs(passes: Passes, rollouts: Rollouts) -> None:
     policy = passes.policy
 
     def outputs(part: Rollouts) -> Tensor:
-        logp_BT, _, values_BT = policy(part, values=policy.value_head is not None)
-        return logp_BT + values_BT
+        found = policy(part, values=policy.value_head is not None)
+        return found.logp_BT + found.values_BT
 
     with passes.uncompiled():
         outputs_BT = passes.column(policy, replace(rollouts, allowed_BTW=None), outputs)
@@ -102,14 +102,14 @@ class Update:
     def backward(self, minibatch: Rollouts) -> dict[str, float]:
         """Gives the policy the minibatch's gradient, the same for any size of micro-batch or number of ranks."""
         algorithm, policy = self.algorithm, self.passes.policy
-        n_tokens = int(minibatch.trained_BT.sum())
-        aggregation = Aggregation.of(algorithm.loss_aggregation, len(minibatch), n_tokens, policy.max_episode_length)
+        rows = minibatch.trained_BT, minibatch.group_B
+        aggregation = Aggregation.of(algorithm.loss_aggregation, *rows, policy.max_episode_length)
         logged: list[tuple[str, float, int]] = []  # Set aside, so that what padding logs can be dropped.
 
         def share_of_loss(part: Rollouts, is_padding: bool) -> Tensor:
             logged.extend(algorithm.take_logged() if is_padding else ())
             with self._routers.recording() if self._routers else contextlib.nullcontext():
-                share = aggregation.share(algorithm.total_loss(part, self.passes), part.trained_BT)
+                share = aggregation.share(algorithm.total_loss(part, self.passes), part.trained_BT, part.group_B)
                 if not share.requires_grad:
                     raise UsageError(
                         "The loss has no gradient. Compute it from logp_BT: rollouts.logp_BT is the old one."

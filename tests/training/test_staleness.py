@@ -43,6 +43,14 @@ def plain_logps(net, rollouts):
     return [tiny.plain_logp(net, prompt, list(completion.token_ids)) for prompt, completion in rows]
 
 
+def logps_by_recorded_weights(seen, rollouts):
+    by_row = zip(*(plain_logps(net, rollouts) for net in seen.nets), strict=True)
+    versions = [
+        version_T[mask_T].long() for version_T, mask_T in zip(rollouts.version_BT, rollouts.trained_BT, strict=True)
+    ]
+    return [torch.stack(logps).gather(0, own[None])[0] for logps, own in zip(by_row, versions, strict=True)]
+
+
 @pytest.mark.parametrize(("ahead", "lags"), [(0, [0, 0, 0, 0]), (1, [0, 1, 1, 1]), (2, [0, 1, 2, 2])])
 def test_a_row_records_the_weights_that_sampled_it(ahead, lags):
     seen = watched(tiny.trainer("grpo", group_size=4, learning_rate=0.02, max_staleness=ahead), 4)
@@ -50,11 +58,20 @@ def test_a_row_records_the_weights_that_sampled_it(ahead, lags):
     for step, (batch, lag) in enumerate(zip(seen.batches, lags, strict=True)):
         rollouts = batch.sampled
         assert rollouts.version_B.tolist() == [step - lag] * 8
-        by_version = [plain_logps(net, rollouts) for net in seen.nets[step - lag : step + 1]]
-        for found_T, *expected in zip(rollouts.sampler_logp_BT, *by_version, strict=True):
-            errors_T, versions_T = (torch.stack(expected) - found_T[: len(expected[0])]).abs().min(0)
-            assert errors_T.max() < 1e-4 and versions_T[0] == 0  # A long row may go on with newer weights.
-            assert versions_T.tolist() == sorted(versions_T.tolist())
+        found, expected = rollouts.sampler_logp_BT[rollouts.trained_BT], logps_by_recorded_weights(seen, rollouts)
+        torch.testing.assert_close(found, torch.cat(expected), atol=1e-4, rtol=0)
+        assert rollouts.version_BT[:, 0].tolist() == rollouts.version_B.tolist()
+
+
+def test_a_long_row_goes_on_with_newer_weights_and_each_token_records_its_own():
+    env = tiny.vec_env(16, max_episode_length=50)
+    seen = watched(
+        tiny.trainer("grpo", tiny.model("llama"), env, group_size=4, learning_rate=0.003, max_staleness=1), 3
+    )
+    rollouts = seen.batches[1].sampled
+    assert rollouts.version_BT[rollouts.trained_BT].unique().tolist() == [0, 1]
+    found, expected = rollouts.sampler_logp_BT[rollouts.trained_BT], logps_by_recorded_weights(seen, rollouts)
+    torch.testing.assert_close(found, torch.cat(expected), atol=1e-4, rtol=0)
 
 
 def test_the_next_iterations_rows_fill_the_batch_while_the_longest_finish(monkeypatch):
@@ -84,7 +101,7 @@ def test_each_tokens_loss_is_weighted_by_old_over_the_samplers_up_to_the_cap():
     rollouts, net = seen.batches[1].sampled, seen.nets[1]
     rewards = rollouts.rewards_BT.sum(1)
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
-    current, samplers = plain_logps(net, rollouts), plain_logps(seen.nets[0], rollouts)
+    current, samplers = plain_logps(net, rollouts), logps_by_recorded_weights(seen, rollouts)
     ratios = [(now - then).detach().exp() for now, then in zip(current, samplers, strict=True)]
     terms = [-a * ratio.clamp(max=1.5) * logp for a, ratio, logp in zip(advantages, ratios, current, strict=True)]
     torch.cat(terms).mean().backward()

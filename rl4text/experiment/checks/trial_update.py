@@ -21,6 +21,7 @@ def try_update(config: Config, trial: Rollouts) -> None:
     rollouts = trial.select([0] * size)
     logp_BT = _made_up(rollouts)
     columns = {"logp_BT": logp_BT, "sampler_logp_BT": logp_BT, "entropy_BT": -logp_BT}
+    columns["top_logp_BTK"] = logp_BT[..., None]
     rollouts = replace(rollouts, group_B=torch.arange(size) // algorithm.rows_per_prompt, **cast(Any, columns))
     models = _stand_ins(config)
     rollouts = algorithm.annotate(rollouts, models)
@@ -29,7 +30,7 @@ def try_update(config: Config, trial: Rollouts) -> None:
 
 def _stand_ins(config: Config) -> Models:
     def policy(rollouts: Rollouts, *_: Any, **__: Any) -> Outputs:
-        return Outputs(*(_made_up(rollouts).requires_grad_() for _ in Outputs._fields))
+        return Outputs(*(_made_up(rollouts).requires_grad_() for _ in range(3)), top_logp_BTK=rollouts.top_logp_BTK)
 
     vars(policy).update(sampling=config.sampling, max_episode_length=config.env.max_episode_length)
     frozen = dict.fromkeys(config.algorithm.frozen_copies, policy)

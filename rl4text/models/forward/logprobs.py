@@ -37,7 +37,7 @@ def token_logprobs(
     """Each token's log-probability, and the entropy there (zeros unless asked for), in nats.
 
     `allowed_NW` is NLPO's mask as packed bits: the tokens outside it have probability 0. `observe` is shown each
-    chunk's row numbers and their whole distributions.
+    chunk's row numbers and their whole distributions. `tokens_N` may be NK, for several tokens at each position.
     """
     head = model.net.get_output_embeddings()
     is_matrix = model.bare_head and type(head) is nn.Linear and is_plain(head) and head.bias is None
@@ -46,14 +46,19 @@ def token_logprobs(
         factors = hidden_NH.to(model.dtype), head.weight.to(model.dtype)
         return _Chosen.apply(*factors, tokens_N, temperature, model.adds_in_place)
 
-    if is_matrix and allowed_NW is None and not (with_entropy or observe or runtime.is_gpu(model.device)):
+    if (
+        is_matrix
+        and allowed_NW is None
+        and tokens_N.ndim == 1
+        and not (with_entropy or observe or runtime.is_gpu(model.device))
+    ):
         logp_N = _in_chunks(model, in_one_array, [hidden_NH, tokens_N])
         return logp_N, torch.zeros_like(logp_N)
     columns = [torch.arange(len(tokens_N), device=tokens_N.device), tokens_N]
     columns += [] if allowed_NW is None else [allowed_NW]
     constants = temperature, with_entropy, observe
-    found_N2 = reduce_logits(_logp_and_entropy, [(model, hidden_NH)], columns, *constants, compiles=observe is None)
-    return found_N2[:, 0], found_N2[:, 1]
+    found = reduce_logits(_logp_and_entropy, [(model, hidden_NH)], columns, *constants, compiles=observe is None)
+    return found[:, :-1].reshape(tokens_N.shape), found[:, -1]
 
 
 def reduce_logits(
@@ -116,8 +121,8 @@ def _logp_and_entropy(
     logp_NV = log_distribution(logits_NV, temperature, allowed_NV)
     if observe is not None:
         observe(rows_N, logp_NV)
-    logp_N = at_tokens(logp_NV, tokens_N)
-    return torch.stack([logp_N, entropy(logp_NV) if with_entropy else torch.zeros_like(logp_N)], 1)
+    logp_NK = at_tokens(logp_NV, tokens_N)[:, None] if tokens_N.ndim == 1 else logp_NV.gather(1, tokens_N)
+    return torch.cat([logp_NK, entropy(logp_NV)[:, None] if with_entropy else torch.zeros_like(logp_NK[:, :1])], 1)
 
 
 def _in_chunks(
