@@ -255,5 +255,6 @@ def test_the_recipes_for_large_models_pass_a_dry_run_and_start_their_servers_as_
         printed = [shlex.split(line) for line in capsys.readouterr().out.splitlines() if "vllm serve" in line]
         assert len(printed) == any(server)
         needed = {word for words in printed for word in words} - {str(Path("model").resolve())}
+        needed -= {"--gpu-memory-utilization", "0.3"}  # These servers have GPUs of their own.
         assert needed <= {word for words in server for word in words}
     assert len(recipes) == 3

@@ -1,6 +1,8 @@
 """Whole models, one on each rank, whose gradients DDP sums while the last backward pass is still going."""
 
+import inspect
 from collections.abc import Callable
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -14,12 +16,10 @@ def summing(module: nn.Module) -> Callable[[Callable[[], Tensor]], Tensor]:
 
     Earlier passes add to the gradients as usual. A weight that has one on no rank keeps none.
     """
+    has_new_name = "forward_sync_buffers" in inspect.signature(nn.parallel.DistributedDataParallel).parameters
+    no_buffers: dict[str, Any] = {"forward_sync_buffers" if has_new_name else "broadcast_buffers": False}
     replica = nn.parallel.DistributedDataParallel(
-        Root(module),
-        init_sync=False,
-        broadcast_buffers=False,
-        find_unused_parameters=True,
-        gradient_as_bucket_view=True,
+        Root(module), init_sync=False, find_unused_parameters=True, gradient_as_bucket_view=True, **no_buffers
     )
     replica.register_comm_hook(None, _sum)
     return replica

@@ -85,6 +85,8 @@ class Proxy(ThreadingHTTPServer):
     """`fault(route, body, forward)` gives a status and a JSON answer, `DROP`, or None to pass the request on."""
 
     request_queue_size = 256
+    api_key = None
+    """As with `vllm serve --api-key`, it guards only the routes under /v1."""
 
     def __init__(self, server, fault):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -110,6 +112,9 @@ def is_sample(body):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         def forward():
+            key = self.server.api_key
+            if key and self.path.startswith("/v1") and self.headers["authorization"] != f"Bearer {key}":
+                return 401, {"error": "Unauthorized"}
             response = self.server.client.request(self.command, self.path, json=body)
             return response.status_code, response.json() if response.text.startswith("{") else response.text
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from rl4text import PPO, Reply, RunError, Sample, TextGenEnv, TextVecEnv, UsageError
+from rl4text import PPO, Reply, Rollouts, RunError, Sample, TextGenEnv, TextVecEnv, UsageError
 from tests import tiny
 from tests.experiment.conftest import Project
 from tests.experiment.test_torchrun import TRAIN, torchrun
@@ -79,8 +79,9 @@ def assert_sampled_by_the_recorded_weights(seen):
     for batch in seen.batches:
         rollouts = batch.sampled
         for row, (prompt, tokens) in enumerate(rows_of(rollouts)):
-            logp_TV = plain_logits(seen.nets[rollouts.version_B[row]], prompt, tokens).log_softmax(1)
-            own_T, expected_T = rollouts.trained_BT[row, : len(tokens)], logp_TV[range(len(tokens)), tokens]
+            logp_NTV = torch.stack([plain_logits(net, prompt, tokens) for net in seen.nets]).log_softmax(2)
+            own_T, version_T = (column[row, : len(tokens)] for column in (rollouts.trained_BT, rollouts.version_BT))
+            expected_T = logp_NTV[version_T, range(len(tokens)), tokens]
             torch.testing.assert_close(
                 rollouts.sampler_logp_BT[row, : len(tokens)][own_T], expected_T[own_T], atol=1e-4, rtol=0
             )
@@ -111,12 +112,59 @@ def test_a_run_learns_through_the_server_and_leaves_nothing_behind(project, serv
 def test_a_row_is_sampled_by_the_weights_that_it_records(proxy, model_keys, ahead):
     seen = watched(trainer((between := proxy()).url, model_keys, max_staleness=ahead), 3)
     assert_sampled_by_the_recorded_weights(seen)
-    assert [metrics["sampler/staleness"] for metrics in seen.metrics] == [0, ahead, ahead]
-    assert [metrics["sampler/kl"] > 1e-4 for metrics in seen.metrics] == [False, bool(ahead), bool(ahead)]
+    staleness = [metrics["sampler/staleness"] for metrics in seen.metrics]
+    assert staleness[0] == 0 and max(staleness) <= ahead and (staleness[1] > 0) == bool(ahead)
+    assert [metrics["sampler/kl"] > 1e-4 for metrics in seen.metrics] == [lag > 0 for lag in staleness]
     routes = [route for route, _ in between.seen]
     assert [routes.count("/collective_rpc"), routes.count("/v1/load_lora_adapter")] == (
         [0, 3] if model_keys else [3, 0]
     )
+
+
+@both_ways
+def test_new_weights_go_in_while_turns_are_under_way_and_no_token_is_sampled_twice(proxy, model_keys):
+    def count(_, body, forward):
+        answer = forward()
+        if is_sample(body):
+            counts.append(len(answer[1]["choices"][0]["token_ids"] or ()))
+        return answer
+
+    counts, sampling = [], {"min_new_tokens": 200, "max_batch": 6}
+    env = tiny.vec_env(4, max_episode_length=200)
+    seen = watched(trainer(proxy(count).url, model_keys, sampling, env=env, max_staleness=1), 4)
+    rollouts = Rollouts.concat([batch.sampled for batch in seen.batches])
+    assert (rollouts.version_BT[:, 0] < rollouts.version_BT[:, -1]).any()
+    assert sum(counts) == rollouts.trained_BT.sum() == 16 * 200
+    for row, (prompt, tokens) in enumerate(rows_of(rollouts)):
+        logits_NTV = torch.stack([plain_logits(net, prompt, tokens) for net in seen.nets])
+        logits_NTV[..., tiny.EOS] = -torch.inf
+        expected_T = logits_NTV.log_softmax(2)[rollouts.version_BT[row], range(200), tokens]
+        torch.testing.assert_close(rollouts.sampler_logp_BT[row], expected_T, atol=2e-4, rtol=0)
+
+
+def test_center_gets_the_servers_likeliest_tokens(server):
+    seen = watched(trainer(server.url, correction="center"), 1)
+    rollouts = seen.batches[0].sampled
+    for row, (prompt, tokens) in enumerate(rows_of(rollouts)):
+        top = plain_logits(seen.nets[0], prompt, tokens).log_softmax(1).topk(8)
+        assert rollouts.top_ids_BTK[row, : len(tokens)].tolist() == top.indices.tolist()
+        torch.testing.assert_close(rollouts.top_logp_BTK[row, : len(tokens)], top.values, atol=1e-4, rtol=0)
+    assert seen.metrics[0]["sampler/masked"] == 0 < seen.metrics[0]["grad_norm"]
+
+
+def test_a_server_with_an_api_key_gets_it_from_vllms_own_variable(proxy, monkeypatch):
+    guarded = proxy()
+    guarded.api_key = "sesame"
+    with pytest.raises(UsageError, match=r"needs its API key\. Set VLLM_API_KEY"):
+        watched(trainer(guarded.url), 1)
+    monkeypatch.setenv("VLLM_API_KEY", "sesame")
+    assert_sampled_by_the_recorded_weights(watched(trainer(guarded.url), 2))
+
+
+def test_a_revision_that_the_server_cannot_load_again_is_refused(server):
+    watched(trainer(server.url), 1)
+    pinned = {"name": server.model, "args": {"revision": "v1"}, **LORA}
+    assert "cannot load model.args.revision again" in refusal(trainer(server.url, pinned))
 
 
 @pytest.mark.parametrize(("lora", "sampling"), [({"use_dora": True}, {}), ({}, {"merge_lora": True})])

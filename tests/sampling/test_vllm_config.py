@@ -7,13 +7,19 @@ from dataclasses import replace
 import pytest
 import stable_baselines3
 import torch
+import transformers
+from safetensors.torch import load_file
 
 from rl4text import RunError, TextPolicy, UsageError
-from rl4text.models.settings import SERVER_KEYS, Sampling
+from rl4text.models.model import policy_alone
+from rl4text.models.settings import SERVER_KEYS, ModelSettings, Sampling
 from rl4text.models.tokenizer import Vocabulary
+from rl4text.models.weights.load import auto_class_for
 from rl4text.sampling.sampler import SamplingParams
+from rl4text.sampling.vllm.command import ServeCommand
+from rl4text.sampling.vllm.sampler import _expected
 from rl4text.sampling.vllm.turns import log_kept_mass
-from rl4text.sampling.vllm.weights import Exports
+from rl4text.sampling.vllm.weights import Exports, export, planned_adapter
 from tests import tiny
 from tests.experiment.conftest import project  # noqa: F401
 
@@ -82,10 +88,53 @@ def test_a_dry_run_refuses_images(dry_run, project):  # noqa: F811
 def test_a_dry_run_prints_the_command_for_the_server(dry_run, tiny_folder, silent, keys, rank):
     variable = "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 " if rank else ""
     flags = f"--host 127.0.0.1 --port {silent.rpartition(':')[2]} --logprobs-mode processed_logprobs --max-model-len 13"
-    flags += f" --enable-lora --max-lora-rank {rank}" if rank else ""
+    flags += " --gpu-memory-utilization 0.3"
+    flags += f" --enable-lora --max-lora-rank {rank} --api-server-count 1" if rank else ""
     status, *printed = dry_run(*keys)
     assert status == 0
     assert f"VLLM_SERVER_DEV_MODE=1 {variable}vllm serve {tiny_folder} {flags}" in "".join(printed).splitlines()
+
+
+def test_a_temperature_that_vllm_would_refuse_is_refused_at_the_start(dry_run):
+    status, _, errors = dry_run("sampling.temperature=2.5")
+    assert status == 2 and "cannot sample with sampling.temperature above 2" in errors
+
+
+TEXT = {"vocab_size": 24, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 8}
+TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 16}
+FAMILIES = {
+    "qwen3_moe": TEXT | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gemma4_text": TEXT | {"vocab_size_per_layer_input": 24, "hidden_size_per_layer_input": 8, "global_head_dim": 8},
+    "mistral3": {"text_config": TEXT, "vision_config": VISION, "image_token_index": 23},
+}
+
+
+def with_lora(family, folder, silent, **lora):
+    config = transformers.AutoConfig.for_model(family, **FAMILIES[family])
+    auto_class_for(config).from_config(config).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    settings = ModelSettings(name=str(folder), lora=lora, precision="float32", device="cpu")
+    return settings, policy_alone(settings, Sampling(engine="vllm", url=silent))
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "rank"),
+    [("qwen3_moe", {}, None), ("qwen3_moe", {"target_parameters": []}, 8), ("gemma4_text", {}, 8), ("mistral3", {}, 8)],
+)
+def test_a_dry_run_knows_whether_the_run_will_send_the_adapter(family, lora, rank, tmp_path, silent):
+    settings, policy = with_lora(family, tmp_path, silent, **lora)
+    planned = ServeCommand.of(settings, policy.sampling, 2, planned_adapter(settings))
+    assert planned.lora_rank == _expected(policy).command.lora_rank == rank
+
+
+def test_an_adapter_is_sent_without_its_vision_layers(tmp_path, silent):
+    _, policy = with_lora("mistral3", tmp_path, silent, target_modules="all-linear")
+    trained = [name for name, weight in policy.named_parameters() if weight.requires_grad]
+    export(policy, tmp_path / "sent", as_adapter=True)
+    sent = load_file(tmp_path / "sent/adapter_model.safetensors")
+    assert len(sent) == sum("language_model" in name for name in trained) < len(trained)
+    assert all("language_model" in name for name in sent)
 
 
 def test_an_address_alone_does_not_silently_leave_sampling_here(silent):

@@ -15,10 +15,10 @@ from rl4text.experiment.config import changes
 from rl4text.experiment.config.source import ConfigSource
 from rl4text.experiment.folder.origin import Stored
 from rl4text.experiment.folder.run_folder import RunFolder
-from rl4text.models.weights.folders import adapter_keys
 from rl4text.parallel import ranks
 from rl4text.rewards.progress import at_step
 from rl4text.sampling.vllm.command import ServeCommand
+from rl4text.sampling.vllm.weights import planned_adapter
 from rl4text.support.imports import keep_tensorflow_out, require
 from rl4text.support.storage import json_line
 
@@ -182,7 +182,7 @@ def _servers(plan: Plan) -> Iterator[str]:
     config = plan.config
     if config.sampling.engine == "vllm":
         context = sum(config.env.limits)
-        command = ServeCommand.of(config.model, config.sampling, context, adapter_keys(config.model))
+        command = ServeCommand.of(config.model, config.sampling, context, planned_adapter(config.model))
         sent = "whole weights" if command.lora_rank is None else "the adapter"
         yield f"Sampling: on vLLM, which gets {sent}. A dry run contacts no server. To start each:"
         yield from (printable(command.at(url)) for url in config.sampling.url)

@@ -30,7 +30,8 @@ def try_update(config: Config, trial: Rollouts) -> None:
 
 def _stand_ins(config: Config) -> Models:
     def policy(rollouts: Rollouts, *_: Any, **__: Any) -> Outputs:
-        return Outputs(*(_made_up(rollouts).requires_grad_() for _ in range(3)), top_logp_BTK=rollouts.top_logp_BTK)
+        logp_BT, entropy_BT, values_BT = (_made_up(rollouts).requires_grad_() for _ in range(3))
+        return Outputs(logp_BT, entropy_BT, values_BT, rollouts.top_logp_BTK)
 
     vars(policy).update(sampling=config.sampling, max_episode_length=config.env.max_episode_length)
     frozen = dict.fromkeys(config.algorithm.frozen_copies, policy)

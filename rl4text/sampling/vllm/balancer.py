@@ -18,6 +18,7 @@ logger = logging.getLogger("rl4text")
 
 _SECONDS_A_TOKEN = 0.2
 """With `max_wait`, how long an answer may take before its request counts as dropped."""
+_SECONDS_TO_INTERRUPT = 10
 
 
 @dataclass(eq=False)
@@ -47,6 +48,7 @@ class Balancer:
         """Waits for each server that answers, and for one at least."""
         self._weights, start = weights, time.monotonic()
         for member in self._members:
+            member.server.is_interrupted = False
             self._start_providing(member)
         while waited_for := [member for member in self._members if not member.is_ready and not member.problem]:
             await _a_moment_for(waited_for)
@@ -58,7 +60,21 @@ class Balancer:
             async with member.server.loading:
                 if member.providing is not None and not member.providing.cancel():
                     member.providing.result()
-                member.providing = None
+                member.providing, member.server.is_interrupted = None, True
+
+    async def interrupt(self) -> None:
+        """After `withdraw`, has the servers answer each open request with its tokens so far.
+
+        A request that stays open is discarded when its answer comes, as the server's label has changed by then.
+        """
+
+        async def interrupt(member: _Member) -> None:
+            while member.n_requests and time.monotonic() < deadline:
+                await member.server.abort_requests()  # Again and again, as a request may still be on its way.
+                await asyncio.sleep(0.02)
+
+        deadline = time.monotonic() + _SECONDS_TO_INTERRUPT
+        await asyncio.gather(*map(interrupt, self._members))
 
     async def complete(self, body: dict[str, Any], episode: Hashable | None) -> dict[str, Any]:
         """An episode stays with one server, whose prefix cache has its earlier turns."""
@@ -128,8 +144,10 @@ class Balancer:
 
 
 async def _a_moment_for(members: Sequence[_Member]) -> None:
-    tasks = [member.providing for member in members if member.providing is not None]
-    await asyncio.wait(tasks, timeout=0.2, return_when=asyncio.FIRST_COMPLETED)
+    if tasks := [member.providing for member in members if member.providing is not None]:
+        await asyncio.wait(tasks, timeout=0.2, return_when=asyncio.FIRST_COMPLETED)
+    else:  # New weights are being written.
+        await asyncio.sleep(0.02)
 
 
 def _pauses() -> Iterator[float]:

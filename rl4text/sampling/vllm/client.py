@@ -1,12 +1,16 @@
 """One server's routes, and which of their failures are worth another try."""
 
 import asyncio
+import os
 import socket
 from typing import Any
 
 import httpx2
 
 from rl4text.errors import printable
+
+API_KEY = "VLLM_API_KEY"
+"""The variable from which `vllm serve` takes its key too."""
 
 _CONNECT_SECONDS, _CALL_SECONDS = 10, 60
 
@@ -42,7 +46,8 @@ class Client:
         # uvicorn closes a connection that has been idle for 5 s.
         limits = httpx2.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=2)
         transport = httpx2.AsyncHTTPTransport(limits=limits, socket_options=_KEEPALIVE)
-        self._http = httpx2.AsyncClient(base_url=address, transport=transport, trust_env=False)
+        headers = {"Authorization": f"Bearer {key}"} if (key := os.environ.get(API_KEY)) else None
+        self._http = httpx2.AsyncClient(base_url=address, headers=headers, transport=transport, trust_env=False)
 
     async def ask(self, route: str, body: dict[str, Any] | None = None, seconds: float | None = None) -> Any:
         """For a call that may be repeated, and whose loss would waste a load of weights, or finished samples."""

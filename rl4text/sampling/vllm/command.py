@@ -1,5 +1,6 @@
 """What a server must be started with, and the command that does so. Nothing here loads torch."""
 
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,6 +17,11 @@ _BEYOND_PLAIN_LORA = (
     *("modules_to_save", "trainable_token_indices", "target_parameters"),
 )
 _INITS_THAT_KEEP_THE_BASE = ("true", "false", "gaussian", "eva", "orthogonal")
+_EMBEDDINGS = re.compile(r"\b(embed_tokens|embed_in|embed_out|word_embeddings|wte|lm_head)\b")
+
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
+_SHARE_OF_OWN_GPU = "0.3"
+"""By default a server takes 92% of the first GPU, on which the policy trains."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class ServeCommand:
         address = urlsplit(url)
         variables, flags = ["VLLM_SERVER_DEV_MODE=1"], ["--host", address.hostname, "--port", address.port or 8000]
         flags += ["--logprobs-mode", "processed_logprobs", "--max-model-len", self.context]
+        if address.hostname in _THIS_MACHINE:
+            flags += ["--gpu-memory-utilization", _SHARE_OF_OWN_GPU]
         if revision := self.args.get("revision"):
             flags += ["--revision", revision]
         if self.args.get("trust_remote_code"):
@@ -45,6 +53,7 @@ class ServeCommand:
         if self.lora_rank is not None:
             variables += ["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"]
             flags += ["--enable-lora", "--max-lora-rank", min(rank for rank in _LORA_RANKS if rank >= self.lora_rank)]
+            flags += ["--api-server-count", 1]  # Data parallelism would start several, and then load no adapter.
         return shlex.join([*variables, "vllm", "serve", self.model, *map(str, flags)])
 
 
@@ -56,6 +65,6 @@ def _rank_in_vllm(keys: Mapping[str, Any]) -> int | None:
         and not any(keys.get(key) for key in _BEYOND_PLAIN_LORA)
         and keys.get("bias", "none") == "none"
         and str(keys.get("init_lora_weights", True)).lower() in _INITS_THAT_KEEP_THE_BASE
-        and not any(layer in str(keys.get("target_modules")) for layer in ("embed", "lm_head"))
+        and not _EMBEDDINGS.search(str(keys.get("target_modules")))
     )
     return rank if is_plain and rank <= _LORA_RANKS[-1] else None

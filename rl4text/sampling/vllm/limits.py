@@ -6,8 +6,8 @@ from rl4text.errors import UsageError
 from rl4text.models.settings import EvalSampling, Sampling
 from rl4text.support.settings import SettingError
 
-LEAST_TEMPERATURE = 0.01
-"""vLLM raises a lower one to this."""
+LEAST_TEMPERATURE, MOST_TEMPERATURE = 0.01, 2
+"""vLLM raises a lower temperature to the first, and refuses one above the second."""
 MOST_BANNED_IDS = 1024
 """The longest `logit_bias` that vLLM takes."""
 
@@ -21,6 +21,8 @@ def check_sampling(settings: Sampling, key: str = "sampling") -> None:
         raise refusal(f"do beam search, which {key}.num_beams asks for")
     if 0 < settings.temperature < LEAST_TEMPERATURE:
         raise refusal(f"sample with {key}.temperature between 0, which is greedy, and {LEAST_TEMPERATURE}")
+    if settings.temperature > MOST_TEMPERATURE:
+        raise refusal(f"sample with {key}.temperature above {MOST_TEMPERATURE}")
 
 
 def check_model(model_config: Any, n_tokens: int) -> None:

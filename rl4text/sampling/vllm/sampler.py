@@ -42,16 +42,21 @@ class VllmSampler(Sampler):
     def is_busy(self) -> bool:
         return bool(self._unanswered)
 
+    @property
+    def is_draining(self) -> bool:
+        """The servers go on sampling during an update."""
+        return True
+
     def submit(self, request: Request) -> Future[Turn]:
         assert self._opened is not None and self._is_synced, "sync_weights comes before any request."
         if isinstance(request.prompt, Pictured):
             raise limits.refusal("take prompts with images")
         complete = functools.partial(self._opened[1].complete, episode=request.episode)
-        places, version = self._places(self.max_batch(request.params)), self._version
+        places = self._places(self.max_batch(request.params))
 
         async def write() -> Turn:
             async with places:
-                return await write_turn(request, self.policy.lm.vocabulary_size, version, complete)
+                return await write_turn(request, self.policy.lm.vocabulary_size, complete)
 
         future = asyncio.run_coroutine_threadsafe(write(), event_loop.Caller().loop)
         self._unanswered.add(future)
@@ -79,6 +84,7 @@ class VllmSampler(Sampler):
         exports, balancer = self._opened = self._opened or self._open()
         ranks.gather(event_loop.run(balancer.withdraw()))
         weights = exports.write(self._version)
+        ranks.gather(event_loop.run(balancer.interrupt()))
         ranks.from_first(lambda: event_loop.run(balancer.provide(weights)))
         if not ranks.is_first():  # It finds them there.
             event_loop.run(balancer.provide(weights))

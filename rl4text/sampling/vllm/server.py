@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from rl4text.errors import RunError, UsageError, printable
 from rl4text.sampling.vllm import checks
 from rl4text.sampling.vllm.checks import Expected, Served, Unfit
-from rl4text.sampling.vllm.client import Client, Failed, Rejected, Unavailable
+from rl4text.sampling.vllm.client import API_KEY, Client, Failed, Rejected, Unavailable
 from rl4text.sampling.vllm.weights import Weights
 
 logger = logging.getLogger("rl4text")
@@ -47,9 +47,12 @@ class Server:
     def __init__(self, client: Client, expected: Expected, run: str) -> None:
         self.client, self.expected, self.run = client, expected, run
         self.loading = asyncio.Lock()
+        self.is_interrupted = False
+        """While true, a request that the server aborts is answered with the tokens that it has so far."""
+        self._version = 0
         self._sender = uuid.uuid4().hex[:8]
         self._served: Served | None = None
-        self._label = self._spoiled = Label()
+        self._label = self._unloaded = Label()
         self._failures = self._takeovers = 0
         self._reading: asyncio.Task[Label] | None = None
         self._next_reading: asyncio.Task[Label] | None = None
@@ -68,19 +71,21 @@ class Server:
             while found.stamp == weights.stamp and found.state == "loading" and found.sender != self._sender:
                 await asyncio.sleep(0.2)  # Another rank is at it.
                 found = await self._read_label()
-            if found.stamp != weights.stamp or found.state != "ready" or found == self._spoiled:
+            if found.stamp != weights.stamp or found.state != "ready" or found == self._unloaded:
                 self._note_loss(weights, found)
                 async with self.loading:
                     found = await self._send(weights, found, self._served)
-            self._label, self._failures = found, 0
+            self._label, self._version, self._failures = found, weights.version, 0
         except (Unfit, Rejected, LookupError, TypeError) as error:
+            if isinstance(error, Rejected) and error.status == 401:
+                raise UsageError(f"The vLLM server at {self.client.url} needs its API key. Set {API_KEY}.") from None
             problem = str(error) if isinstance(error, Unfit) else f"does not answer as vLLM 0.32 does: {error!r}."
             message = f"The vLLM server at {self.client.url} {problem} {self.how_to_start}"
             raise UsageError(printable(message)) from None
 
     async def complete(self, body: dict[str, Any], seconds: float) -> dict[str, Any]:
-        """A choice that the provided weights wrote."""
-        label = self._label
+        """Returns the answer's choice, with the `version` of the weights that wrote it."""
+        label, version = self._label, self._version
         try:
             choice = (await self.client.ask_once("/v1/completions", body | self._address(label), seconds))["choices"][0]
         except (LookupError, TypeError):
@@ -89,12 +94,17 @@ class Server:
             await self._confirm(label)
             if error.status != 404:
                 raise RunError(f"The vLLM server at {self.client.url} refused a request: {error}") from None
-            self._spoiled = label
+            self._unloaded = label
             raise Unavailable("its adapter was unloaded") from None
         await self._confirm(label)
-        if choice["finish_reason"] not in ("stop", "length") or not choice["token_ids"]:
+        is_whole = choice["finish_reason"] in ("stop", "length") and choice["token_ids"]
+        if not is_whole and not (choice["finish_reason"] == "abort" and self.is_interrupted):
             raise Unavailable(f"a request ended with {choice['finish_reason']!r}")
-        return choice
+        return choice | {"version": version}
+
+    async def abort_requests(self) -> None:
+        with contextlib.suppress(Unavailable, Rejected):  # Its requests then fail by themselves, and are sent again.
+            await self.client.ask_once("/abort_requests", {}, 2)
 
     async def close(self) -> None:
         for task in filter(None, (self._reading, self._next_reading)):
@@ -123,6 +133,8 @@ class Server:
         label = Label(weights.stamp, self._sender, f"{weights.stamp}-{uuid.uuid4().hex[:8]}", "whole", "loading")
         as_adapter = self.expected.command.lora_rank is not None
         if not as_adapter or (found.stamp != _AS_STARTED and found.kind != "adapter"):
+            if as_adapter and self.expected.command.args.get("revision"):
+                raise Unfit("has an earlier run's weights, and cannot load model.args.revision again. Restart it.")
             await self._write_label(label)
             await self._load_whole(served.root if as_adapter else str(weights.folder))
         if as_adapter:

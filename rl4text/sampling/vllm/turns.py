@@ -1,5 +1,6 @@
 """A request in vLLM's terms, and what vLLM's cuts to a distribution do to the log-probabilities that it reports."""
 
+import heapq
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
@@ -19,18 +20,35 @@ _NO_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_pena
 
 
 async def write_turn(
-    request: Request, vocabulary_size: int, version: int, complete: Callable[[dict[str, Any]], Awaitable[Any]]
+    request: Request, vocabulary_size: int, complete: Callable[[dict[str, Any]], Awaitable[Any]]
 ) -> Turn:
     """Our rules say where it ends. A server that went further is cut, and one that stopped short is asked for more."""
     tokens: list[int] = []
     logp: list[float] = []
+    likeliest: list[dict[str, float]] = []
+    versions: dict[int, int] = {}
     while True:
         choice = await complete(_body(request, tokens, vocabulary_size))
-        for token, value in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
+        versions[len(tokens)] = choice["version"]
+        for index, token in enumerate(choice["token_ids"] or ()):
             tokens.append(token)
-            logp.append(value)
+            logp.append(choice["logprobs"]["token_logprobs"][index])
+            if request.params.n_top:
+                likeliest.append(choice["logprobs"]["top_logprobs"][index])
             if request.params.ends(tokens, request.max_tokens):
-                return Turn(tokens, {"logp": torch.tensor(logp, dtype=torch.float32)}, version)
+                columns = {"logp": torch.tensor(logp, dtype=torch.float32), **_top(likeliest, request.params.n_top)}
+                later = {first: version for first, version in versions.items() if version != versions[0]}
+                return Turn(tokens, columns, versions[0], later)
+
+
+def _top(likeliest: list[dict[str, float]], n_top: int) -> dict[str, Tensor]:
+    """vLLM names each token as `token_id:N`, and adds the sampled one where that is not among the likeliest."""
+    if not n_top:
+        return {}
+    pairs = [heapq.nlargest(n_top, ((logp, name) for name, logp in found.items())) for found in likeliest]
+    ids = [[int(name.removeprefix("token_id:")) for _, name in row] for row in pairs]
+    logp = [[value for value, _ in row] for row in pairs]
+    return {"top_ids": torch.tensor(ids, dtype=torch.int32), "top_logp": torch.tensor(logp, dtype=torch.float32)}
 
 
 def _body(request: Request, written: list[int], vocabulary_size: int) -> dict[str, Any]:
@@ -51,7 +69,8 @@ def _body(request: Request, written: list[int], vocabulary_size: int) -> dict[st
         "stop_token_ids": sorted(vocabulary.eos_ids),
         "stop": vocabulary.stop[:_MOST_STOP_TEXTS],
         "skip_special_tokens": False,
-        "logprobs": 0,
+        "logprobs": request.params.n_top,
+        "return_tokens_as_token_ids": True,
         "return_token_ids": True,
     }
 

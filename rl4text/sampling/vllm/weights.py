@@ -10,14 +10,20 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock
 from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 
 from rl4text.errors import RunError
 from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts
+from rl4text.models.settings import ModelSettings
+from rl4text.models.tokenizer import sees_images
+from rl4text.models.weights.folders import adapter_keys
+from rl4text.models.weights.load import skeleton
 from rl4text.models.weights.save import merged
 from rl4text.parallel import ranks
 from rl4text.sampling.tokens import check_finite
@@ -96,6 +102,24 @@ def _save_adapter(policy: Policy, folder: Path) -> None:
         policy.save_adapter(folder)
     finally:
         config.base_model_name_or_path = name
+    if sees_images(policy.lm.net.config):
+        _keep_only_the_decoder(policy.lm.net, folder / "adapter_model.safetensors")
+
+
+def _keep_only_the_decoder(net: Any, file: Path) -> None:
+    """vLLM refuses an adapter on some models' vision projectors, and it is sent no images."""
+    prefix = next(f"{name}." for name, module in net.named_modules() if module is net.get_decoder())
+    save_file({name: tensor.clone() for name, tensor in load_file(file).items() if name.startswith(prefix)}, file)
+
+
+def planned_adapter(settings: ModelSettings) -> dict[str, Any] | None:
+    """Returns peft's keys for the adapter that a run will train. Whether it takes in experts depends on the model."""
+    keys = adapter_keys(settings)
+    if keys is None or settings.lora is None or not isinstance(settings.name, str):
+        return keys
+    with contextlib.suppress(ValueError):  # A model with code of its own has no skeleton.
+        return keys | {"target_parameters": skeleton(settings).active_peft_config.target_parameters}
+    return keys
 
 
 @contextlib.contextmanager
