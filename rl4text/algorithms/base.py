@@ -33,8 +33,6 @@ Aggregate = Literal["token", "sequence", "constant"]
 
 _WIDTH_OF_7B, _MOST_FOR_WIDTH = 4096, 10
 """An Adam step changes a layer's output in proportion to its width, so a narrower model takes a higher rate."""
-_FOR_ADAPTER = 10
-"""At the same rate, LoRA moves a model a tenth as far as whole weights do, or less."""
 
 _BUILT_IN_METRICS = (
     "step",
@@ -100,6 +98,8 @@ class Algorithm(Section):
     """An iteration's, without `minibatch_size`. A clip acts only from the second."""
     rate_follows_width: ClassVar[bool] = False
     """Whether the default learning rate is that of a 7B model, and higher for a narrower one."""
+    adapter_rate_factor: ClassVar[int] = 10
+    """An adapter's default rate is so many times that of whole weights, as LoRA moves a model less far."""
     has_critic: ClassVar[bool] = False
     is_sampled: ClassVar[bool] = True
     """False where it learns from stored text, which `stored_rows` gives."""
@@ -173,7 +173,7 @@ class Algorithm(Section):
             return self.learning_rate
         width = getattr(model_config.get_text_config(), "hidden_size", None) if self.rate_follows_width else None
         factor = min(max(_WIDTH_OF_7B / (width or _WIDTH_OF_7B), 1), _MOST_FOR_WIDTH)
-        return float(f"{self.learning_rate * factor * (_FOR_ADAPTER if has_adapter else 1):.2g}")
+        return float(f"{self.learning_rate * factor * (self.adapter_rate_factor if has_adapter else 1):.2g}")
 
     def check_sizes(self, n_episodes: int, max_episode_length: int) -> None:
         """Refuses settings that do not fit the environment's."""
