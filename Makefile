@@ -53,6 +53,7 @@ bench: .venv/dev
 	$(BIN)/python benchmarks/curriculum.py
 	$(BIN)/python benchmarks/pairs.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/own_loop.py
 	$(BIN)/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/host.py
 	$(BIN)/python benchmarks/update.py

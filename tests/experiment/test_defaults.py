@@ -284,7 +284,7 @@ class OwnRate(GRPOAlgorithm):
     [
         ("grpo", 4096, False, 1e-6),
         ("grpo", 8192, False, 1e-6),
-        ("grpo", 4096, True, 1e-5),
+        ("grpo", 4096, True, 4e-5),
         ("grpo", 1024, False, 4e-6),
         ("sft", 1024, False, 1e-5),
         ("sft", 1024, True, 1e-4),
