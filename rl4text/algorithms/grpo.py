@@ -54,7 +54,6 @@ class GRPOAlgorithm(PolicyGradient):
     overlong_buffer: Buffer = 0
 
     rate_follows_width: ClassVar[bool] = True
-    adapter_rate_factor: ClassVar[int] = 40
     kl_in_loss: ClassVar[bool] = True
 
     @field_validator("group_size")

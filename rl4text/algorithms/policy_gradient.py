@@ -34,6 +34,7 @@ class PolicyGradient(Algorithm):
     max_staleness: Annotated[Whole, Field(le=100)] = 0
     correction_cap: Annotated[Positive, Field(ge=1)] = 2.0
 
+    adapter_rate_factor: ClassVar[int] = 40
     kl_in_loss: ClassVar[bool] = False
     """Otherwise the KL penalty is taken off the rewards."""
 

@@ -57,6 +57,8 @@ class Rollouts:
     """With vLLM, from the update on: `sampler_logp_BT` as it was before top-k, top-p and the bans on tokens."""
     paid_BT: Tensor | None = None
     """What the environment paid, if it paid anything."""
+    limit_B: Tensor | None = None
+    """From `Learner.sample`: the most tokens that the row could have had."""
     later_segments: Sequence[Sequence[Segment]] | None = None
     """Each row's segments after its first, if any row has several."""
 

@@ -87,6 +87,10 @@ class Reward:
                 "Name its column with data.ground_truth."
             )
 
+    def _learns_from_data(self) -> bool:
+        """Whether its scores may depend on what `prepare` saw. Most built-in rewards only check the samples."""
+        return not type(self).prepare.__module__.startswith("rl4text.")
+
     def corpus(self, completions: Sequence[Completion]) -> float | Mapping[str, float] | None:
         """An evaluation's figure (or a dict with `score` and extras), where that is not the mean of the scores."""
         return None

@@ -47,6 +47,9 @@ class LazyReward(Reward):
         if self._class is not None and self._class.prepare is not Reward.prepare:
             self._samples, self._reward = samples, None
 
+    def _learns_from_data(self) -> bool:
+        return self._class is not None and not self._class.prepare.__module__.startswith("rl4text.")
+
     def corpus(self, completions: Sequence[Completion]) -> float | Mapping[str, float] | None:
         return self._load().corpus(completions)
 

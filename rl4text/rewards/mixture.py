@@ -141,6 +141,9 @@ class Mixture(Reward):
         ]
         return _total(verdicts) if verdicts else Score(0.0)
 
+    def _learns_from_data(self) -> bool:
+        return any(part.reward._learns_from_data() for part in self._parts)
+
     def _has_per_token(self) -> bool:
         return any(part.reward._has_per_token() for part in self._parts)
 

@@ -1,6 +1,7 @@
 """The model, its sampler and its optimiser, for `Loop` or for a loop of the user's own."""
 
 import contextlib
+import copy
 import json
 import math
 import os
@@ -30,7 +31,7 @@ from rl4text.rewards.progress import at_step
 from rl4text.sampling.engines import sampler_for
 from rl4text.sampling.sampler import Sampler, SamplingParams
 from rl4text.support.seeds import derive_seed, seeded
-from rl4text.support.settings import Count, Section, Whole
+from rl4text.support.settings import Count, NonNegative, Section, Whole
 from rl4text.support.storage import json_line
 from rl4text.training import checkpoint, distributed, summary
 from rl4text.training.checkpoint import State
@@ -54,6 +55,10 @@ _OFF_POLICY = -1
 class _Plans(Section):
     seed: Annotated[Whole, Field(lt=2**32)]
     steps: Count | None
+
+
+class _Step(Section):
+    learning_rate: NonNegative | None
 
 
 class Learner:
@@ -113,6 +118,8 @@ class Learner:
         self._update: Update | None = None
         self._pending: tuple[Rollouts, Metrics] | None = None
         """The rows and metrics of the last `backward`, until `step`."""
+        self._annotated: Metrics = {}
+        """The metrics of the last `annotate`, until `backward` reports them."""
 
     def sample(
         self, prompts: Sequence[Any] | int, n: int | None = None, max_new_tokens: int | None = None, **sampling: Any
@@ -125,7 +132,9 @@ class Learner:
         own, policy = self._own_loop, self.policy
         samples, settings = own.samples(prompts), own.sampling(sampling)
         n, max_new_tokens = own.sizes(len(samples), n, max_new_tokens)
-        agent, seeds = own.agent_for(samples, max_new_tokens), Tasks(self.state.seed, drawn=self.state.tasks["drawn"])
+        # A run's `drawn` is its place in the data, which its trainer may go on from.
+        agent, first = own.agent_for(samples, max_new_tokens), self.state.tasks.get("sampled", 0)
+        seeds = Tasks(self.state.seed, drawn=self.state.tasks["drawn"] + first)
         tasks = [Task(seeds.next().seed, one, own.setup.encoder(one).ids if one else None) for one in samples]
         is_on_policy = settings == policy.sampling
         if is_on_policy:
@@ -135,48 +144,57 @@ class Learner:
             self.sampler.sync_weights()
             params = collector.params(settings, self.algorithm.sampling_mask(self.passes) if is_on_policy else None)
             rollouts, _ = distributed.begin(collector, tasks, n, params, score=own.setup.env_makes_samples)(Clock())
-        self.state.tasks["drawn"] = seeds.drawn
+        self.state.tasks["sampled"] = first + len(tasks)
+        limit_B = torch.full((len(rollouts),), max_new_tokens)
+        rollouts = replace(rollouts, group_B=rollouts.group_B + first, limit_B=limit_B)
         return rollouts if is_on_policy else replace(rollouts, version_B=torch.full((len(rollouts),), _OFF_POLICY))
 
-    def score(self, rollouts: Rollouts, rewards: Any) -> Rollouts:
-        """Returns the rollouts with `scores`. `rewards` are as in a config. A failure leaves its row unscored."""
+    def score(self, rollouts: Rollouts, rewards: Any, samples: Sequence[Any] | None = None) -> Rollouts:
+        """Returns the rollouts with `scores`. `rewards` are as in a config. A failure leaves its row unscored.
+
+        `samples` is the whole data set, for the `prepare` of a reward that loads in this call.
+        """
         with at_step(self.state.iterations, self._n_steps):
-            return self._own_loop.score(_checked(rollouts, "score"), rewards)
+            scored = self._own_loop.score(_checked(rollouts, "score"), rewards, samples)
+        return replace(scored, advantages_BT=None, returns_BT=None)
 
     def annotate(self, rollouts: Rollouts) -> Rollouts:
         """Returns the scored rows with their advantages. Call it before you cut rollouts into minibatches."""
-        return self.with_advantages(self._update_under_way(), _scored(_checked(rollouts, "annotate")))[0]
+        update, rows = self._update_under_way(), self._trainable(rollouts, "annotate")
+        # In half precision the sampler rounds otherwise than the update, which would clip later minibatches for that.
+        is_current = rows.version_B is not None and bool((rows.version_B == self.state.iterations).all())
+        rows = _scored(rows) if self.algorithm.needs_rewards else rows
+        rows, self._annotated = self.with_advantages(update, rows, is_stale=is_current and not self.policy.lm.precise)
+        return rows
 
     def backward(self, rollouts: Rollouts, loss: Callable[[Rollouts, Tensor], Tensor] | None = None) -> Metrics:
         """Adds the gradient of the rows' mean loss to what `step` will apply. `loss` is as for `algorithm.loss`."""
-        update = self._update_under_way()
-        _checked(rollouts, "backward")
-        if self.algorithm.learns_from == "pairs" and rollouts.chosen_B is None:
-            raise UsageError(f"{self.algorithm.display_name} learns from pairs. Set the rollouts' chosen_B.")
-        if self.algorithm.is_sampled and rollouts.version_B is not None and (rollouts.version_B == _OFF_POLICY).any():
-            problem = "were sampled with other settings than the Learner's, so their policy gradient would be biased."
-            raise UsageError(f"These rollouts {problem} Give those settings to the Learner, as sampling.")
-        metrics, rows = summary.describe(rollouts, grouped=self.algorithm.rows_per_prompt > 1), rollouts
+        update, rows, algorithm = self._update_under_way(), self._trainable(rollouts, "backward"), self.algorithm
+        if loss is not None and "loss" in algorithm.unused_keys:
+            raise UsageError(f"{algorithm.display_name} takes no loss of your own.")
+        metrics = summary.describe(rollouts, grouped=algorithm.rows_per_prompt > 1)
         with seeded(derive_seed(self.state.seed, "algorithm", self.state.iterations)):
-            if rollouts.advantages_BT is None:
-                needs_scores = self.algorithm.needs_rewards and (loss is None or rollouts.scored_B.any())
-                rows, logged = self.with_advantages(update, _scored(rollouts) if needs_scores else rollouts)
-                metrics |= logged
+            logged, self._annotated = self._annotated, {}
+            if rows.advantages_BT is None:
+                needs_scores = algorithm.needs_rewards and (loss is None or rows.scored_B.any())
+                rows, logged = self.with_advantages(update, _scored(rows) if needs_scores else rows)
             if rows.version_B is not None and (rows.version_B < self.state.iterations).any():
                 rows = rows.with_old_logp(rows.logp_BT)  # The weights have moved since, so the ratio is clipped.
-            metrics |= update.accumulate(rows, loss)
-        self._pending = rows, metrics
+            metrics |= logged | (update.accumulate(rows, loss) if rows else {})
+        last_rows, earlier = self._pending or (rows, Metrics())
+        self._pending = rows or last_rows, earlier | metrics
         return metrics
 
     def step(self, learning_rate: float | None = None) -> Metrics:
         """Clips and applies the gradient that has added up. Later samples come from the new weights."""
         self._check_open()
+        learning_rate = _Step.parse({"learning_rate": learning_rate}).learning_rate
         if self._update is None or self._pending is None:
             raise UsageError("step has no gradient to apply. Call backward first.")
         update, (rows, metrics), self._update, self._pending = self._update, self._pending, None, None
         rate = self._set_rate(update.rate if learning_rate is None else learning_rate)
         own: Metrics = {"step": self.state.iterations + 1, "learning_rate": rate}
-        own["grad_norm"] = update.step_accumulated(rows)
+        own["grad_norm"] = update.step_accumulated(rows) if rows else 0.0  # `mask_unfinished` may leave no rows.
         self.note_steps(update, rows)
         self.end_update(update, dict.fromkeys(summary.CORE) | metrics | own, self.state.tasks)
         return own
@@ -306,13 +324,26 @@ class Learner:
         if self._setup is None:
             raise UsageError("The Learner of an SB3 trainer samples only in learn. Make one with rl4text.Learner.")
         if self._own is None:
-            self._own = self._open.enter_context(contextlib.closing(OwnLoop(self._setup)))
+            self._own = self._open.enter_context(contextlib.closing(OwnLoop(copy.copy(self._setup))))
         return self._own
 
     @property
     def _n_steps(self) -> int:
         """Those that are planned. A loop that does not say is taken to go on for as long again, or 100 steps."""
         return max(self._steps or max(2 * self.state.iterations, 100), self.state.iterations + 1)
+
+    def _trainable(self, rollouts: Rollouts, method: str) -> Rollouts:
+        """Returns the rows whose rewards did not fail, and takes on the length limit that they were sampled under."""
+        algorithm, version_B = self.algorithm, _checked(rollouts, method).version_B
+        if algorithm.is_sampled and version_B is not None and (version_B == _OFF_POLICY).any():
+            problem = "were sampled with other settings than the Learner's, so their policy gradient would be biased."
+            raise UsageError(f"These rollouts {problem} Give those settings to the Learner, as sampling.")
+        if rollouts.limit_B is not None:
+            self.policy.max_episode_length = int(rollouts.limit_B.max())
+        if algorithm.learns_from == "pairs":
+            return _chosen_first(rollouts, algorithm.display_name)
+        has_failed_B = ~rollouts.scored_B & torch.tensor([bool(score.error) for score in rollouts.scores])
+        return _scored(rollouts) if has_failed_B.all() else rollouts.select(~has_failed_B)
 
     def _set_rate(self, rate: float) -> float:
         for group in self.policy.optimizer.param_groups:
@@ -349,6 +380,18 @@ def _checked(rollouts: Any, method: str) -> Rollouts:
     if not len(rollouts):
         raise UsageError(f"{method} got Rollouts with no rows. Skip a batch of which nothing is kept.")
     return rollouts
+
+
+def _chosen_first(rollouts: Rollouts, name: str) -> Rollouts:
+    """Returns the pairs, each with its chosen row first."""
+    chosen_B, group_B = rollouts.chosen_B, rollouts.group_B
+    is_paired = chosen_B is not None and chosen_B.shape == group_B.shape and group_B[::2].equal(group_B[1::2])
+    if chosen_B is None or not is_paired or (chosen_B[::2] == chosen_B[1::2]).any():
+        raise UsageError(
+            f"{name} learns from pairs: two neighbouring rows of one prompt. Set the rollouts' chosen_B, with "
+            "True for exactly one row of each pair, and leave out ties."
+        )
+    return rollouts.select(torch.arange(len(rollouts)) ^ chosen_B[1::2].long().repeat_interleave(2))
 
 
 def _scored(rollouts: Rollouts) -> Rollouts:

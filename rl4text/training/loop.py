@@ -33,6 +33,7 @@ class Loop:
         self.learner, self.n_episodes = learner, n_episodes
         self.tasks = Tasks(learner.state.seed, filter_metric=learner.algorithm.group_filter[0])
         self.failures = FailureWatch(max_failure_rate)
+        self._limits = learner.policy.max_prompt_length, learner.policy.max_episode_length
         self.n_tokens = 0
         """Those that the whole iterations so far have sampled, or read."""
         self.is_cut_short = False
@@ -51,6 +52,8 @@ class Loop:
     def batches(self, agent: Agent) -> Batches:
         """Those that follow the last whole iteration."""
         learner = self.learner
+        # The user may have called `learner.sample` with other limits.
+        learner.policy.max_prompt_length, learner.policy.max_episode_length = self._limits
         self.tasks.restore(learner.state.tasks)
         return Batches(learner.collector(agent), self.tasks, learner.algorithm, learner.passes, self.n_episodes)
 

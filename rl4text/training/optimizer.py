@@ -24,6 +24,8 @@ def class_and_arguments(algorithm: Algorithm) -> tuple[Any, dict[str, Any]]:
     found, defaults = load_object(given.id) if isinstance(given.id, str) else given.id, type(algorithm).model_fields
     if not callable(found):
         raise SettingError(_KEY, f"{{key}} should be an optimiser's class, such as torch.optim:SGD, not {found!r}.")
+    if "lr" in given.args:
+        raise SettingError([*_KEY, "args", "lr"], "{key} would be overwritten. Set algorithm.learning_rate instead.")
     arguments = {name: value for name, (key, value) in adam.items() if value != defaults[key].default}
     if algorithm.weight_decay or "weight_decay" in inspect.signature(found).parameters:
         arguments["weight_decay"] = algorithm.weight_decay

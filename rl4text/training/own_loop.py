@@ -17,7 +17,8 @@ from rl4text.models.rollouts import Rollouts
 from rl4text.models.settings import SERVER_KEYS, Sampling
 from rl4text.models.tokenizer import Vocabulary, context_of, room_after
 from rl4text.parallel import ranks
-from rl4text.rewards.mixture import Mixture
+from rl4text.rewards.base import Reward
+from rl4text.rewards.mixture import Mixture, Part, RewardSettings
 from rl4text.rewards.scoring import Scorer
 from rl4text.support.settings import Count, Section, SettingError, at_key, listed
 from rl4text.training.checks import check_engine, check_images
@@ -32,8 +33,10 @@ _LOOP_KEYS = {
     "data": ("train", "eval", "eval_size", "curriculum"),
 }
 """The keys that only the built-in loop acts on."""
-_MOST_SCORERS = 8
-"""The rewards of so many different calls of `score` stay loaded."""
+_MOST_SCORERS = 32
+"""So many of the rewards that were last used stay loaded."""
+_MIXING_KEYS = ("name", "weight", "when")
+"""These keys of a reward may change without loading it again."""
 
 
 class _Sizes(Section):
@@ -82,7 +85,7 @@ class OwnLoop:
         self._agent: Agent | None = None
         self._vocabulary = Vocabulary.of(setup.tokenizer)
         self._pool = Pool(ranks.workers_here(self._env.n_workers or 0) or 0, self._env)
-        self._scorers = deque[tuple[list[Any], Scorer]](maxlen=_MOST_SCORERS)
+        self._scorers = deque[tuple[dict[str, Any], Scorer]](maxlen=_MOST_SCORERS)
 
     def samples(self, prompts: Any) -> Sequence[Sample | None]:
         """None stands for a sample that the environment makes."""
@@ -129,12 +132,10 @@ class OwnLoop:
             self._agent = setup.start_agent()
         return self._agent
 
-    def score(self, rollouts: Rollouts, rewards: Any) -> Rollouts:
+    def score(self, rollouts: Rollouts, rewards: Any, samples: Sequence[Any] | None) -> Rollouts:
         """Each rank scores its share of the groups, unless a reward's call would see past them."""
-        scorer, groups = (
-            self._scorer(listed(rewards), rollouts),
-            rollouts.group_B.unique_consecutive(return_inverse=True)[1],
-        )
+        scorer = self._scorer(listed(rewards), rollouts, samples)
+        groups = rollouts.group_B.unique_consecutive(return_inverse=True)[1]
         has_groups, n_groups = len(groups.unique()) < len(groups), int(groups.max()) + 1
         share = ranks.place().share(n_groups) if ranks.have_joined() else range(n_groups)
         if sees_past_groups([scorer], has_groups):
@@ -158,17 +159,47 @@ class OwnLoop:
         if agent is not None:
             agent.close()
 
-    def _scorer(self, rewards: list[Any], rollouts: Rollouts) -> Scorer:
-        if known := next((scorer for given, scorer in self._scorers if given == rewards), None):
-            return known
+    def _scorer(self, rewards: list[Any], rollouts: Rollouts, samples: Sequence[Any] | None) -> Scorer:
         if not rewards:
             raise UsageError("rewards should be a list of at least one.")
+        entries = [RewardSettings.parse(entry, "rewards", index) for index, entry in enumerate(rewards)]
+        parts = [self._loaded(entry, rollouts, samples) for entry in entries]
+        mixing = ({key: getattr(entry, key) for key in _MIXING_KEYS} for entry in entries)
         with at_key("rewards"):
-            reward = Mixture(rewards)
-        reward._bind(self._vocabulary)
-        reward.prepare(list({id(one.sample): one.sample for one in rollouts.completions}.values()), check_when=False)
-        (scorer := Scorer(self._pool, reward, self._env.timeout)).load()
-        if scorer.pays_per_token:
-            raise UsageError("A reward with per_token pays while the model writes, which only rl4text.train can do.")
-        self._scorers.append((list(rewards), scorer))
+            mixture = Mixture([keys | {"id": part.reward} for keys, part in zip(mixing, parts, strict=True)])
+        scorer = Scorer(self._pool, mixture, self._env.timeout)
+        scorer.parts = parts
         return scorer
+
+    def _loaded(self, entry: RewardSettings, rollouts: Rollouts, samples: Sequence[Any] | None) -> Scorer:
+        key = _snapshot({name: value for name, value in entry if name not in _MIXING_KEYS})
+        if known := next((pair for pair in self._scorers if pair[0] == key), None):
+            self._scorers.remove(known)
+        else:
+            with at_key("rewards"):
+                reward = entry.load()
+            reward._bind(self._vocabulary)
+            self._prepare(reward, entry, rollouts, samples)
+            known = key, Scorer.of(self._pool, reward, self._env.timeout)
+            known[1].load()
+            if known[1].pays_per_token:
+                raise UsageError("A reward with per_token pays as the model writes, which only rl4text.train can do.")
+        self._scorers.append(known)
+        return known[1]
+
+    def _prepare(self, reward: Reward, entry: RewardSettings, rollouts: Rollouts, given: Sequence[Any] | None) -> None:
+        """Without the data set, the first batch stands in for it, but only for a reward that merely checks it."""
+        if given is None and reward._learns_from_data():
+            if not isinstance(entry.id, Reward):  # The user may have prepared an object.
+                raise UsageError(f"The reward {reward.name} must first see the data set. Give it to score, as samples.")
+            return
+        batch = {one.sample.prompt_text: one.sample for one in rollouts.completions}
+        samples = batch.values() if given is None else filter(None, self.samples(given))
+        reward.prepare(list(filter(Part(reward, entry.weight, entry.when).applies, samples)))
+
+
+def _snapshot(value: Any) -> Any:
+    """Copies dicts and lists, which the user may change between calls, but not the objects in them."""
+    if isinstance(value, Mapping):
+        return {key: _snapshot(item) for key, item in value.items()}
+    return list(map(_snapshot, value)) if isinstance(value, list) else value

@@ -118,6 +118,7 @@ class Pool:
                 if isinstance(built := jobs.attempt(service.build, 0), Failure):
                     raise jobs.unbuilt(service, built)
                 self._local_services[service.key] = built
+                weakref.finalize(service, self._local_services.pop, service.key, None)
             return self._local_services[service.key]
 
 

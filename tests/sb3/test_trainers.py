@@ -344,5 +344,5 @@ def test_after_ctrl_c_in_a_turn_a_failing_reward_raises_again():
 
 
 def test_the_default_learning_rate_is_that_of_a_config():
-    assert tiny.trainer(model_keys={"lora": True}).learn(1).policy.optimizer.param_groups[0]["lr"] == 1e-4
+    assert tiny.trainer(model_keys={"lora": True}).learn(1).policy.optimizer.param_groups[0]["lr"] == 4e-4
     assert tiny.trainer(model_keys={"lora": True}, learning_rate=1e-5).algorithm.learning_rate == 1e-5

@@ -1,7 +1,10 @@
 """A loop of the user's own."""
 
 import copy
+import gc
 import json
+import weakref
+from dataclasses import replace
 
 import pytest
 import torch
@@ -274,3 +277,149 @@ def test_a_returned_trainer_goes_on_as_the_run_would_have(tmp_path):
     trainer = train(1).learn(1).learn(1)
     torch.testing.assert_close(weights(trainer.learner), weights(train(3).learner), rtol=0, atol=0)
     assert iterate(trainer.learner)["step"] == 4
+
+
+def gradient(learner, rollouts, **keys):
+    learner.backward(rollouts, **keys)
+    found = torch.cat([weight.grad.flatten() for weight in learner.parameters() if weight.grad is not None])
+    learner.step(learning_rate=0)
+    return found
+
+
+def scored(learner, prompts=tiny.PROMPTS, max_new_tokens=8):
+    return learner.score(
+        learner.sample(prompts, max_new_tokens=max_new_tokens), rewards=[lambda completion: len(completion)]
+    )
+
+
+def test_in_half_precision_later_minibatches_are_not_clipped_for_the_samplers_rounding():
+    with Learner(model(precision="bfloat16"), algorithm={"id": "gspo", "learning_rate": 0}) as learner:
+        rollouts = learner.annotate(scored(learner))
+        assert [(learner.backward(rollouts) | learner.step())["clip_fraction"] for _ in range(2)] == [0, 0]
+
+
+def test_a_pair_may_have_its_chosen_row_second_but_needs_exactly_one():
+    with Learner(model(), algorithm="dpo") as learner:
+        pair = learner.sample(["a"], n=2, max_new_tokens=8)
+        first, second = (
+            gradient(learner, replace(pair, chosen_B=torch.tensor([one, not one]))) for one in (True, False)
+        )
+        assert first.norm() > 0
+        torch.testing.assert_close(first, -second)
+        for wrong in pair, replace(pair, chosen_B=torch.tensor([True, True])):
+            with pytest.raises(UsageError, match="exactly one row of each pair"):
+                learner.annotate(wrong)
+        with pytest.raises(UsageError, match="takes no loss of your own"):
+            learner.backward(replace(pair, chosen_B=torch.tensor([True, False])), loss=lambda _, logp_BT: logp_BT)
+
+
+def test_a_reward_that_learns_from_the_data_set_never_takes_a_batch_for_it(learner):
+    class Counting(Reward):
+        count = 0
+
+        def prepare(self, samples):
+            self.count = len(samples)
+
+        def __call__(self, completions):
+            return [self.count] * len(completions)
+
+    rollouts, prepared = learner.sample(["a"], max_new_tokens=2), Counting()
+    prepared.prepare(range(7))
+    assert learner.score(rollouts, prepared).return_B.tolist() == [7] * 4
+    assert learner.score(rollouts, Counting(), samples=tiny.PROMPTS[:3]).return_B.tolist() == [3] * 4
+    with pytest.raises(UsageError, match="cider must first see the data set"):
+        learner.score(rollouts, "cider")
+
+
+def test_rollouts_keep_the_length_limit_that_they_were_sampled_under():
+    with Learner(model(), algorithm=GRPO | {"id": "dr_grpo"}) as learner:
+        expected = gradient(learner, rollouts := scored(learner, max_new_tokens=20))
+        learner.sample(["a"], max_new_tokens=5)
+        torch.testing.assert_close(gradient(learner, rollouts), expected, atol=1e-6, rtol=1e-3)
+
+
+def test_sampling_from_a_returned_trainers_learner_leaves_its_run_alone(tmp_path):
+    def go_on(name, peek):
+        trainer = rl4text.train(
+            model=model(),
+            data={"train": tiny.PROMPTS},
+            rewards=[tiny.goodness],
+            algorithm=GRPO | {"id": "dr_grpo"},
+            env={"n_envs": 8, "n_workers": 0, "max_episode_length": 10},
+            run={"iterations": 1, "output": tmp_path / name, "tensorboard": False},
+        )
+        if peek:
+            trainer.learner.sample(["a"], max_new_tokens=2)
+        return weights(trainer.learn(1).learner)
+
+    torch.testing.assert_close(go_on("peeked", True), go_on("plain", False), rtol=0, atol=0)
+
+
+def test_a_step_with_no_row_left_changes_no_weight():
+    with Learner(model(), algorithm=GRPO | {"mask_unfinished": True}, sampling={"min_new_tokens": 5}) as learner:
+        start = weights(learner)
+        assert iterate(learner)["grad_norm"] == 0
+        torch.testing.assert_close(weights(learner), start, rtol=0, atol=0)
+
+
+def test_the_kl_is_reported_and_adapts_its_coefficient_after_annotate():
+    with Learner(model(), algorithm={"id": "ppo", "kl_target": 0.5}) as learner:
+        rollouts = learner.annotate(scored(learner))
+        assert learner.backward(rollouts.select([0, 1]))["kl"] == pytest.approx(0, abs=1e-5)
+        learner.backward(rollouts.select([2, 3]))
+        learner.step()
+        assert learner.state.adapted == pytest.approx({"kl_coef": 0.05 * 0.98})
+
+
+def test_the_groups_of_two_calls_stay_apart(learner):
+    both = rl4text.Rollouts.concat([learner.sample([prompt], max_new_tokens=2) for prompt in "ab"])
+    assert not learner.annotate(learner.score(both, lambda prompt: prompt == "a")).advantages_BT.any()
+
+
+def test_new_scores_and_weights_count_and_only_new_rewards_load(learner):
+    class Length(Reward):
+        def __init__(self):
+            made.append(weakref.ref(self))
+
+        def __call__(self, completions):
+            return [len(completion.text) for completion in completions]
+
+    made, rewards = [], [{"id": Length, "weight": 1}, None]
+    rewards[1] = lambda completion: 0
+    rollouts = learner.annotate(learner.score(learner.sample(tiny.PROMPTS, max_new_tokens=8), rewards))
+    expected = -gradient(learner, rollouts)
+    rewards[0]["weight"], rewards[1] = -1, lambda completion: 1
+    torch.testing.assert_close(gradient(learner, learner.score(rollouts, rewards)), expected, atol=1e-4, rtol=1e-3)
+    assert len(made) == 1
+
+
+def test_rewards_that_are_no_longer_used_are_let_go(learner):
+    rollouts, references = learner.sample(["a"], max_new_tokens=2), []
+    for _ in range(40):
+        references.append(weakref.ref(reward := lambda completion: 0))
+        learner.score(rollouts, reward)
+    gc.collect()
+    assert references[0]() is None and references[-1]() is not None
+
+
+@pytest.mark.parametrize("algorithm", ["sft", GRPO])
+def test_a_loss_never_sees_a_row_whose_reward_failed(algorithm):
+    def loss(rollouts, logp_BT):
+        seen.extend(completion.sample.prompt for completion in rollouts.completions)
+        return -logp_BT
+
+    with Learner(model(), algorithm=algorithm) as learner:
+        seen, rollouts = [], learner.sample(["a", "b"], n=2, max_new_tokens=3)
+        learner.backward(learner.score(rollouts, lambda prompt: 1 / (prompt == "a")), loss=loss)
+        assert seen == ["a", "a"]
+        with pytest.raises(UsageError, match="ZeroDivisionError"):
+            learner.backward(learner.score(rollouts, lambda prompt: 1 / 0), loss=loss)
+
+
+def test_a_wrong_learning_rate_is_refused_and_the_gradient_kept(learner):
+    learner.backward(scored(learner))
+    with pytest.raises(UsageError, match="learning_rate"):
+        learner.step(float("nan"))
+    assert learner.step()["grad_norm"] > 0
+    with pytest.raises(UsageError, match=r"Set algorithm\.learning_rate"):
+        Learner(model(), algorithm={"optimizer": {"id": "torch.optim:SGD", "args": {"lr": 0.5}}})

@@ -36,6 +36,9 @@ class Cider(ReferenceMetric):
         if samples:
             self._check_prepared()
 
+    def _learns_from_data(self) -> bool:
+        return True
+
     def _compare(self, text: str, truths: list[str]) -> float:
         self._check_prepared()
         candidate = words(text)
