@@ -37,6 +37,7 @@ class PolicyGradient(Algorithm):
     correction_cap: Annotated[Positive, Field(ge=1)] = 2.0
     correction_range: tuple[Annotated[NonNegative, Field(lt=1)], Annotated[Positive, Field(gt=1)]] = (0.5, 5.0)
 
+    adapter_rate_factor: ClassVar[int] = 40
     kl_in_loss: ClassVar[bool] = False
     """Otherwise the KL penalty is taken off the rewards."""
 
