@@ -27,6 +27,7 @@ from rl4text.models.forward.plain import PlainModel, no_states
 from rl4text.models.forward.replay import RoutedLayers
 from rl4text.models.forward.shortcuts import PreallocatedCacheLayer, other_forward, sparse_embedding_gradients
 from rl4text.models.forward.trial import Trial
+from rl4text.models.memory.checkpointing import Checkpointing, checkpointed, in_tiles
 
 T = TypeVar("T")
 
@@ -42,10 +43,10 @@ class LanguageModel(PlainModel):
     takes_one_pass = False
     """Whether a micro-batch must go through it in one pass, however many segments its rows have."""
 
-    def __init__(self, net: Any, *, bfloat16: bool = False, checkpointing: bool = False) -> None:
+    def __init__(self, net: Any, *, bfloat16: bool = False) -> None:
         # The trials are stricter in float32, but weights of several types may meet only under autocast.
         mixed = len({weight.dtype for weight in net.parameters()}) > 1
-        super().__init__(net, bfloat16=bfloat16 and mixed, checkpointing=checkpointing)
+        super().__init__(net, bfloat16=bfloat16 and mixed)
         self.cached = self.trains_with_cache = self.packs = self.pages = self.fuses = False
         self._problems: dict[str, str] = {}
         """Why each shortcut that it goes without was lost."""
@@ -62,16 +63,21 @@ class LanguageModel(PlainModel):
         experts.implement(experts.replaceable(net), experts.GROUPED)
         self._routed = RoutedLayers(net)
         self.replays = False
-        """Whether sampling records each token's experts, and packed rows send it to those again. `Policy` sets this."""
+        """Whether sampling records each token's experts, and packed rows send it to those again."""
         self._blank_record_1LK: Tensor | None = None
         """The record of a token that is routed freely. It is there once replay has passed its trial."""
         with torch.no_grad(), self.autocast():
             self._try_shortcuts()
         self.autocasts = bfloat16
 
-    @property
-    def can_replay(self) -> bool:
-        return self._blank_record_1LK is not None
+    def replay_experts(self) -> str | None:
+        """Turns on the replay of experts, or returns why it cannot be used."""
+        self.replays = self._blank_record_1LK is not None
+        return (
+            None
+            if self.replays
+            else self._problems.get("replay of experts", "it is no mixture of experts that is trained on packed rows")
+        )
 
     def chosen_experts(self) -> dict[str, Tensor]:
         """Returns a turn's column with the experts of each token of the last pass, if the update will replay them."""
@@ -125,7 +131,8 @@ class LanguageModel(PlainModel):
         """Whether `states` computes a prompt once, however many rows have it."""
         if any(one.stop > len(prompt) for prompt in prompts for one in arrays_of(prompt)):
             return False  # The pass over the completions takes no images.
-        return self.encoder_decoder or self.is_packed(prompts) or (self.trains_with_cache and not self.checkpointing)
+        uses_cache = self.trains_with_cache and Checkpointing.OFF in self.checkpointing.allowed
+        return self.encoder_decoder or self.is_packed(prompts) or uses_cache
 
     def is_packed(self, prompts: Sequence[Ids]) -> bool:
         """Whether `states` spends nothing on padding."""
@@ -142,8 +149,11 @@ class LanguageModel(PlainModel):
         return next(filter(None, causes), "algorithm.router_loss_coef needs whole rows")
 
     def hidden(self, prompts: Sequence[Ids], tokens_BT: Tensor) -> Tensor:
-        if not self.encoder_decoder and self.shares(prompts) and len(distinct(prompts, self.device)[0]) < len(prompts):
-            return self._hidden_after_prompts(prompts, tokens_BT)
+        n_distinct = len(distinct(prompts, self.device)[0])
+        if not self.encoder_decoder and self.shares(prompts) and n_distinct < len(prompts):
+            n_tokens = n_distinct * max(map(len, prompts)) + tokens_BT.numel()
+            if self.checkpointing.for_pass(n_tokens) is Checkpointing.OFF:  # A layer's cache cannot be filled twice.
+                return self._hidden_after_prompts(prompts, tokens_BT)
         return super().hidden(prompts, tokens_BT)
 
     def states(
@@ -159,10 +169,8 @@ class LanguageModel(PlainModel):
         completions = [tokens[:length] for tokens, length in zip(tokens_BT.cpu().numpy(), lengths, strict=True)]
         row = PackedRow(prompts, completions, tokens_BT.shape[1])
         attention = row.varlen(self.device) if self.uses_varlen else PaddedBlocks(row, self.device)
-        if (
-            experts_NLK is None and self.replays and self._blank_record_1LK is not None
-        ):  # One compiled layer serves both.
-            experts_NLK = self._blank_record_1LK.expand(wanted_BT.sum(), -1, -1)
+        if experts_NLK is None and self.replays and (blank_1LK := self._blank_record_1LK) is not None:
+            experts_NLK = blank_1LK.expand(wanted_BT.sum(), -1, -1)  # Or the layer would be compiled a second time.
         return self._packed_states(row, attention, row.states_BT[wanted_BT], experts_NLK)
 
     def decoder(self) -> Decoder:
@@ -184,7 +192,9 @@ class LanguageModel(PlainModel):
     ) -> Tensor:
         ids_N, positions_N, states = (upload(array, self.device) for array in (row.ids_N, row.positions_N, places))
         replayed = {} if experts_NLK is None else self._routed.arguments(len(ids_N), places, experts_NLK)
-        compiles = self.compiler.is_on and self.uses_varlen
+        kind = self.checkpointing.for_pass(len(ids_N))
+        # Each number of tiles would be compiled anew.
+        compiles = self.compiler.is_on and self.uses_varlen and kind is not Checkpointing.OFFLOAD
         layers = decoder_layers(self.net) if compiles or replayed else []
 
         def forward_of(layer: torch.nn.Module) -> Callable[..., Any]:
@@ -197,7 +207,7 @@ class LanguageModel(PlainModel):
                 yield
 
         inputs = {"input_ids": ids_N[None], "position_ids": positions_N[None], "packing": attention}
-        with as_packed(), self._recomputing_layers(as_packed):
+        with as_packed(), checkpointed(self.net, kind, as_packed, can_tile=self.can_tile):
             hidden_1NH, _ = self.run(no_states, **inputs, use_cache=False)
         return hidden_1NH[0].index_select(0, states)
 
@@ -210,6 +220,9 @@ class LanguageModel(PlainModel):
                     f"{self.name} lets a token see the ones after it, so training would show it the answer. "
                     "Use a causal or an encoder-decoder model."
                 )
+            with in_tiles(self.net, 5):
+                problem = trial.problem_with(lambda: PlainModel.hidden(self, trial.prompts, trial.tokens_BT)[:, -1])
+            self.can_tile = self._keeps("the MLP in tiles", problem)
             if (problem := trial.problem_with(trial.decoded)) is not None:
                 logger.warning("%s samples without a KV cache, and so slowly. With one, %s.", self.name, problem)
             self.cached = self._keeps("a KV cache", problem)

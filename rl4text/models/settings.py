@@ -42,11 +42,14 @@ class ModelSettings(_Pickled):
     quantize: Literal["nf4"] | None = None
     shard: bool = False
     """Under torchrun, FSDP2 divides the weights, gradients and optimiser state among the ranks."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool | Literal["auto", "offload"] = "auto"
+    """`auto` is for the passes that would not fit otherwise. `offload` keeps the layers' inputs in main memory."""
     compile: bool | Literal["auto"] = "auto"
     """Compiles the decoder layer on CUDA. `auto` does so where the run is long enough to gain."""
     device: str = "auto"
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    float32_head: bool = False
+    """Computes the output layer in float32, in sampling and in training."""
 
     @model_validator(mode="before")
     @classmethod

@@ -79,14 +79,14 @@ class ShardedModel(LanguageModel):
     _root: Any
     _blank: Any
 
-    def __init__(self, blank: Any, rows: Mapping[str, Tensor], *, bfloat16: bool, checkpointing: bool) -> None:
+    def __init__(self, blank: Any, rows: Mapping[str, Tensor], *, bfloat16: bool) -> None:
         """`blank` has weights with only shapes, and `rows` are this rank's of each."""
         root: Any = shards.Root(net := copy.deepcopy(blank))
         named = {f"module.{name}": own for name, own in rows.items()}
         with ranks.in_step("load the model"), torch.no_grad():
             # Autocast's own bfloat16 copy of each layer would be kept, whole, for the backward pass.
             shards.shard(root, _layers(net), named, torch.bfloat16 if bfloat16 else None)
-            root(lambda: LanguageModel.__init__(self, net, bfloat16=bfloat16, checkpointing=checkpointing))
+            root(lambda: LanguageModel.__init__(self, net, bfloat16=bfloat16))
             root.reset_iter_state()  # A shortcut's trial may have ended inside a layer.
         if self.scaling is None:
             raise SettingError(_KEY, f"{{key}} cannot be used with {self.name}, whose logits need a pass of their own.")
@@ -96,7 +96,7 @@ class ShardedModel(LanguageModel):
         self.trains_with_cache = False  # It takes one pass or two, by the prompts, and ranks must make as many.
 
     @classmethod
-    def of(cls, net: Any, device: torch.device, *, trained: bool, bfloat16: bool, checkpointing: bool) -> Self:
+    def of(cls, net: Any, device: torch.device, *, trained: bool, bfloat16: bool) -> Self:
         """From a model that was loaded in `reading_own_rows`."""
         rows = {}
         for name, weight in net.named_parameters():
@@ -112,7 +112,7 @@ class ShardedModel(LanguageModel):
         for buffer in net.buffers():
             buffer.data = buffer.to(device)
         shapes = {name: rows[name].new_empty(weight.shape, device="meta") for name, weight in net.named_parameters()}
-        return cls(with_weights(net, shapes).eval(), rows, bfloat16=bfloat16, checkpointing=checkpointing)
+        return cls(with_weights(net, shapes).eval(), rows, bfloat16=bfloat16)
 
     def forward(self, compute: Callable[[], T]) -> T:
         return self._root(compute)
@@ -129,7 +129,7 @@ class ShardedModel(LanguageModel):
         rows = {name: shards.own_rows(weight) for name, weight in self.net.named_parameters()}
         rows |= {name: rows[name].clone() for name in self._changing()}
         blank = self._blank if trained else copy.deepcopy(self._blank).requires_grad_(False)
-        twin = ShardedModel(blank, rows, bfloat16=self.autocasts, checkpointing=self.checkpointing)
+        twin = ShardedModel(blank, rows, bfloat16=self.autocasts)
         vars(twin)["_blank"] = self._blank
         return twin
 
@@ -143,7 +143,9 @@ class ShardedModel(LanguageModel):
                 for name in self._changing():
                     earlier.net.get_parameter(name).copy_(shards.whole(self.net.get_parameter(name), dtype))
                 return earlier
-        return LanguageModel(with_weights(self._blank, weights).requires_grad_(False), bfloat16=self.autocasts)
+        whole = LanguageModel(with_weights(self._blank, weights).requires_grad_(False), bfloat16=self.autocasts)
+        whole.replays = self.replays
+        return whole
 
     def for_saving(self, *, with_frozen: bool, rounded: bool) -> LanguageModel:
         """A whole copy in the first rank's main memory. On the other ranks its weights have only shapes."""

@@ -5,12 +5,14 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+import psutil
 import torch
 from torch import Tensor
 
 from rl4text.errors import RunError
 from rl4text.models.cuda import runtime
 from rl4text.models.cuda import training as cuda_training
+from rl4text.models.lm import TOKENS_AT_ONCE
 from rl4text.models.memory import budgets
 from rl4text.models.memory.footprint import Footprint
 from rl4text.models.memory.micro_batches import micro_batches
@@ -22,11 +24,13 @@ from rl4text.training import distributed
 
 T = TypeVar("T")
 
-_TO_SAVE_MEMORY = "Set model.gradient_checkpointing, set model.precision to bfloat16, or lower env.max_episode_length."
+_TO_SAVE_MEMORY = (
+    "Set model.gradient_checkpointing to offload or model.precision to bfloat16, or lower env.max_episode_length."
+)
 
 
 class Passes:
-    """It is what an algorithm gets as its `Models`. Every rank makes each call, with the same rollouts."""
+    """An algorithm gets this as its `Models`. Every rank makes each call, with the same rollouts."""
 
     def __init__(self, policy: Policy, frozen: dict[str, Model], micro_batch_size: int | None) -> None:
         self.policy, self.frozen, self.micro_batch_size = policy, frozen, micro_batch_size
@@ -35,10 +39,11 @@ class Passes:
         self._lms = [lm for model in (policy, *scoring) for lm in (model.lm, model.critic) if lm is not None]
         self._is_sized = False
         for lm in self._lms:
+            lm.checkpointing = policy.lm.checkpointing
             cuda_training.use_varlen(lm)
 
     def expect(self, n_iterations: int, n_rows: int, *, sampled: bool) -> None:
-        """So many more iterations of so many rows are to come. With `model.compile: auto`, that decides."""
+        """Decides `model.compile: auto`, by the iterations that are to come and the rows of each."""
         policy = self.policy
         if policy.settings.compile == "auto" and runtime.is_gpu(policy.lm.device) and not policy.lm.compiler.is_wanted:
             sizes = n_iterations, n_rows // ranks.place().size, policy.max_episode_length
@@ -53,7 +58,7 @@ class Passes:
         return self.column(self.policy, rollouts, lambda part: self.policy(part, logp=False, values=True).values_BT)
 
     def map(self, model: Model, rollouts: Rollouts, compute: Callable[[Rollouts], T]) -> list[tuple[Sequence[int], T]]:
-        """The row numbers and the result of each of this rank's micro-batches."""
+        """Returns the row numbers and the result of each of this rank's micro-batches."""
         results = self._run(model, rollouts, lambda rows, _: (rows, compute(_part(rollouts, rows, model))))
         return [(rows, result) for rows, result in results if rows]
 
@@ -95,16 +100,19 @@ class Passes:
     def _footprint(self) -> Footprint:
         return Footprint.of_net(self.policy.lm.net, self.policy.lm.dtype)
 
-    def _prepare(self) -> None:
-        """Sizes a GPU's micro-batches by its free memory, once the rewards' models have taken theirs, and compiles."""
-        policy = self.policy
-        if runtime.is_gpu(policy.lm.device) and not self._is_sized:
+    def _prepare(self, longest: int = 0) -> None:
+        """Sizes the passes by the free memory, once the rewards' models have taken theirs, and compiles.
+
+        `longest` is the most tokens in a row. On a CPU, only long rows need sizing.
+        """
+        policy, device = self.policy, self.policy.lm.device
+        if not self._is_sized and (runtime.is_gpu(device) or (device.type == "cpu" and longest > TOKENS_AT_ONCE)):
             self._is_sized = True
-            self._size_micro_batches()
+            self._size_passes()
         for lm in self._lms if policy.lm.compiler.is_wanted else ():
             cuda_training.use_compiler(lm, policy.max_prompt_length + policy.max_episode_length)
 
-    def _size_micro_batches(self) -> None:
+    def _size_passes(self) -> None:
         policy, lm, model = self.policy, self.policy.lm, self._footprint
         n_trained, n_ranks = 1 + (policy.critic is not None), ranks.place().size if ranks.have_joined() else 1
         to_come = n_trained * budgets.gradient_bytes(model, lm.dtype, n_ranks if lm.is_sharded else None)
@@ -112,13 +120,19 @@ class Passes:
             to_come += n_trained * 8 * model.trained / (n_ranks if lm.is_sharded else 1)
         if n_ranks > 1 and not lm.is_sharded:  # DDP's buckets.
             to_come += n_trained * 4 * model.trained
-        token_bytes, key_bytes = (
-            bytes_of(model, lm.dtype, checkpointing=lm.checkpointing, n_trained=n_trained)
-            for bytes_of in (budgets.training_bytes, budgets.gathered_key_bytes)
+        is_gpu, memory, rule = (
+            runtime.is_gpu(lm.device),
+            budgets.PassMemory(model, lm.dtype, n_trained),
+            lm.checkpointing,
         )
-        tokens = budgets.micro_batch_tokens(runtime.free_memory(lm.device), to_come, token_bytes)
-        for lm in self._lms:
-            lm.tokens_at_once, lm.gathered_key_cost = tokens, key_bytes / token_bytes
+        free = (
+            runtime.free_memory(lm.device) if is_gpu else psutil.virtual_memory().available / ranks.place().local_size
+        )
+        room, usual = budgets.USABLE * free - to_come, rule.allowed[0]
+        for one in self._lms if is_gpu else ():
+            one.tokens_at_once = memory.micro_batch_tokens(usual, room)
+            one.gathered_key_cost = memory.gathered_key_cost(usual)
+        rule.most_tokens = {kind: memory.most_tokens(kind, room, lm.tokens_at_once) for kind in rule.allowed}
 
     @functools.cached_property
     def _summing(self) -> Callable[[Callable[[], Tensor]], Tensor]:
@@ -135,7 +149,7 @@ class Passes:
         """`work` gets each micro-batch's row numbers, or none for padding, and whether it is the last."""
         if not rollouts:
             return []
-        self._prepare()
+        self._prepare(max(map(len, rollouts.prompt_ids)) + rollouts.trained_BT.shape[1])
         cuda_training.report_if_unpacked(model.lm, rollouts.prompt_ids)
         batches, together = self._own_batches(model, rollouts), rollouts.rows_together
         if model.lm.is_sharded:  # Each pass gathers weights from all ranks, so all must make as many.
@@ -146,7 +160,8 @@ class Passes:
             return results
         if not batches:
             return [work([], True) for _ in range(at_least)]
-        return self._limit.map(lambda rows: work(rows, rows[-1] == batches[-1][-1]), batches, undo, together)
+        tighten = model.lm.checkpointing.tighten
+        return self._limit.map(lambda rows: work(rows, rows[-1] == batches[-1][-1]), batches, undo, together, tighten)
 
     def _own_batches(self, model: Model, rollouts: Rollouts) -> list[list[int]]:
         own, together = distributed.rows_of_this_rank(rollouts), rollouts.rows_together
@@ -159,7 +174,7 @@ class Passes:
     def column(
         self, model: Model, rollouts: Rollouts, compute: Callable[[Rollouts], Tensor], more: Sequence[int] = ()
     ) -> Tensor:
-        """BT, and `more` dimensions."""
+        """Returns `compute` of all rows, on the CPU. Its shape is BT, followed by `more`."""
         column_BT = torch.zeros(*rollouts.trained_BT.shape, *more)
         for rows, part_BT in self.map(model, rollouts, lambda part: compute(part).cpu()):
             column_BT[rows, : part_BT.shape[1]] = part_BT
@@ -168,7 +183,7 @@ class Passes:
 
 
 def _part(rollouts: Rollouts, rows: Sequence[int], model: Model) -> Rollouts:
-    """On the model's device. Padding is the shortest row that has tokens to train on, or the shortest pair."""
+    """Returns these rows on the model's device. For none, the shortest row or pair with tokens serves as padding."""
     if not rows:
         length_B = rollouts.length_B.view(-1, together := rollouts.rows_together).sum(1)
         first = together * int(length_B.masked_fill(length_B == 0, int(length_B.max()) + 1).argmin())

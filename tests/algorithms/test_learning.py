@@ -17,6 +17,7 @@ from rl4text.algorithms import grpo
 from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
 from rl4text.models.forward.truncation import unpack_bits
 from rl4text.models.memory import micro_batches
+from rl4text.models.memory.checkpointing import Checkpointing
 from rl4text.rewards import Reward
 from rl4text.training import summary
 from tests import tiny
@@ -138,8 +139,8 @@ def test_micro_batches_and_checkpointing_leave_the_gradient_as_it_is(architectur
     rollouts = tiny.annotated(trainer)
     expected = gradient(trainer, rollouts)
     assert expected.norm() > 0
-    for size, checkpointing in (1, False), (3, False), (3, True):
-        trainer.policy.lm.checkpointing = checkpointing
+    for size, checkpointing in (1, False), (3, False), (3, True), (3, "offload"):
+        trainer.policy.lm.checkpointing.allowed = Checkpointing.allowed_by(checkpointing)
         torch.testing.assert_close(gradient(trainer, rollouts, micro_batch_size=size), expected, atol=1e-5, rtol=1e-3)
 
 

@@ -15,6 +15,7 @@ from rl4text.models.cuda import compiler, training, varlen
 from rl4text.models.decoding.attention import AttentionOptions
 from rl4text.models.forward import logprobs
 from rl4text.models.memory import budgets
+from rl4text.models.memory.checkpointing import Checkpointing
 from rl4text.models.memory.footprint import Footprint
 from rl4text.models.memory.micro_batches import micro_batches
 from rl4text.models.model import trained_states
@@ -67,7 +68,7 @@ def test_the_gradient_is_the_cpus(case, compiles, monkeypatch, caplog):
     batch = tiny.gather(here if here.algorithm.is_sampled else tiny.trainer("grpo", group_size=4))
     expected = gradient(here, batch)
     monkeypatch.setattr(logprobs, "LOGITS_AT_ONCE", 3 * tiny.PADDED_VOCABULARY)
-    monkeypatch.setattr(budgets, "micro_batch_tokens", lambda *_: 20)
+    monkeypatch.setattr(budgets.PassMemory, "micro_batch_tokens", lambda *_: 20)
     with fake_cuda.gpu() as seen:
         there = trainer_of(id, name, model_keys | {"compile": compiles}, **keys)
         found = gradient(there, batch)
@@ -107,7 +108,7 @@ def test_the_check_before_a_save_compiles_nothing(gpu):  # noqa: F811
     trainer = trainer_of("grpo", **GRPO)
     rows, lm = tiny.gather(trainer).kept, trainer.policy.lm
     lm.compiler.is_on = True
-    check_outputs(trainer.loop.passes, rows)
+    check_outputs(trainer.learner.passes, rows)
     assert lm.compiler.is_on and not gpu.compiled
 
 
@@ -157,10 +158,13 @@ def test_a_wrong_gradient_is_found_and_the_users_own_gradients_are_left_alone(ca
 def test_a_micro_batch_of_7b_with_lora_fills_the_card(large, gib, keys, tokens):  # noqa: F811
     settings = ModelSettings(name=large, lora={}, **keys)
     model = Footprint.of(settings, torch.bfloat16)
-    each = budgets.training_bytes(model, torch.bfloat16, checkpointing=settings.gradient_checkpointing, n_trained=1)
+    memory, [kind, *_] = (
+        budgets.PassMemory(model, torch.bfloat16, 1),
+        Checkpointing.allowed_by(settings.gradient_checkpointing),
+    )
     free = gib * 2**30 - model.frozen_bytes
-    found = budgets.micro_batch_tokens(free, 0, each)
-    assert found == pytest.approx(tokens, rel=0.15) and found * each < free
+    found = memory.micro_batch_tokens(kind, budgets.USABLE * free)
+    assert found == pytest.approx(tokens, rel=0.15) and memory.bytes_of(kind, found, found) < free
 
 
 @pytest.mark.parametrize("is_resumed", [False, True])
@@ -168,22 +172,22 @@ def test_ddps_buckets_are_reserved_whether_or_not_the_optimiser_has_its_state(is
     trainer, reserved = trainer_of("grpo", **GRPO), []
     policy = trainer.policy
     policy.optimizer.state.update({weight: {} for weight in policy.parameters() if is_resumed})
-    monkeypatch.setattr(budgets, "micro_batch_tokens", lambda free, to_come, _: reserved.append(to_come))
+    monkeypatch.setattr(budgets.PassMemory, "micro_batch_tokens", lambda _, __, room: reserved.append(-room) or 1024)
     with monkeypatch.context() as patch:
         patch.setattr(ranks, "have_joined", lambda: True)
         for size in 1, 2:
             patch.setattr(ranks, "place", lambda size=size: SimpleNamespace(size=size))
-            trainer.loop.passes._size_micro_batches()
-    assert reserved[1] - reserved[0] == sum(weight.nbytes for weight in policy.parameters())
+            trainer.learner.passes._size_passes()
+    assert reserved[1] - reserved[0] == pytest.approx(sum(weight.nbytes for weight in policy.parameters()))
 
 
 def test_many_short_answers_to_a_long_prompt_keep_no_more_than_a_micro_batchs_memory(gpu, monkeypatch):  # noqa: F811
-    monkeypatch.setattr(budgets, "micro_batch_tokens", lambda *_: 200)
+    monkeypatch.setattr(budgets.PassMemory, "micro_batch_tokens", lambda *_: 200)
     trainer = trainer_of("grpo", **GRPO)
     rows, lm = tiny.gather(trainer).sampled, trainer.policy.lm
     rows = rows.select([int(rows.length_B.argmin())] * 40)
     rows = replace(rows, group_B=torch.zeros(40, dtype=torch.long), prompt_ids=[[4] * 100] * 40)
-    trainer.loop.passes._prepare()
+    trainer.learner.passes._prepare()
     most = max(
         bytes_kept_for_backward(lambda: trained_states(lm, rows.select(batch)))  # noqa: B023
         for batch in micro_batches(rows, None, lm)

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rl4text.models.forward import packed
+from rl4text.models.memory.checkpointing import Checkpointing
 from tests import tiny
 from tests.models.test_architectures import EXPERTS, TEXT
 from tests.models.test_lm import bytes_kept_for_backward, gradients, load, logp_of, nudge, states_of
@@ -43,7 +44,7 @@ def from_config(model_type, **keys):
     window=st.sampled_from([2, 5, 40]),
     queries=st.integers(1, 5),
     keys=st.sampled_from([0, 10, 100]),
-    checkpointing=st.booleans(),
+    checkpointing=st.sampled_from(Checkpointing),
 )
 def test_attention_in_tiles_gives_the_plain_results_and_gradients(
     architecture, rows, window, queries, keys, checkpointing
@@ -51,7 +52,7 @@ def test_attention_in_tiles_gives_the_plain_results_and_gradients(
     (plain, model), (prompts, lengths) = pair(architecture, window), zip(*rows, strict=True)
     tokens = torch.randint(4, 20, (len(rows), 12), generator=torch.Generator().manual_seed(0))
     expected = torch.cat([tiny.plain_logits(plain, p, t[:n]) for (p, n), t in zip(rows, tokens.tolist(), strict=True)])
-    model.checkpointing = checkpointing
+    model.checkpointing.allowed = [checkpointing]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packed, "QUERIES_AT_ONCE", queries)
         patch.setattr(packed, "KEYS_IN_ONE_MASK", keys)

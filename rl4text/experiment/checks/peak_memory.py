@@ -14,6 +14,7 @@ from rl4text.models.forward.logprobs import LOGITS_AT_ONCE
 from rl4text.models.lm import TOKENS_AT_ONCE
 from rl4text.models.memory import budgets
 from rl4text.models.memory.budgets import ACTIVATION_BYTES, DRAW_BYTES, USABLE
+from rl4text.models.memory.checkpointing import Checkpointing
 from rl4text.models.memory.footprint import Footprint
 from rl4text.models.settings import MAX_BATCH
 from rl4text.models.tokenizer import load_config
@@ -24,7 +25,7 @@ from rl4text.parallel import ranks
 
 
 class MemoryEstimate:
-    """In bytes, with every prompt and completion as long as it may be."""
+    """Its sizes are in bytes, with every prompt and completion as long as it may be."""
 
     def __init__(self, config: Config, device: torch.device, capacity: float) -> None:
         """On a GPU, the sizes of batches follow from its `capacity`."""
@@ -35,6 +36,8 @@ class MemoryEstimate:
         self.teacher = Footprint.of(teacher, self.dtype, trained=False) if teacher else None
         self.copies = config.algorithm.frozen_copies
         self.n_trained = 2 if config.model.critic == "separate" else 1
+        self._pass = budgets.PassMemory(self.model, self.dtype, self.n_trained)
+        self._allowed = Checkpointing.allowed_by(config.model.gradient_checkpointing)
         self.n_ranks = ranks.place().size
         self.is_sharded = config.model.shard and self.n_ranks > 1
         samples_here = config.algorithm.is_sampled and config.sampling.engine != "vllm"
@@ -80,16 +83,31 @@ class MemoryEstimate:
 
     @property
     def update(self) -> float:
+        return self._update_with(self.checkpointing)
+
+    @functools.cached_property
+    def checkpointing(self) -> Checkpointing:
+        """The kind that the longest passes get: the fastest that fits."""
+        fitting = (kind for kind in self._allowed if self.weights + self._update_with(kind) <= USABLE * self.capacity)
+        return next(fitting, self._allowed[-1])
+
+    @property
+    def offloaded(self) -> float:
+        """The layers' inputs that wait in main memory."""
+        if self.on_cpu or self.checkpointing is not Checkpointing.OFFLOAD:
+            return 0
+        return self.n_trained * self._tokens(self.micro_batch_rows) * self.model.n_layers * self.model.state_bytes
+
+    def _update_with(self, kind: Checkpointing) -> float:
         config, model, rows, size = self.config, self.model, self.micro_batch_rows, self.dtype.itemsize
         tokens, sampled = self._tokens(rows), rows * self.episode_length
         if not self.on_cpu:
-            share = min(sampled, self.token_budget) / tokens
-            return self._gradients_and_copies + tokens * self._token_bytes(share)
+            return self._gradients_and_copies + self._pass.bytes_of(kind, tokens, min(sampled, self.token_budget))
         # glibc asks for a little more to align a tensor, so the gap that a freed one leaves fits only smaller ones.
         # The heap thus has room for every widest tensor of a pass, and the rest fills the gaps or spills over.
         kept = model.activations * ACTIVATION_BYTES[self.dtype] + model.narrow_temporaries * size
         one_layer = kept / model.n_layers
-        if config.model.gradient_checkpointing:
+        if kind is not Checkpointing.OFF:
             kept = 4 * model.n_layers * model.hidden_size + one_layer
         logits = min(LOGITS_AT_ONCE, sampled * model.vocabulary_size)
         needs_all_logits = getattr(config.algorithm, "ent_coef", 0) or "mask" in self.copies
@@ -98,17 +116,11 @@ class MemoryEstimate:
 
     @functools.cached_property
     def token_budget(self) -> int:
-        """A micro-batch's."""
+        """The most tokens in a micro-batch of several rows."""
         if self.on_cpu:
             return TOKENS_AT_ONCE
-        free = self.capacity - self.weights / USABLE
-        return budgets.micro_batch_tokens(free, self._gradients_and_copies, self._token_bytes(1))
-
-    def _token_bytes(self, with_logits: float) -> float:
-        checkpointing = self.config.model.gradient_checkpointing
-        return budgets.training_bytes(
-            self.model, self.dtype, checkpointing=checkpointing, n_trained=self.n_trained, with_logits=with_logits
-        )
+        room = USABLE * self.capacity - self.weights - self._gradients_and_copies
+        return self._pass.micro_batch_tokens(self._allowed[0], room)
 
     @property
     def _gradients_and_copies(self) -> float:
@@ -143,6 +155,10 @@ def describe(config: Config) -> Iterator[str]:
     parts = f"{_gib(found.weights)} for weights and the optimiser, and {_gib(found.update)} more in an update"
     parts += f" or {_gib(found.sampling)} in sampling" if found.sampling else ""
     yield f"Peak memory: about {_gib(found.peak)} of the {_gib(capacity)} on {device}: {parts}."
+    if found.checkpointing is not Checkpointing.allowed_by(config.model.gradient_checkpointing)[0]:
+        yield f"{found.checkpointing.described} for the longest rows."
+    if found.offloaded:
+        yield f"The layers' inputs take up to {_gib(found.offloaded)} of main memory."
     if found.peak <= USABLE * capacity:
         return
     keys, peak = keys_that_fit(config, device, capacity)
@@ -164,7 +180,7 @@ def capacity_of(device: torch.device) -> float:
 
 
 def keys_that_fit(config: Config, device: torch.device, capacity: float) -> tuple[list[str], float]:
-    """Overrides, and the peak with them. Each is needed. If none are enough, they are all that help."""
+    """Returns the fewest overrides that make the run fit, or else all that help, and the peak with them."""
     # A 4-bit base cannot be sharded, so the two are alternatives.
     can_shard = ranks.place().size > 1 and isinstance(config.model.name, str) and config.model.quantize is None
     choices = []
@@ -195,9 +211,10 @@ def _fewest_keys(
 
 
 def _remedies(config: Config, *, shard: bool) -> Iterator[tuple[str, Any]]:
-    """Those that leave the result as it is come first."""
+    """Yields keys that save memory. Those that leave the result as it is come first."""
     model, env = config.model, config.env
-    yield "model.gradient_checkpointing", True
+    if not model.gradient_checkpointing:
+        yield "model.gradient_checkpointing", "auto"
     yield "sampling.max_cache_tokens", 8 * sum(env.limits)
     yield "algorithm.micro_batch_size", 2 if config.algorithm.learns_from == "pairs" else 1
     if shard != model.shard:

@@ -4,22 +4,17 @@ Shapes: B rows, U distinct prompts, P prompt tokens, T completion tokens, N toke
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rl4text.data.encoding.images import Pictured, followed_by
 from rl4text.errors import UsageError
 from rl4text.models.forward.heads import scaled, scaling_of
 from rl4text.models.forward.inputs import Ids, distinct, image_inputs, pad
-from rl4text.models.forward.shortcuts import other_forward
-
-Context = contextlib.AbstractContextManager[Any]
+from rl4text.models.memory.checkpointing import Checkpointing, CheckpointingRule, Context, checkpointed
 
 _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 """A config may ask for them in every pass. They take memory, and the router's loss fails with a KV cache."""
@@ -28,9 +23,11 @@ _EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_lo
 class PlainModel(nn.Module):
     """The model's own forward pass over whole rows, which every shortcut must agree with. Dropout is always off."""
 
-    def __init__(self, net: Any, *, bfloat16: bool = False, checkpointing: bool = False) -> None:
+    def __init__(self, net: Any, *, bfloat16: bool = False) -> None:
         super().__init__()
-        self.net, self.checkpointing = net, checkpointing
+        self.net, self.checkpointing = net, CheckpointingRule([Checkpointing.OFF])
+        self.can_tile = False
+        """Whether its MLPs give the same results in tiles. `LanguageModel` tries that."""
         if net.get_output_embeddings() is None:
             raise UsageError(f"{self.name} has no language-model head, so it cannot write text.")
         self.encoder_decoder: bool = net.config.is_encoder_decoder
@@ -54,7 +51,7 @@ class PlainModel(nn.Module):
 
     @property
     def name(self) -> str:
-        """Of its class in transformers."""
+        """The name of its class in transformers."""
         return type(self.net.get_base_model() if self.has_adapter else self.net).__name__
 
     @property
@@ -63,7 +60,7 @@ class PlainModel(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the matrix products."""
+        """The type in which its matrix products are computed."""
         return torch.bfloat16 if self.autocasts else self.net.get_output_embeddings().weight.dtype
 
     @property
@@ -84,8 +81,9 @@ class PlainModel(nn.Module):
         return torch.autocast(self.device.type, torch.bfloat16) if self.autocasts else contextlib.nullcontext()
 
     def hidden(self, prompts: Sequence[Ids], tokens_BT: Tensor) -> Tensor:
-        """BTH: the state from which each token is predicted."""
-        with self._recomputing_layers(contextlib.nullcontext):
+        """Returns BTH: the state from which each token is predicted."""
+        kind = self.checkpointing.for_pass(len(prompts) * (max(map(len, prompts)) + tokens_BT.shape[1]))
+        with checkpointed(self.net, kind, contextlib.nullcontext, can_tile=self.can_tile):
             if not self.encoder_decoder:
                 return self._hidden_of_whole_rows(prompts, tokens_BT)
             decoder_ids = torch.cat([self.decoder_start(len(prompts)), tokens_BT[:, :-1]], 1)
@@ -93,11 +91,11 @@ class PlainModel(nn.Module):
             return hidden[:, -tokens_BT.shape[1] :]
 
     def logits(self, hidden_NH: Tensor) -> Tensor:
-        """NV, in float32."""
+        """Returns NV, in float32."""
         return self.narrow_logits(hidden_NH).float()
 
     def narrow_logits(self, hidden_NH: Tensor) -> Tensor:
-        """NV, in the precision of the products."""
+        """Returns NV, in the precision of the output layer."""
         if self.scaling is not None:
             with self.autocast():
                 return scaled(self.net.get_output_embeddings()(hidden_NH), self.scaling)
@@ -111,7 +109,7 @@ class PlainModel(nn.Module):
         return self.run(lambda _: hidden_NH[None], **inputs, use_cache=False)[1].logits[0]
 
     def run(self, into_head: Callable[[Tensor], Tensor], **inputs: Any) -> tuple[Tensor, Any]:
-        """The states that were on their way to the output layer, which gets `into_head` of them; and the output."""
+        """Returns the last hidden states and the model's output. The output layer gets `into_head` of those states."""
         seen = []
 
         def intercept(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
@@ -149,16 +147,8 @@ class PlainModel(nn.Module):
         positions_BT = first_B[:, None] + torch.arange(tokens_BT.shape[1], device=self.device)
         return hidden.take_along_dim(positions_BT[..., None], 1)
 
-    def _recomputing_layers(self, again: Callable[[], Context]) -> Context:
-        """Gradient checkpointing. transformers' own works only in training mode, which turns dropout on."""
-        if not (self.checkpointing and torch.is_grad_enabled()):
-            return contextlib.nullcontext()
-        layers = [module for module in self.net.modules() if isinstance(module, GradientCheckpointingLayer)]
-        options: dict[str, Any] = {"use_reentrant": False, "context_fn": lambda: (contextlib.nullcontext(), again())}
-        return other_forward(layers, lambda layer: functools.partial(checkpoint, layer.forward, **options))
-
     def _gives_the_logits(self, scaling: dict[str, float]) -> bool:
-        """Only large states show a cap, and only small ones what it hides."""
+        """Tries states of three sizes, as only large ones show a cap, and only small ones a scale under it."""
         head, sizes_N1 = self.net.get_output_embeddings(), torch.tensor([[1], [30], [1000]])
         hidden_NH = (sizes_N1 * torch.arange(3 * self.hidden_size).sin().view(3, -1)).to(head.weight)
         return torch.equal(self.logits(hidden_NH), scaled(head(hidden_NH[None])[0], scaling).float())

@@ -43,7 +43,8 @@ class Routers:
 
     def __init__(self, model: LanguageModel) -> None:
         self.net, self.top_k = model.net, experts_per_token(model.net.config)
-        model.packs = model.trains_with_cache = False  # Whole rows, so that the routers' logits come by row.
+        # The rows stay whole, so that the routers' logits come by row.
+        model.packs = model.trains_with_cache = model.replays = False
         model.takes_one_pass = True
         self._passes: list[Sequence[Tensor]] = []
 

@@ -1,16 +1,23 @@
 """How many tokens and rows a GPU's memory allows at once, for runs and for the dry run's estimate alike."""
 
+import bisect
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
+from rl4text.models.memory import checkpointing
+from rl4text.models.memory.checkpointing import Checkpointing
 from rl4text.models.memory.footprint import Footprint
 
 USABLE = 0.85
-"""Of free memory. The rest is for the driver, the allocator's waste and the estimate's error."""
+"""The share of free memory to fill. The rest is for the driver, the allocator's waste and the estimate's error."""
 
 ACTIVATION_BYTES = {torch.float32: 4.5, torch.bfloat16: 3.0}
 """What the backward pass keeps for each number that enters or leaves a product. Norms keep float32."""
+
+_LAST_STATE_BYTES = 16
+"""For each number of the last hidden states: the final norm's tensors, and the copies that go to the output layer."""
 
 PREFILL_TOKENS = 8192
 """The most in one pass."""
@@ -30,35 +37,51 @@ class SamplingLimits(NamedTuple):
     """Of the KV cache, where memory bounds them."""
 
 
-def training_bytes(
-    model: Footprint, dtype: torch.dtype, *, checkpointing: bool, n_trained: int, with_logits: float = 1
-) -> float:
-    """For one token of a micro-batch: its activations and, for the share `with_logits`, logits and their gradient."""
-    all_layers = model.activations * ACTIVATION_BYTES.get(dtype, ACTIVATION_BYTES[torch.bfloat16])
-    one_layer, logits = all_layers / model.n_layers, with_logits * 2 * dtype.itemsize * model.vocabulary_size
-    if checkpointing:  # The logits are freed before a layer is computed again.
-        return n_trained * model.n_layers * model.state_bytes + max(2 * one_layer, logits)
-    return n_trained * all_layers + max(one_layer, logits)
+@dataclass(frozen=True)
+class PassMemory:
+    """What a pass with a gradient takes on its device, beside the weights and their gradients."""
 
+    model: Footprint
+    dtype: torch.dtype
+    n_trained: int
+    """The models whose activations are held at once: two with a separate critic."""
 
-def gathered_key_bytes(model: Footprint, dtype: torch.dtype, *, checkpointing: bool, n_trained: int) -> float:
-    """For each completion, attention copies the keys and values of a shared prompt. This is for one of its tokens."""
-    all_layers = model.cached * dtype.itemsize
-    in_one_layer = (all_layers + 4 * model.cached) / model.n_layers  # They and their gradient pass through float32.
-    return in_one_layer + (all_layers / model.n_layers if checkpointing else n_trained * all_layers)
+    def bytes_of(self, kind: Checkpointing, n_tokens: int, n_logits: int) -> float:
+        """`n_logits` of the tokens have their logits, and those logits' gradient, at once."""
+        model, each = self.model, ACTIVATION_BYTES.get(self.dtype, ACTIVATION_BYTES[torch.bfloat16])
+        one_layer, logits = n_tokens * model.activations * each / model.n_layers, 2 * n_logits * model.logit_bytes
+        if kind is Checkpointing.OFF:
+            return self.n_trained * model.n_layers * one_layer + max(one_layer, logits)
+        # The logits are freed before a layer is computed again. Its backward pass adds half as much in temporaries,
+        # and as much again where only attention and the norms are left. tests/models/test_checkpointing.py measures it.
+        if kind is Checkpointing.ON:
+            return self.n_trained * n_tokens * model.n_layers * model.state_bytes + max(1.5 * one_layer, logits)
+        in_other_tiles = max(0, n_tokens - checkpointing.TILE_TOKENS) * model.feed_forward_activations
+        last_states = self.n_trained * n_tokens * model.hidden_size * _LAST_STATE_BYTES
+        return max(2 * (one_layer - in_other_tiles * each / model.n_layers), logits + last_states)
+
+    def gathered_key_cost(self, kind: Checkpointing) -> float:
+        """Returns, in tokens, what attention's copy of one key and value of a shared prompt costs a completion."""
+        model = self.model
+        all_layers = model.cached * self.dtype.itemsize
+        in_one_layer = (all_layers + 4 * model.cached) / model.n_layers  # They and their gradient pass through float32.
+        kept = self.n_trained * all_layers if kind is Checkpointing.OFF else all_layers / model.n_layers
+        return (in_one_layer + kept) / self.bytes_of(kind, 1, 1)
+
+    def micro_batch_tokens(self, kind: Checkpointing, room: float) -> int:
+        """Returns the size of a micro-batch that fits in so many bytes."""
+        return max((n for n in _TOKENS if self.bytes_of(kind, n, n) <= room), default=_TOKENS[0])
+
+    def most_tokens(self, kind: Checkpointing, room: float, n_logits: int) -> int:
+        """Returns the length of the longest row that fits. Its logits are made `n_logits` tokens at a time."""
+        return bisect.bisect(range(1, 2**31), room, key=lambda n: self.bytes_of(kind, n, min(n, n_logits)))
 
 
 def gradient_bytes(model: Footprint, dtype: torch.dtype, n_shards: int | None) -> float:
-    """With the copies of weights that a pass makes: gathered from the shards, or cast to bfloat16."""
+    """Includes the copies of weights that a pass makes: gathered from the shards, or cast to bfloat16."""
     if n_shards is not None:
         return 4 * model.trained / n_shards + model.gathered_bytes
     return 4 * model.trained + (2 * model.float32_matrices if dtype == torch.bfloat16 else 0)
-
-
-def micro_batch_tokens(free: float, reserved: float, token_bytes: float) -> int:
-    """Of the `free` bytes, so many are `reserved` for gradients and for whatever else is yet to be allocated."""
-    fitting = (tokens for tokens in _TOKENS if reserved + tokens * token_bytes <= USABLE * free)
-    return max(fitting, default=_TOKENS[0])
 
 
 def compiling_pays(model: Footprint, n_iterations: int, n_rows: int, max_tokens: int, *, sampled: bool) -> bool:

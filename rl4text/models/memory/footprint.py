@@ -10,6 +10,8 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from rl4text.models.forward.heads import Float32Linear, use_float32_head
+from rl4text.models.memory.checkpointing import feed_forwards
 from rl4text.models.settings import ModelSettings
 from rl4text.models.tokenizer import load_config
 from rl4text.models.weights.folders import adapter_keys
@@ -30,6 +32,8 @@ class Footprint:
     unquantized_matrices: int
     activations: int
     """The numbers that come out of all layers' products, and that go into the trained ones, for one token."""
+    feed_forward_activations: int
+    """Those of them that are the MLPs' and the experts'."""
     widest: int
     """Those in the widest tensors that a forward pass makes for one token, whether it keeps them or not."""
     narrow_temporaries: int
@@ -40,6 +44,8 @@ class Footprint:
     """What a sharded pass holds unsharded: two layers and all that is outside the layers, with their gradients."""
     state_bytes: int
     """Of one token's hidden state between two layers, which is in the embeddings' precision."""
+    logit_bytes: int
+    """Of one token's logits."""
     n_layers: int
     hidden_size: int
     vocabulary_size: int
@@ -48,6 +54,8 @@ class Footprint:
     def of(cls, settings: ModelSettings, products: torch.dtype, *, trained: bool = True) -> Self:
         settings = settings.model_copy(update={"lora": adapter_keys(settings), "adapter": None})
         net = _shapes(settings, products, trained)
+        if settings.float32_head and products != torch.float32:
+            use_float32_head(net)
         return cls.of_net(net, products, trained=trained, quantized=settings.quantize is not None)
 
     @classmethod
@@ -78,6 +86,9 @@ class Footprint:
         dense = [layer for layer in linear if layer.weight in inner_in_body]
         adapted = {layer.get_base_layer() for layer in body.modules() if hasattr(layer, "get_base_layer")}
         kept, unkept, temporary = _widths(dense, adapted, quantized=quantized)
+        in_mlps = {module for layer in layers for mlp in feed_forwards(layer) for module in mlp.modules()}
+        kept_in_mlps, _, _ = _widths([layer for layer in dense if layer in in_mlps], adapted, quantized=quantized)
+        has_float32_head = any(isinstance(module, Float32Linear) for module in head.modules())
         greatest = max(kept + unkept, default=0)
         return cls(
             frozen_bytes=sum(w.numel() * _NF4_BYTES if w in in_4_bits else w.nbytes for w in frozen),
@@ -86,11 +97,13 @@ class Footprint:
             float32_matrices=sum(w.numel() for w in matrices + experts if w in learned or w.dtype == torch.float32),
             unquantized_matrices=sum(weight.numel() for weight in matrices),
             activations=sum(kept) + per_expert * n_chosen,
+            feed_forward_activations=sum(kept_in_mlps) + per_expert * n_chosen,
             widest=sum(width for width in kept + unkept + temporary if width == greatest),
             narrow_temporaries=sum(width for width in temporary if width < greatest),
             cached=sum(map(_cached, configs)) // len(configs),
             gathered_bytes=with_gradients(outside) + sum(largest_layers),
             state_bytes=head.weight.shape[1] * net.get_input_embeddings().weight.itemsize,
+            logit_bytes=head.weight.shape[0] * (4 if has_float32_head else products.itemsize),
             n_layers=len(layers) or 1,
             hidden_size=head.weight.shape[1],
             vocabulary_size=head.weight.shape[0],

@@ -30,10 +30,12 @@ class RowLimit:
         batches: Iterable[Sequence[int]],
         undo: Callable[[], object] = lambda: None,
         together: int = 1,
+        save_memory: Callable[[], bool] = lambda: False,
     ) -> list[T]:
-        """`compute` of each batch of row numbers. After running out of memory it calls `undo`, and starts over.
+        """Returns `compute` of each batch of row numbers. After running out of memory it calls `undo`, and starts over.
 
-        A batch is split only at multiples of `together`.
+        A batch is split only at multiples of `together`. For one that cannot be split, `save_memory` is called, which
+        returns whether another try may fit.
         """
         batches = list(batches)
         while True:
@@ -46,10 +48,11 @@ class RowLimit:
                 if not is_out_of_memory(error):
                     raise
             undo()  # Outside the handler, whose traceback holds the failed pass's tensors.
-            self.halve(len(rows), together)
+            if len(rows) > together or not save_memory():
+                self.halve(len(rows), together)
 
     def halve(self, rows: int, together: int = 1) -> None:
-        """After so many ran out of memory."""
+        """Lowers the limit after a batch of so many rows ran out of memory."""
         if rows <= together:
             least = "one completion" if together == 1 else "one pair"
             raise RunError(f"{self.work} ran out of memory, even on {least}. {self.advice}")

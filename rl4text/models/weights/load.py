@@ -11,7 +11,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 from rl4text.errors import UsageError
 from rl4text.models.forward import shortcuts as fast
+from rl4text.models.forward.heads import use_float32_head
 from rl4text.models.lm import LanguageModel
+from rl4text.models.memory.checkpointing import Checkpointing, CheckpointingRule
 from rl4text.models.settings import ModelSettings
 from rl4text.models.sharded import ShardedModel, check_shard, reading_own_rows
 from rl4text.models.tokenizer import explained, load_config, sees_images
@@ -29,19 +31,27 @@ _LORA_SIZES = ("r", "rank_pattern", "modules_to_save")
 
 
 def load_model(settings: ModelSettings, device: torch.device, *, trained: bool = True) -> LanguageModel:
-    """A loaded model in the settings is trained in place."""
+    """Returns the model that the settings describe. If they hold a loaded one, that is trained in place."""
+    model = _load_model(settings, device, trained=trained)
+    model.checkpointing = CheckpointingRule(Checkpointing.allowed_by(settings.gradient_checkpointing))
+    return model
+
+
+def _load_model(settings: ModelSettings, device: torch.device, *, trained: bool) -> LanguageModel:
     settings, dtype = resolve(settings, "model"), product_dtype(settings, device)
-    half, checkpointing = dtype == torch.bfloat16, settings.gradient_checkpointing
+    half = dtype == torch.bfloat16
     if is_sharded := settings.shard and ranks.have_joined():
         check_shard(settings)
     with reading_own_rows(device) if is_sharded else contextlib.nullcontext():
         net = _network(settings, dtype, device, trained=trained)
     fast.fuse_activations(net)
+    if settings.float32_head and half:
+        use_float32_head(net)
     if _is_rounded(settings, net):
         unrounded = settings.model_copy(update={"quantize": None, "args": {**settings.args, "dtype": "auto"}})
         net.load_unrounded = lambda: _network(unrounded, dtype, torch.device("cpu"))
     if is_sharded:
-        return ShardedModel.of(net, device, trained=trained, bfloat16=half, checkpointing=checkpointing)
+        return ShardedModel.of(net, device, trained=trained, bfloat16=half)
     if device.type == "cpu":
         fast.keep_freed_memory()
     if settings.quantize is not None:
@@ -51,7 +61,7 @@ def load_model(settings: ModelSettings, device: torch.device, *, trained: bool =
             parameter.data = parameter.data.float()
     net = net.to(device).eval()
     try:
-        return LanguageModel(net, bfloat16=half, checkpointing=checkpointing)
+        return LanguageModel(net, bfloat16=half)
     except (UsageError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # One that needs pixels or sound may fail in any way.
@@ -63,7 +73,7 @@ def load_model(settings: ModelSettings, device: torch.device, *, trained: bool =
 
 
 def check_lora(settings: ModelSettings) -> None:
-    """Before any weights load. The layers that it names are looked for in a model that has only shapes."""
+    """Checks `model.lora` before any weights load, on a model that has only shapes."""
     check_lora_keys(settings)
     check_shard(settings)
     if settings.quantize is not None:
@@ -80,7 +90,7 @@ def is_built_in(config: Any) -> bool:
 
 
 def skeleton(settings: ModelSettings, dtype: torch.dtype = torch.float32) -> Any:
-    """The model with any new adapter, in weights that have only shapes."""
+    """Returns the model with any new adapter, in weights that have only shapes."""
     config, keys = copy.deepcopy(load_config(settings)), settings.lora
     shaping = None if keys is None else {key: keys[key] for key in (*_LORA_TARGETS, *_LORA_SIZES) if key in keys}
     with torch.device("meta"):
@@ -89,7 +99,7 @@ def skeleton(settings: ModelSettings, dtype: torch.dtype = torch.float32) -> Any
 
 
 def auto_class_for(config: Any) -> Any:
-    """The first that has this architecture. transformers files Phi-4 with images as causal, and Mistral 4 as visual."""
+    """Returns its Auto class. transformers files Phi-4 with images as causal, and Mistral 4 as visual."""
     causal = AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     visual = AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     seq2seq = AutoModelForSeq2SeqLM, transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING

@@ -141,7 +141,7 @@ def _undo_rounding(net: Any, load_unrounded: Callable[[], Any]) -> None:
         logger.warning("The adapter is merged into its base in bfloat16, as the base's files are gone. %s", error)
         return
     for name, weight in net.named_parameters():
-        if not weight.requires_grad and name in stored and torch.equal(stored[name].to(weight.dtype), weight):
+        if not weight.requires_grad and name in stored and stored[name].bfloat16().to(weight).equal(weight):
             weight.data = stored[name].data
 
 
