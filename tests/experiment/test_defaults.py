@@ -125,7 +125,7 @@ class Asks(TextGenEnv):
 @pytest.mark.parametrize(("data", "form"), [({}, AS_CHAT), ({"chat": False}, "{}")])
 def test_an_environments_own_text_prompt_is_a_chat_and_is_whole(roomy, data, form):
     plan = plan_of(roomy, None, data=data, env={"id": Asks, "args": {"length": 3000}})
-    assert Task(0).reset(plan.env_fns()[0]()) == tiny.ids(form.format(words(3000)))
+    assert Task(0).reset(plan._env_fn()()) == tiny.ids(form.format(words(3000)))
 
 
 class Hints(TextGenEnv):
@@ -136,7 +136,7 @@ class Hints(TextGenEnv):
 def test_an_environment_gets_the_text_of_its_data_and_may_change_it(roomy):
     plan = plan_of(roomy, ["a"], env={"id": Hints})
     task = Task(0, plan.train[0], plan.encoder(plan.train[0]).ids)
-    assert task.reset(plan.env_fns()[0]()) == tiny.ids(AS_CHAT.format("a good"))
+    assert task.reset(plan._env_fn()()) == tiny.ids(AS_CHAT.format("a good"))
 
 
 def test_an_environment_with_tools_keeps_the_fixed_text_of_a_template_that_it_cuts(roomy):
@@ -145,15 +145,15 @@ def test_an_environment_with_tools_keeps_the_fixed_text_of_a_template_that_it_cu
 
     env = {"tools": [one], "max_prompt_length": 100}
     plan = plan_of(roomy, [words(200)], data={"prompt": "good {prompt}"}, env=env)
-    ids = Task(0, pickle.loads(pickle.dumps(plan.train[0]))).reset(plan.env_fns()[0]())
+    ids = Task(0, pickle.loads(pickle.dumps(plan.train[0]))).reset(plan._env_fn()())
     assert len(ids) == 100 and tiny.GOOD in ids
 
 
 def test_an_environments_own_prompt_is_cut_only_if_the_user_sets_a_limit(roomy):
     env = {"id": Asks, "args": {"length": 5000}}
     with pytest.raises(UsageError, match=r"over the 4096 tokens .* Set env\.max_prompt_length"):
-        Task(0).reset(plan_of(roomy, None, env=env).env_fns()[0]())
-    assert len(Task(0).reset(plan_of(roomy, None, env=env | {"max_prompt_length": 4096}).env_fns()[0]())) == 4096
+        Task(0).reset(plan_of(roomy, None, env=env)._env_fn()())
+    assert len(Task(0).reset(plan_of(roomy, None, env=env | {"max_prompt_length": 4096})._env_fn()())) == 4096
 
 
 class WithoutKwargs(TextGenEnv):
@@ -177,7 +177,7 @@ class WithoutKwargs(TextGenEnv):
 
 @pytest.mark.parametrize("stops", [True, False])
 def test_a_subclass_without_kwargs_gets_stop_at_turn_end_too(roomy, stops):
-    env = plan_of(roomy, None, env={"id": WithoutKwargs, "stop_at_turn_end": stops}).env_fns()[0]()
+    env = plan_of(roomy, None, env={"id": WithoutKwargs, "stop_at_turn_end": stops})._env_fn()()
     assert (tiny.END in env.vocabulary.eos_ids) == stops
 
 

@@ -75,7 +75,7 @@ def test_eval_of_a_run_leaves_its_server_alone_unless_it_is_asked(project, monke
     config.write_text(config.read_text().replace("engine: builtin\n  url: []", server))
     monkeypatch.setattr(
         "rl4text.experiment.evaluation.figures.evaluate_model",
-        lambda plan, _: engines.append(plan.config.sampling.engine),
+        lambda plan, *_: (engines.append(plan.config.sampling.engine) or {}, None),
     )
     for arguments in [project.out], [config], [project.out, "sampling.engine=vllm"]:
         project.run("eval", *arguments)

@@ -32,13 +32,14 @@ class ServeCommand:
     """The most tokens of a prompt and its episode."""
     lora_rank: int | None
     """None where whole weights are sent."""
+    float32_head: bool
 
     @classmethod
     def of(cls, model: ModelSettings, sampling: Sampling, context: int, adapter: Mapping[str, Any] | None) -> Self:
         """`adapter` has peft's keys, if one is trained."""
         name = model.name if isinstance(model.name, str) else getattr(model.name, "name_or_path", None) or "MODEL"
         rank = None if adapter is None or sampling.merge_lora else _rank_in_vllm(adapter)
-        return cls(name, model.args, context, rank)
+        return cls(name, model.args, context, rank, model.float32_head)
 
     def at(self, url: str) -> str:
         address = urlsplit(url)
@@ -50,6 +51,8 @@ class ServeCommand:
             flags += ["--revision", revision]
         if self.args.get("trust_remote_code"):
             flags += ["--trust-remote-code"]
+        if self.float32_head:
+            flags += ["--hf-overrides", '{"head_dtype": "float32"}']
         if self.lora_rank is not None:
             variables += ["VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"]
             flags += ["--enable-lora", "--max-lora-rank", min(rank for rank in _LORA_RANKS if rank >= self.lora_rank)]
