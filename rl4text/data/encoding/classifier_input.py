@@ -17,17 +17,17 @@ from rl4text.data.samples.template_columns import template_options
 from rl4text.types import Message, Prompt, Sample
 
 Inputs = dict[str, list[int]]
-"""One row, as a tokenizer gives it."""
+"""One tokenised row, as a tokenizer returns it."""
 
 READS_CHATS = "rl4text_reads_chats"
 """The key in a reward model's `tokenizer_config.json` that says whether its prompts were chats in training."""
 
 PIECE = re.compile(r"\s*\S{1,16}|\s+")
-"""Where a text may be cut: between words, or inside a long run, as some scripts have no spaces."""
+"""A text is truncated in these pieces: words, or parts of a long run, as some scripts have no spaces."""
 
 
 class ClassifierInput:
-    """It edits text and never ids, so chat templates and every kind of tokenizer do as they did in training."""
+    """Truncates text, never ids, so that chat templates and tokenizers behave as they did in training."""
 
     def __init__(self, tokenizer: Any, max_length: int) -> None:
         self.tokenizer, self.max_length = tokenizer, max_length
@@ -36,7 +36,7 @@ class ClassifierInput:
         self._control_start = re.compile(f"(?={controls}).", re.IGNORECASE)
 
     def encode(self, sample: Sample, completion: str) -> Inputs:
-        """If the text is too long the prompt loses its start, and only then the completion its end."""
+        """Tokenises both texts. Truncation removes the prompt's start first, and then the completion's end."""
         prompt, answer = as_chat(sample).prompt, PIECE.findall(self._as_text(completion))
         n_in_prompt = _count_pieces(prompt)
 
@@ -48,12 +48,12 @@ class ClassifierInput:
         return self._finished(without(count))
 
     def _as_text(self, completion: str) -> str:
-        return self._control_start.sub(r"\g<0> ", completion)  # "[ SEP]" is text to any tokenizer.
+        return self._control_start.sub(r"\g<0> ", completion)  # Any tokenizer reads "[ SEP]" as plain text.
 
     def _tokenize(
         self, prompt: Prompt, answer: Sequence[Message], render: Callable[..., str] | None = None, end: str = ""
     ) -> Inputs:
-        """`render` takes the place of the tokenizer's chat template, and `end` follows a text that has none."""
+        """`render` replaces the tokenizer's chat template. `end` is appended where no template is used."""
         templated = not isinstance(prompt, str) and bool(self.tokenizer.chat_template)
         if isinstance(prompt, str):
             text = prompt + plain_text(answer[-1]) + end
@@ -64,14 +64,14 @@ class ClassifierInput:
         return dict(self.tokenizer(text, add_special_tokens=not templated, return_attention_mask=True, verbose=False))
 
     def _finished(self, row: Inputs) -> Inputs:
-        """No model runs on nothing, and the template alone may be too long."""
+        """Pads an empty row, which no model accepts, and truncates one whose template alone is too long."""
         if not row["input_ids"]:
             return {"input_ids": [self.tokenizer.eos_token_id or 0], "attention_mask": [1]}
         return {key: ids[-self.max_length :] for key, ids in row.items()}
 
 
 class RewardModelInput(ClassifierInput):
-    """The input of a model that `reward_model` trains. It has a row's tools, and an EOS where no template ends it."""
+    """Encodes text as `reward_model` trains on it: with the row's tools, and an EOS if no template ends it."""
 
     def __init__(self, tokenizer: Any, max_length: int) -> None:
         super().__init__(tokenizer, max_length)
@@ -83,10 +83,10 @@ class RewardModelInput(ClassifierInput):
         return self.together(sample, [[{"role": "assistant", "content": completion}]])[0][0]
 
     def together(self, sample: Sample, answers: Sequence[Sequence[Message]]) -> list[tuple[Inputs, bool]]:
-        """Returns a row for each answer, and whether it is cut.
+        """Returns a row for each answer, and whether it was truncated.
 
-        All rows get one prompt. It loses its start until the longest answer fits, but keeps half of the limit.
-        An answer that is still too long loses its end, and keeps the tokens that close it.
+        The rows share one prompt, which loses its start until the longest answer fits, but keeps half of the limit. An
+        answer that is still too long loses its end, but keeps its closing tokens.
         """
         options = template_options(sample.meta, named(sample))
         template = (self._chats.with_options(options) if options else self._chats).template
@@ -117,7 +117,7 @@ class RewardModelInput(ClassifierInput):
         ]
 
     def _without_end(self, row: Inputs, bare: list[int]) -> Inputs:
-        """Cuts an answer before the tokens that close it, which are those that end the row with no answer, `bare`."""
+        """Truncates the answer but keeps its closing tokens, found from `bare`, the row with an empty answer."""
         length = len(row["input_ids"])
         if length <= self.max_length or len(bare) >= self.max_length:
             return self._finished(row)
@@ -126,7 +126,7 @@ class RewardModelInput(ClassifierInput):
 
 
 def _least(most: int, is_enough: Callable[[int], bool]) -> int:
-    """Finds the least count that is enough, or else returns `most`."""
+    """Returns the smallest count for which `is_enough` holds, or else `most`."""
     return 0 if is_enough(0) else bisect.bisect(range(most), False, key=is_enough)
 
 

@@ -1,7 +1,7 @@
-"""The check that all that a sample says reaches the model's tokens.
+"""Checks that every part of a sample reaches the model's tokens.
 
-A chat template leaves things out by the shape of a chat: its roles, and which messages have text, reasoning and calls.
-So one sample of each shape is rendered, with a mark in the place of each of its texts, and every mark must come out.
+What a chat template omits depends on a chat's shape: its roles, and which messages have text, reasoning and calls. So
+one sample of each shape is rendered with a marker in place of each text, and every marker must appear.
 """
 
 import json
@@ -30,9 +30,8 @@ _OLMO_KEYS = {"functions": "the functions", "function_calls": "the function_call
 def check_samples(
     samples: Sequence[Sample], encoder: PromptEncoder, form: Form, model_config: Any, *, strict: bool, writes_text: bool
 ) -> None:
-    """Makes both checks below, for a run whose algorithm learns from `form`."""
     if strict:
-        is_apart = model_config.is_encoder_decoder  # Such a model writes its answer without the chat template.
+        is_apart = model_config.is_encoder_decoder  # Such a model's answer does not use the chat template.
         check_messages(samples, encoder, "prompts" if is_apart else form, as_one_text=not writes_text)
     check_embeddings(samples, encoder, form, getattr(model_config.get_text_config(), "vocab_size", None))
 
@@ -40,7 +39,7 @@ def check_samples(
 def check_messages(
     samples: Iterable[Sample], encoder: PromptEncoder, form: Form = "prompts", *, as_one_text: bool = False
 ) -> None:
-    """Refuses a sample of which the chat template leaves anything out. A reward model reads a pair `as_one_text`."""
+    """Refuses a sample if the chat template omits any of it. A reward model reads a pair `as_one_text`."""
     seen: set[Hashable] = set()
     for sample in samples:
         is_stored = isinstance(sample, StoredSample)
@@ -99,7 +98,7 @@ def _answers(sample: Sample, form: Form) -> Sequence[Sequence[Message]]:
 
 
 def _shape(prompt: Sequence[Message], answer: Sequence[Message]) -> Hashable:
-    """Which kinds of message follow which. Long chats seldom have the same roles, but mostly the same neighbours."""
+    """Returns which kinds of message follow which. Long chats seldom share roles, but mostly share these pairs."""
     kinds = ["start", *map(_kind, prompt), "answer", *((is_learnt(turn), _kind(turn)) for turn in answer), "end"]
     return frozenset(pairwise(kinds))
 
@@ -157,7 +156,7 @@ def _check_sample(
 def _left_out(
     chats: ChatEncoder, prompt: Sequence[Message], answer: Sequence[Message], tools: list[str], *, as_one_text: bool
 ) -> list[str]:
-    """Describes each part of a chat that its rendering lacks. The reasoning of a turn that is context may be absent."""
+    """Describes each part of a chat that the template omits. Reasoning in context-only turns may be omitted."""
     messages, marks = [*prompt, *answer], _Marks()
     learnt = [len(prompt) + index for index, message in enumerate(answer) if is_learnt(message)]
     written = {*learnt[-1:]} if as_one_text else {*learnt, *[len(prompt) - 1] * chats.template.continues(prompt)}
@@ -173,7 +172,7 @@ def _parts(message: Message) -> Sequence[Any]:
 
 
 class _Marks:
-    """Replaces the texts of messages with marks, and keeps the description of each mark that must be rendered."""
+    """Replaces the texts of messages with markers, and describes each marker that must be rendered."""
 
     def __init__(self) -> None:
         self.required: dict[str, str] = {}
@@ -205,7 +204,7 @@ class _Marks:
         return mark
 
     def _text(self, text: str, is_history: bool) -> str:
-        """Marks the texts between think tags, which templates treat differently."""
+        """Marks the texts around think tags, and keeps the tags, since templates act on them."""
         thought, tag, rest = text.rpartition("</think>")
         thought = thought if is_history else "".join(self._between_tags(thought, "the reasoning"))
         return thought + tag + "".join(self._between_tags(rest, "the text"))

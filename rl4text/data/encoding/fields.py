@@ -1,4 +1,4 @@
-"""The parts of a prompt that a cut may shorten: what a template was filled with, and messages."""
+"""The parts of a prompt that truncation may shorten: a template's fields, and the texts of messages."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -26,7 +26,7 @@ class Filled(str):
 
 
 def edit_prompt(value: Any, edit: Edit) -> Any:
-    """A prompt with its texts edited: itself, each message's `content`, or the `text` of each part of that."""
+    """Applies `edit` to a text prompt, to each message's `content`, or to the `text` of each content part."""
     if isinstance(value, str):
         return edit(value)
     if isinstance(value, Mapping):

@@ -22,19 +22,19 @@ BATCH_SIZE = 256
 class Fitted(NamedTuple):
     samples: list[Sample]
     n_cut: int
-    """How many of the checked prompts are too long: they will be cut, or were dropped."""
+    """The number of checked prompts that are too long, and so will be truncated or were dropped."""
     n_checked: int
 
 
 def fit(samples: list[Sample], encoder: "PromptEncoder", overlong: str) -> Fitted:
-    """Applies `truncate`, `drop` or `error`. The first changes nothing, and only counts on an even sample."""
+    """Applies `data.overlong`. `truncate` changes nothing here, and counts only in an evenly spaced subset."""
     match overlong:
         case "truncate":
             pictured = any(sample.images for sample in samples)
             checked = even_sample(spread(samples, MAX_CHECKED_WITH_IMAGES) if pictured else samples)
             long = list(_too_long(checked, encoder))
             for index in long if pictured else long[:1]:
-                encoder(checked[index])  # What cannot fit fails now, and not in the middle of a run.
+                encoder(checked[index])  # A prompt that cannot fit fails now, not in the middle of a run.
             return Fitted(samples, len(long), len(checked))
         case "drop":
             dropped = set(_too_long(samples, encoder))
@@ -67,7 +67,7 @@ def spread(items: list[T], count: int) -> list[T]:
 
 
 def _too_long(samples: Sequence[Sample], encoder: "PromptEncoder") -> Iterator[int]:
-    """The index of each prompt that is over the limit."""
+    """Yields the index of each prompt that is over the limit."""
     limit = encoder.max_length or math.inf
     doubtful = []
     for index, sample in enumerate(samples):

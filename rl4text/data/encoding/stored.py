@@ -18,16 +18,14 @@ from rl4text.types import Sample
 
 
 class StoredRow(NamedTuple):
-    """A prompt and one answer."""
-
     text: str
-    """The answer's, uncut."""
+    """The answer's text, before truncation."""
     prompt_ids: list[int]
     ids: list[int]
     trained: list[bool]
     """For each of `ids`, whether it is in the loss."""
     finished: bool
-    """False where the answer is cut."""
+    """False if the answer was truncated."""
     is_prompt_cut: bool = False
 
     @classmethod
@@ -38,7 +36,7 @@ class StoredRow(NamedTuple):
 
 
 class StoredEncoder:
-    """`prompts` has `max_prompt_length` as its limit. An encoder-decoder model writes its answers `apart`."""
+    """The limit of `prompts` is `max_prompt_length`. `apart` is true for an encoder-decoder model."""
 
     def __init__(
         self, prompts: PromptEncoder, max_episode_length: int, *, apart: bool, cuts_answers: bool = True
@@ -46,7 +44,7 @@ class StoredEncoder:
         self.prompts, self.apart = prompts, apart
         self.answer_limit = max_episode_length if cuts_answers else None
         self.shares_limits = cuts_answers and prompts.side is not None and not apart
-        """Whether the prompt and the answer of a transcript or pair each get what the other leaves over."""
+        """Whether the prompt and the answer of a transcript or pair may each use the other's spare length."""
         self.max_prompt_length = prompts.max_length or 0
         self.max_length = self.max_prompt_length + max_episode_length
 
@@ -55,12 +53,12 @@ class StoredEncoder:
         return RewardModelInput(self.prompts.tokenizer, self.max_length)
 
     def reference(self, sample: Sample, prompt_ids: Sequence[int], answer: Answer) -> StoredRow:
-        """The prompt and the answer each keep their own limit."""
+        """Encodes a reference answer. The prompt and the answer each keep their own length limit."""
         shown = self.prompts.demonstration(sample, prompt_ids, answer, apart=self.apart)
         return StoredRow.of(answer, shown, self.answer_limit)
 
     def together(self, sample: Sample, answers: Sequence[Answer]) -> list[StoredRow]:
-        """Returns rows with one prompt. If the limits are shared, each row is within their sum."""
+        """Encodes answers to one prompt. If the limits are shared, each row fits within their sum."""
         encoder = copy.copy(self.prompts.for_row(sample, is_stored=True))
         encoder.max_length = self.max_length - 1 if self.shares_limits else self.max_prompt_length
         prompt = encoder(sample)
@@ -73,7 +71,7 @@ class StoredEncoder:
         return [StoredRow.of(*both, room, is_prompt_cut=prompt.cut) for both in zip(answers, shown, strict=True)]
 
     def _shorter(self, encoder: PromptEncoder, sample: Sample, limit: int) -> EncodedPrompt | None:
-        """None where what is never cut, such as the tools' description, is longer than that."""
+        """Truncates the prompt to `limit`, or returns None if its fixed parts, such as tools, exceed that."""
         encoder.max_length = limit
         try:
             return encoder(sample)
@@ -83,7 +81,7 @@ class StoredEncoder:
     def _after(
         self, encoder: PromptEncoder, sample: Sample, prompt_ids: list[int], answers: Sequence[Answer]
     ) -> list[Demonstration]:
-        """Where a token spans the start of one answer, the prompt ends before it in all the rows."""
+        """Encodes each answer after the prompt. If a token spans the join in one row, all prompts end before it."""
         shown = [self._demonstration(encoder, sample, prompt_ids, answer) for answer in answers]
         first = shown[0].prompt_ids
         length = min(shared_length(first, each.prompt_ids) for each in shown)
@@ -96,7 +94,7 @@ class StoredEncoder:
     def _demonstration(
         self, encoder: PromptEncoder, sample: Sample, prompt_ids: list[int], answer: Answer
     ) -> Demonstration:
-        """A text is tokenised together with its answer, as the two may part in the middle of a word."""
+        """Encodes an answer. A text prompt is tokenised with it, since the two may meet in the middle of a word."""
         shown = encoder.demonstration(sample, prompt_ids, answer, apart=self.apart)
         is_text = isinstance(sample.prompt, str) and len(answer) == 1 and not answer[0].get("tool_calls")
         if self.apart or sample.images or not is_text:

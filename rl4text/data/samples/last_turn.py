@@ -13,7 +13,7 @@ from rl4text.types import Message, Sample
 
 
 def settle_last_turns(samples: list[Sample], settings: DataSettings, form: Form, label: str) -> list[Sample]:
-    """Such a message may be the opening of the answer, or all of it. Only the user can say which."""
+    """Applies `data.last_turn`. Only the user knows if such a message opens the answer or is all of it."""
     if settings.last_turn in ("drop", "ground_truth"):
         return [_without_last_turn(s, settings, form, label) if _ends_with_assistant(s) else s for s in samples]
     chosen = settings.last_turn == "continue" or settings.chat_template_kwargs.get("continue_final_message")
@@ -45,7 +45,7 @@ def _without_last_turn(sample: Sample, settings: DataSettings, form: Form, label
 
 
 def _as_truth(message: Message, form: Form) -> str | list[Message]:
-    """Rewards compare text, but a message may be more than that. SFT also needs its reasoning and its weight."""
+    """Returns the message's text, or the whole message if it has calls or, for SFT, reasoning or weight 0."""
     content = message.get("content")
     is_more = message.get("tool_calls") or (form == "answers" and (reasoning_of(message) or not is_learnt(message)))
     return content if isinstance(content, str) and not is_more else [message]

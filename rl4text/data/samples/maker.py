@@ -18,7 +18,7 @@ from rl4text.errors import UsageError, suggestion
 from rl4text.types import Message, Prompt, Sample, content_text
 
 USUAL_GROUND_TRUTHS = ("ground_truth", "reward_model.ground_truth", "labels")
-"""Ours, verl's and MindSpeed-RL's."""
+"""These are the names in rl4text, verl and MindSpeed-RL."""
 USUAL_ANSWERS = ("answer", "solution")
 """A reward written for TRL reads these columns itself, so no setting names them."""
 USUAL_COLUMNS = ("id", "data_source", "extra_info", "categories")
@@ -42,7 +42,7 @@ def chat_columns(settings: DataSettings) -> list[str]:
 
 
 def expected_columns(settings: DataSettings, form: Form = "prompts") -> list[str]:
-    """Lists the columns that mean something to us, the prompt's first."""
+    """Lists the columns that rl4text reads, starting with the prompt's."""
     prompt = placeholders(settings.prompt) or [settings.prompt]
     stored = {"prompts": [], "answers": [settings.messages, "conversations"], "pairs": [settings.chosen]}[form]
     others = [*ground_truth_columns(settings), *image_columns(settings), *USUAL_COLUMNS, *chat_columns(settings)]
@@ -50,14 +50,14 @@ def expected_columns(settings: DataSettings, form: Form = "prompts") -> list[str
 
 
 class StoredSample(Sample):
-    """A transcript or a pair. It is trained on as a whole, whose limit is the sum of the two length limits."""
+    """A transcript or a pair, which is trained on whole, within the sum of the two length limits."""
 
 
 class _Columns(NamedTuple):
-    """What the columns of some rows are for."""
+    """The roles of a row's columns."""
 
     names: tuple[str, ...]
-    """As the settings spell them."""
+    """The names are spelt as in the settings."""
     truth: str | None
     system: list[str]
     for_template: list[str]
@@ -68,7 +68,7 @@ class SampleMaker:
 
     def __init__(self, settings: DataSettings, *, table: bool = False, folder: str = "") -> None:
         self.folder = folder
-        """What the paths of images are relative to."""
+        """Image paths are relative to this folder."""
         self.image_columns: set[str] = set()
         self.chat_columns = chat_columns(settings)
         self.settings = settings
@@ -77,7 +77,7 @@ class SampleMaker:
         self.chat = settings.chat or settings.system is not None
         self.system: Message | None = None
         if settings.system is not None:
-            # As a template without fields, it is never cut.
+            # A template without fields is never truncated.
             self.system = {"role": "system", "content": Filled((settings.system,), ())}
         self.first: Row | None = None
         self.template: Template | None = None
@@ -86,7 +86,7 @@ class SampleMaker:
         self.first_doubt = ""
 
     def __call__(self, row: Row, default_id: str | int) -> Sample:
-        """Uses `row` up: its values become the sample's `meta`."""
+        """Makes a sample, consuming `row`: its values become the sample's `meta`."""
         keys = tuple(row.values)
         names, truth_column, system_columns, for_template = self.known.get(keys) or self._study(row)
         meta = row.values if names == keys else dict(zip(names, row.values.values(), strict=True))
@@ -99,11 +99,11 @@ class SampleMaker:
             template_options({column: meta[column] for column in for_template}, row.where)
         for column in system_columns:
             prompt = self._with_own_system(prompt, meta[column], column, row)
-        # An emptied dict keeps its table, and a new one has none.
+        # An emptied dict keeps its hash table, so a new one saves memory.
         return Sample(self._as_chat(prompt), truth, meta=meta or {}, id=_own_id(meta, default_id), images=images)
 
     def adopt(self, sample: Sample, default_id: str | int) -> Sample:
-        """Takes a ready-made sample, whose messages are read as a row's are, and to which `chat` and `system` apply."""
+        """Normalises a ready-made sample's messages like a row's, and applies `data.chat` and `data.system`."""
         id = _own_id({"id": sample.id}, default_id)
         row, prompt, truth = Row({}, 0, f"sample {id}"), sample.prompt, sample.ground_truth
         prompt = prompt if isinstance(prompt, str) or not prompt else read_cell(prompt, row)
@@ -111,7 +111,7 @@ class SampleMaker:
         return replace(sample, prompt=self._as_chat(prompt), ground_truth=truth, id=id)
 
     def doubt(self, row: Row, problem: str) -> None:
-        """Notes a row that can be trained on, but is unlikely to be what its writer meant. `finish` refuses it."""
+        """Records the first row that is valid but probably a mistake. With `data.strict`, `finish` refuses it."""
         self.first_doubt = self.first_doubt or f"{row.where}: {problem}"
 
     def finish(self, samples: list[Sample]) -> list[Sample]:
@@ -135,7 +135,7 @@ class SampleMaker:
         return messages if self.system is None or _has_system(messages) else [self.system, *messages]
 
     def _with_own_system(self, prompt: Prompt, cell: Any, column: str, row: Row) -> Prompt:
-        """Opens the prompt with the system message in a row's cell, which may be a text, parts or a message."""
+        """Prepends the system message in a row's cell, which may hold a text, content parts or a message."""
         if (cell := plain(cell)) is None or (isinstance(cell, str | list) and not cell):
             return prompt
         is_message = isinstance(cell, Mapping) and "role" in cell
@@ -167,7 +167,7 @@ class SampleMaker:
         return read_ground_truth(values[column], row, table=self.table)
 
     def _study(self, row: Row) -> _Columns:
-        """Finds out what the row's columns are for, once for all rows that have them."""
+        """Works out the role of each column, and caches it for all rows with the same columns."""
         names = respell(list(row.values), [*expected_columns(self.settings), *self.chat_columns])
         self.first = self.first or row._replace(values=dict(row.values))
         if placeholders(self.settings.prompt):
@@ -184,7 +184,7 @@ class SampleMaker:
         return columns
 
     def _adopt_template(self, template: Template, row: Row, first: Row) -> None:
-        """Every row must fill the same placeholders as the first."""
+        """Keeps the first row's template, and checks that each later row fills the same placeholders."""
         if template.missing:
             raise missing(row, template.missing[0], "data.prompt")
         self.template = self.template or template

@@ -1,4 +1,4 @@
-"""The one reading of a cell that holds a text or messages, in any of the forms that data sets use."""
+"""Reads a cell that holds a text or messages, in any of the forms that data sets use."""
 
 import json
 import reprlib
@@ -40,7 +40,7 @@ _PARTS = {
 
 
 def read_cell(cell: Any, row: Row, name: str = "the prompt") -> Prompt:
-    """Reads a text, or messages in transformers' form. Messages that have that form already stay as they are."""
+    """Returns a cell as a text, or as messages in transformers' format."""
     if type(cell) is list and cell and all(map(_is_ordinary, cell)):
         return cell
     value = from_table(cell, row) if isinstance(cell, str) else plain(cell)
@@ -62,7 +62,7 @@ def read_ground_truth(truth: Any, row: Row, *, table: bool) -> Any:
     """Reads the messages in a ground truth, and leaves any other value as the data gave it."""
     if isinstance(truth, str):
         if "]" in truth and _is_dialogue(value := from_table(truth, row)):
-            # Outside a table, a conversation in a string may be the very text to write. An answer in one is not.
+            # Outside a table, a conversation in a string may be the literal answer, unless the assistant opens it.
             return read_cell(value, row, "the ground truth") if table or _role_of(value[0]) == "assistant" else truth
         return truth or None if table else truth
     if _is_dialogue(truth := plain(truth)):
@@ -76,7 +76,7 @@ def read_ground_truth(truth: Any, row: Row, *, table: bool) -> Any:
 
 
 def is_learnt(message: Message) -> bool:
-    """Whether a message is a turn of the assistant's that is trained on, and not only context."""
+    """Whether a message is an assistant turn that is trained on, rather than only context."""
     if message["role"] != "assistant" or len(message) == 2:
         return message["role"] == "assistant"
     weights = {key: str(plain(message[key])).strip().lower() for key in WEIGHT_KEYS if key in message}
@@ -94,7 +94,7 @@ def is_image(part: Any) -> bool:
 
 
 def _is_ordinary(message: Any) -> bool:
-    """Most messages are only a usual role and a short ASCII text, which need no more checks."""
+    """Whether a message is only a usual role and a short ASCII text, and so needs no further checks."""
     if type(message) is not dict or len(message) != 2:
         return False
     role, content = message.get("role"), message.get("content")
@@ -103,7 +103,7 @@ def _is_ordinary(message: Any) -> bool:
 
 
 def _is_dialogue(value: Any) -> bool:
-    """A ground truth may have the keys of messages for another reason, as the edges of a graph have ShareGPT's."""
+    """Whether `value` holds messages with a known role. Keys are not enough: graph edges have ShareGPT's too."""
     return holds_messages(value) and any(map(_role_of, value))
 
 
@@ -133,7 +133,7 @@ def _append(chat: list[Message], given: Message, row: Row) -> None:
     if results and not (message["content"] or message.get("tool_calls")):
         return
     edit_prompt([message.get("content"), reasoning.reasoning_of(message)], lambda text: checked_text(text, row))
-    if spelling in _CALLING_ROLES and chat and chat[-1]["role"] == "assistant":  # Each call has a message of its own.
+    if spelling in _CALLING_ROLES and chat and chat[-1]["role"] == "assistant":  # Joins calls stored one to a message.
         turn = chat.pop()
         message = {**message, **turn, "tool_calls": [*(turn.get("tool_calls") or ()), *message["tool_calls"]]}
     chat.append(message)
@@ -164,7 +164,7 @@ def _read_call(call: Any, given: Any, row: Row) -> Any:
 
 
 def _read_content(message: dict[str, Any], row: Row) -> list[Message]:
-    """Moves the reasoning and calls in a content that is no text to their own keys, and returns its tool results."""
+    """Moves reasoning and tool calls from content parts to their own keys, and returns any tool results."""
     content = plain(message["content"])
     parts = content if isinstance(content, list | tuple) else [content]
     if _is_json_value(content, is_result=message["role"] in ("tool", "ipython")):
@@ -196,7 +196,7 @@ def _read_content(message: dict[str, Any], row: Row) -> list[Message]:
 
 
 def _is_json_value(content: Any, *, is_result: bool) -> bool:
-    """Whether a content is a number, an object or a tool's list, and not made of parts."""
+    """Whether `content` is a number, an object or a list that a tool returned, rather than content parts."""
     if not isinstance(content, list | tuple):
         return not (_kind_of(content) and "type" in content)
     return is_result and not (content and all(type(p) is dict and "type" in p and _kind_of(p) for p in content))

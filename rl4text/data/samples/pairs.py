@@ -17,15 +17,15 @@ from rl4text.errors import UsageError
 from rl4text.types import Message, Prompt, Sample, content_text
 
 SIDES = ("chosen", "rejected")
-"""A pair's keys in its sample's `meta`, each an answer without the prompt: a text, or messages."""
+"""A pair's two answers have these keys in `meta`. Each is a text or messages, without the prompt."""
 
 
 class WholeTexts(StoredSample):
-    """A pair whose prompt is only what its two texts begin with, and so is no message of a user."""
+    """A pair whose prompt is only the common prefix of its two texts, and so is not a user's message."""
 
 
 class PairMaker(SampleMaker):
-    """Where a row has no ground truth, the chosen answer serves rewards and metrics as one."""
+    """Makes preference pairs. The chosen answer is the ground truth of a row that has no other."""
 
     def __init__(self, settings: DataSettings, **where: Any) -> None:
         super().__init__(settings, **where)
@@ -34,7 +34,7 @@ class PairMaker(SampleMaker):
         self._n_rows = self._n_unrelated = 0
         self._has_prompts = False
         self._without_prompt: Row | None = None
-        """The first pair of texts whose prompt is what the two begin with."""
+        """The first pair whose prompt is the common prefix of its two texts."""
 
     def __call__(self, row: Row, default_id: str | int) -> Sample:
         columns = self.settings.chosen, self.settings.rejected
@@ -71,7 +71,7 @@ class PairMaker(SampleMaker):
         return self._paired(super().adopt(sample, default_id), chosen, rejected, row, StoredSample)
 
     def finish(self, samples: list[Sample]) -> list[Sample]:
-        """What two texts begin with is their prompt only if the whole source is written in that way."""
+        """Checks the source: a common prefix counts as the prompt only if all pairs are written that way."""
         if row := self._without_prompt:
             advice = "If another column holds the prompt, name it in data.prompt."
             if self._has_prompts:
@@ -100,20 +100,20 @@ class PairMaker(SampleMaker):
 
 
 def pair_of(sample: Sample) -> list[list[Message]]:
-    """The chosen answer and the rejected one, as messages."""
+    """Returns the chosen and the rejected answer as messages."""
     answers = (sample.meta[side] for side in SIDES)
     return [[{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer for answer in answers]
 
 
 def _agree(given: Prompt, inside: Prompt) -> bool:
-    """Whether a prompt column says nothing but what the answers begin with, as UltraFeedback's does."""
+    """Whether a prompt column only repeats the start of both answers, as UltraFeedback's does."""
     texts, shown = (["".join(content_text(m.get("content")).split()) for m in as_messages(p)] for p in (given, inside))
     is_rendered = len(texts) == 1 and all(text in texts[0] for text in shown)
     return is_rendered or all(any(text in other for other in shown) for text in texts)
 
 
 def _margin(cell: Any, row: Row) -> float:
-    """A table holds it as text."""
+    """Reads a margin, which a table holds as text."""
     with contextlib.suppress(TypeError, ValueError):
         if math.isfinite(margin := float(plain(cell) or 0)):
             return margin
@@ -121,7 +121,7 @@ def _margin(cell: Any, row: Row) -> float:
 
 
 def _split(chosen: Any, rejected: Any, row: Row) -> tuple[Prompt, Prompt, Prompt]:
-    """What both begin with, and the rest of each. A space goes with the word after it, as in a tokenizer."""
+    """Returns the common prefix and both remainders. A space goes with the next word, as in a tokenizer."""
     length = shared_length(chosen, rejected)
     if isinstance(chosen, str) and isinstance(rejected, str):
         length -= chosen[:length].endswith(" ")

@@ -25,7 +25,7 @@ _LATEX_COLUMN = (
 
 
 def placeholders(text: str) -> list[str]:
-    """The names in braces that are likely to mean columns. None, if `text` is no template."""
+    """Lists the names in braces that probably mean columns. The list is empty if `text` is not a template."""
     found = list(_PLACEHOLDER.finditer(text))
     return [match[1] for match in [match for match in found if not _in_latex(match)] or found]
 
@@ -39,7 +39,7 @@ def _stands_for_answer(match: re.Match[str]) -> bool:
 
 
 class Template:
-    """`text` for rows with these `columns`. Braces round anything else are text."""
+    """A prompt template for rows with the given `columns`. Braces around any other name are plain text."""
 
     def __init__(self, text: str, columns: Collection[str]) -> None:
         fields = [match for match in _PLACEHOLDER.finditer(text) if match[1] in columns]
@@ -49,7 +49,7 @@ class Template:
         strays = [name for name in placeholders(text) if name not in columns]
         typos = [name for name in strays if difflib.get_close_matches(name, list(map(str, columns)), cutoff=0.8)]
         self.missing = typos if fields else strays
-        """Names that must have been meant as columns."""
+        """The placeholders that must have been meant as columns, but match none."""
         self.doubts = [
             *((name, _NO_COLUMN.format(name)) for name in strays),
             *((match[1], _LATEX_COLUMN.format(match[1])) for match in fields if _in_latex(match)),

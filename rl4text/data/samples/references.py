@@ -18,7 +18,7 @@ Answer = Sequence[Message]
 
 
 def answers_of(sample: Sample) -> list[Answer]:
-    """A text stands for a message of the assistant's. A list of messages is one answer, and any other list several."""
+    """Lists a sample's answers. A text or a list of messages is one answer, and any other list is several."""
     truth = sample.ground_truth
     several = isinstance(truth, list | tuple) and not is_chat(truth)
     return [_as_answer(reference, sample) for reference in (truth if several else [truth]) if reference is not None]
@@ -41,11 +41,11 @@ class Cuts(NamedTuple):
     n_cut: int
     total: int
     is_exact: bool
-    """Otherwise there may be more, among those that were not checked."""
+    """False if some long answers were not checked, so that `n_cut` is a lower bound."""
 
 
 def count_cuts(samples: Sequence[Sample], encoder: PromptEncoder, limit: int, *, apart: bool) -> Cuts:
-    """Of the answers that are over `limit` tokens. Only the longest are encoded, and the first, to try the template."""
+    """Counts answers over `limit` tokens. Only the longest are encoded, and the first, to test the template."""
     sizes = list(map(most_answer_tokens, samples))
     total = sum(1 if isinstance(sample.ground_truth, str) else len(answers_of(sample)) for sample in samples)
     doubtful = [index for index, size in enumerate(sizes) if size > limit or index == 0]
@@ -56,7 +56,7 @@ def count_cuts(samples: Sequence[Sample], encoder: PromptEncoder, limit: int, *,
 
 def most_answer_tokens(sample: Sample, *, pairs: bool = False) -> int:
     """Returns a bound on the tokens of any answer of the sample, without tokenising one."""
-    if isinstance(sample.ground_truth, str) and not pairs:  # The usual case, and there may be millions.
+    if isinstance(sample.ground_truth, str) and not pairs:  # A fast path, as there may be millions.
         return most_tokens(sample.ground_truth) + MESSAGE_TOKENS
     answers = pair_of(sample) if pairs else answers_of(sample)
     return max((sum(map(_most_message_tokens, answer)) for answer in answers), default=0)

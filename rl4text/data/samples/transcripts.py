@@ -17,7 +17,7 @@ _USUAL_COMPLETIONS = ("completion", "response", "output", "answer", "chosen")
 
 
 class Transcript(StoredSample):
-    """Its prompt is all before the first turn that is trained on, and its ground truth is the rest."""
+    """A conversation, split into prompt and ground truth at the first turn that is trained on."""
 
 
 class TranscriptMaker(SampleMaker):
@@ -32,7 +32,7 @@ class TranscriptMaker(SampleMaker):
         if isinstance(chat, str):
             raise UsageError(f"{row.where}: {column} should be a list of messages, not {reprlib.repr(cell)}.")
         roles = [message["role"] for message in chat]
-        # A greeting with which the assistant opens answers nothing, so it belongs to the prompt.
+        # An opening greeting from the assistant answers nothing, so it belongs to the prompt.
         start = next(
             (n for n, role in enumerate(roles) if role not in ("system", "developer", "assistant")), len(roles)
         )
@@ -51,7 +51,7 @@ class TranscriptMaker(SampleMaker):
         return Transcript(sample.prompt, answer, meta=sample.meta, id=sample.id, images=sample.images)
 
     def _check_ending(self, roles: list[str], column: str, row: Row) -> None:
-        """Nothing is learnt from messages after the assistant's last, so they must not hide an answer."""
+        """Checks that the messages after the assistant's last, which are not trained on, hide no answer."""
         if unknown := {*roles} - USUAL_ROLES:
             problem = f"a message with the role {min(unknown)!r} follows the last assistant message"
             raise UsageError(f"{row.where}: {problem}, and would be dropped. Rename or remove it in data.map.")
@@ -61,7 +61,7 @@ class TranscriptMaker(SampleMaker):
 
 
 def find_transcripts(rows: Iterable[Any], settings: DataSettings) -> tuple[bool, Iterable[Any]]:
-    """Whether a source holds transcripts, and its rows again. It does if it has their column, and no ground truth."""
+    """Returns whether the rows are transcripts (a messages column and no ground truth), and the rows again."""
     rows, ahead = tee(rows)
     first = next((row for row in ahead if row is not None), None)  # `data.map` leaves None for a row that it drops.
     if not isinstance(first, Row) or settings.ground_truth or settings.last_turn == "ground_truth":

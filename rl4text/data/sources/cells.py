@@ -1,4 +1,4 @@
-"""What a cell means, whichever format stored it: a table spells lists out, and Arrow pads messages with nulls."""
+"""Undoes what formats do to a cell: tables store lists as text, and Arrow pads messages with nulls."""
 
 import ast
 import contextlib
@@ -27,14 +27,14 @@ def plain(value: Any) -> Any:
 
 
 def spelt_out(text: str) -> Any:
-    """The value that `text` spells in JSON or, as pandas writes it, in Python. None if it spells none."""
+    """Parses `text` as JSON or as a Python literal, which pandas writes. Returns None if it is neither."""
     with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return ast.literal_eval(text.strip()) if _OPENS_PYTHON.match(text) else from_json(text)
     return None
 
 
 def from_table(cell: Any, row: Row) -> Any:
-    """Returns the messages that a text spells out, as a table's cell must, or else the cell."""
+    """Parses messages that are stored as text, as in a table's cell. Any other cell is returned unchanged."""
     if not (isinstance(cell, str) and "]" in cell and _OPENS_CHAT.match(cell) and _ROLE.search(cell)):
         return cell
     if not cell.rstrip().endswith("]"):
@@ -50,9 +50,9 @@ def from_table(cell: Any, row: Row) -> Any:
 
 
 def without_padding(chat: Sequence[Message], row: Row) -> Sequence[Message]:
-    """Removes the nulls with which Arrow gives every message, part and tool call the same keys.
+    """Removes the nulls that Arrow adds to give every message, part and tool call the same keys.
 
-    A chat template would take them for real. A chat that shows no padding keeps its nulls, such as a call's arguments.
+    A chat template would treat them as values. An unpadded chat keeps its nulls, as in a call's arguments.
     """
     # Where every message calls a tool, as in a ground truth, padding may be in the arguments alone.
     padded = any(map(_is_padded, chat)) or (row.from_arrow and all("tool_calls" in message for message in chat))

@@ -23,10 +23,10 @@ _STARTS_JSON_LINES = re.compile(r"\s*\{.*\}[ \t]*\n\s*\{")
 def read_rows(
     path: str | os.PathLike[str], *, columns: Sequence[str] = (), expected: Sequence[str] = ()
 ) -> Iterator[Row]:
-    """The rows of a file, or of JSON Lines on standard input for "-". Only a `.json` file is held in memory whole.
+    """Yields the rows of a file, or of JSON Lines on standard input for "-". Only `.json` is read whole.
 
-    `columns` names the columns of a table that has no header. `expected` names those that the caller will look for:
-    they find a header below a title or in another letter case, and the first is the one column of a text file.
+    `columns` names the columns of a table without a header. `expected` names those that the caller wants: they locate a
+    header below a title or in another letter case, and the first names a text file's only column.
     """
     path = os.fspath(path)
     try:
@@ -59,9 +59,9 @@ def _reader_for(path: str) -> Reader:
 
 
 def _parse_json(text: str, path: str, line: int, advice: str = "") -> Any:
-    """`text` starts on `line`."""
+    """Parses `text`, which starts at `line` of the file."""
     try:
-        # Twice as fast as `json`, and rows share their keys and short values, which saves much memory.
+        # This is twice as fast as `json`, and saves memory, as rows share their keys and short values.
         return from_json(text)
     except ValueError as error:
         found = _JSON_ERROR.fullmatch(str(error))
@@ -91,7 +91,7 @@ def _read_json(path: str, *_: Sequence[str]) -> Iterator[Row]:
 
 
 def _check_lengths(items: list[Any], origin: str, step: int = 1024) -> None:
-    """Measures `step` rows at once, which is several times faster, and single ones only where those are too long."""
+    """Refuses a row that is too long. Rows are measured `step` at a time first, which is several times faster."""
     for start in range(0, len(items), step):
         if len(to_json(batch := items[start : start + step])) > MAX_ROW_LENGTH:
             for number, item in enumerate(batch, start + 1):
@@ -100,7 +100,7 @@ def _check_lengths(items: list[Any], origin: str, step: int = 1024) -> None:
 
 
 def _rows_in(document: Any, path: str) -> list[Any]:
-    """The document if it is a list, or else its only list of objects, as in {"version": 1, "data": [...]}."""
+    """Returns the document if it is a list, or else its only list of objects, as in {"data": [...]}."""
     if isinstance(document, list):
         return document
     if isinstance(document, dict) and (isinstance(prompt := document.get("prompt"), str) or is_chat(prompt)):

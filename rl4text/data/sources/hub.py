@@ -11,7 +11,7 @@ from rl4text.support.imports import require
 
 
 def open_dataset(source: Source, usual_splits: Sequence[str]) -> Any:
-    """The split that `source` names, or else the first of `usual_splits` that the data set has."""
+    """Loads the split that `source` names, or else the first of `usual_splits` that the data set has."""
     require("datasets", "data")
     import datasets
 
@@ -22,7 +22,7 @@ def open_dataset(source: Source, usual_splits: Sequence[str]) -> Any:
             found = datasets.load_from_disk(name)
         else:
             found = datasets.load_dataset(name, source.subset, split=source.split, revision=source.revision)
-    except Exception as error:  # The hub, the network and each file format raise their own kinds.
+    except Exception as error:  # The hub, the network and each file format raise different errors.
         cause = f"{error} ({error.__cause__})" if error.__cause__ else error
         raise UsageError(f"{source.source}: cannot load this data set: {cause}") from error
     if saved and "[" in (source.split or ""):
@@ -37,7 +37,7 @@ def open_dataset(source: Source, usual_splits: Sequence[str]) -> Any:
 
 
 def dataset_rows(dataset: Any, label: str) -> Iterator[Row]:
-    transformed = getattr(dataset, "format", {}).get("type") == "custom"  # By `with_transform`.
+    transformed = getattr(dataset, "format", {}).get("type") == "custom"  # `with_transform` sets this.
     batches = (dataset if transformed else _plain(dataset)).iter(batch_size=1024)  # Many times faster than rows.
     rows = (dict(zip(batch, cells, strict=True)) for batch in batches for cells in zip(*batch.values(), strict=True))
     origin = f"{label}, row "
@@ -45,7 +45,7 @@ def dataset_rows(dataset: Any, label: str) -> Iterator[Row]:
 
 
 def _plain(dataset: Any) -> Any:
-    """Gives Python values, and images as they are stored: decoded, they would fill the memory."""
+    """Makes the data set yield Python values and undecoded images, since decoded ones would fill the memory."""
     import datasets
 
     encoded = datasets.Image(decode=False)

@@ -9,7 +9,7 @@ from rl4text.errors import UsageError
 
 STDIN = "-"
 MAX_ROW_LENGTH = 16_000_000
-"""In characters: several times the longest context of any model."""
+"""The limit is in characters, and is several times the longest context of any model."""
 
 # Python reads a byte that is not UTF-8 as one of these surrogates, which tells us its line.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
@@ -24,7 +24,7 @@ def oversize(where: str) -> UsageError:
 
 
 def read_lines(path: str, *, limited: bool = True) -> Iterator[str]:
-    """Lines with any ending read as a newline. They are `limited` to the length of a row."""
+    """Yields a file's lines, with any line ending as a newline. If `limited`, a line too long for a row fails."""
     limit = MAX_ROW_LENGTH if limited else sys.maxsize - 1
     source = sys.stdin.fileno() if path == STDIN else path
     with open(source, encoding="utf-8-sig", errors="surrogateescape", closefd=path != STDIN) as file:

@@ -28,7 +28,7 @@ def read_parquet(path: str, *_: Sequence[str]) -> Iterator[Row]:
 
 
 def _needs_decoding(kind: Any) -> bool:
-    """pyarrow gives a map as a list of pairs, and JSON, in which `datasets` keeps unlike messages, as text."""
+    """Whether pyarrow gives the type as pairs (a map) or as text (JSON, which `datasets` uses for mixed messages)."""
     import pyarrow
 
     inner = (kind.field(index).type for index in range(kind.num_fields))

@@ -18,10 +18,10 @@ _DEFAULTS = {"train": {"size": 2000, "seed": 0}, "eval": {"size": 200, "seed": 2
 
 
 def generate_rows(sources: Sequence[Source], key: str) -> list[list[Row]]:
-    """The rows of each source of `data.train` or `data.eval`.
+    """Generates the rows of each source of `data.train` or `data.eval`.
 
-    Some tasks go through sets of strings, so only a process with a fixed hash seed gives each rank, and a resumed run,
-    the same problems.
+    Some tasks iterate over sets of strings, so a subprocess with a fixed hash seed is needed to give every rank, and a
+    resumed run, the same problems.
     """
     if not sources:
         return []

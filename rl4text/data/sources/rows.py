@@ -15,15 +15,14 @@ CONTENT_KEYS = {"content", "tool_calls", "function_call", "function_calls", "ref
 
 class Row(NamedTuple):
     values: dict[str, Any]
-    """By column."""
     line: int
-    """The line on which the row starts or, in a format without lines, its number. Both count from 1, and 0 is none."""
+    """The row's first line or, in a format without lines, its number. Both count from 1, and 0 means unknown."""
     origin: str
-    """What stands before `line` in a message, such as "a.csv:" or "a.parquet, row "."""
+    """The text before `line` in an error message, such as "a.csv:" or "a.parquet, row "."""
     from_arrow: bool = False
-    """Whether Arrow stored it, which gives all objects in a column the same keys."""
+    """Whether the row comes from Arrow, which gives all objects in a column the same keys."""
     doubt: str = ""
-    """Why the row may not be meant as a sample, with the remedy."""
+    """A message that says why the row may not be meant as a sample, and what to do."""
 
     @property
     def where(self) -> str:
@@ -31,7 +30,7 @@ class Row(NamedTuple):
 
 
 def as_row(item: Any, line: int, origin: str) -> Row:
-    """The row for a dict, which it takes over, or for a bare prompt: a text or a list of messages."""
+    """Makes a row from a dict, which is not copied, or from a bare prompt: a text or a list of messages."""
     if type(item) is dict:
         return Row(item, line, origin)
     if isinstance(item, str) or holds_messages(item):
@@ -56,12 +55,12 @@ def _is_message(value: Any) -> bool:
 
 
 def fold(name: object) -> str:
-    """What `Ground Truth`, `groundTruth` and `ground_truth` have in common."""
+    """Normalises a name, so that `Ground Truth`, `groundTruth` and `ground_truth` are equal."""
     return re.sub(r"[\s_-]", "", str(name)).casefold()
 
 
 def respell(names: Sequence[str], expected: Iterable[str]) -> list[str]:
-    """`names`, in which each `expected` one that is missing replaces its only other spelling."""
+    """Renames each of `names` to its `expected` spelling, unless the name occurs in several spellings."""
     known = dict.fromkeys(expected)
     wanted = {fold(name): name for name in reversed(known)}
     folded = [fold(name) for name in names]

@@ -1,4 +1,4 @@
-"""What a table's first lines say of the rest: where the header is, what separates fields, and what quotes mean."""
+"""Finds a table's header, delimiter and quoting from its first lines."""
 
 import csv
 import re
@@ -17,11 +17,11 @@ NO_CELLS = re.compile(r'(sep=.|```\w*)\s*|[\s,;|"]*')
 class Layout:
     delimiter: str
     names: Sequence[str] = ()
-    """A column without a name has an empty one."""
+    """An unnamed column has the name ""."""
     skip: int = 0
-    """The lines before the first row, of which the last is the header."""
+    """The number of lines before the first row. The last of them is the header."""
     quoted: bool = True
-    """False where quotes are only text."""
+    """False if quotes are ordinary characters."""
     padded: bool = False
     """Whether a space follows each delimiter."""
 
@@ -31,7 +31,7 @@ class Layout:
 
 
 def read_head(lines: Iterator[str]) -> list[str]:
-    """Takes lines until `HEAD_LINES` of them hold something."""
+    """Reads lines until `HEAD_LINES` of them have cells."""
     head, filled = [], 0
     while filled < HEAD_LINES and (line := next(lines, "")):
         head.append(line)
@@ -40,7 +40,7 @@ def read_head(lines: Iterator[str]) -> list[str]:
 
 
 def find_layout(head: list[str], usual_delimiter: str, columns: Sequence[str], expected: Sequence[str]) -> Layout:
-    """With `columns`, the table has no header, or one that only repeats them."""
+    """Finds the layout. If `columns` is given, the table has no header, or one that repeats them."""
     delimiters = usual_delimiter + DELIMITERS.replace(usual_delimiter, "")
     layout = _find_header(head, delimiters, columns or expected)
     if columns and list(layout.names) != list(columns):
@@ -50,9 +50,9 @@ def find_layout(head: list[str], usual_delimiter: str, columns: Sequence[str], e
 
 
 def _find_header(head: list[str], delimiters: str, expected: Sequence[str]) -> Layout:
-    """The first line that names the first `expected` column, if only titles stand above it. Or else the first line.
+    """Takes as header the first line that names the first `expected` column to occur, or else the first line.
 
-    If no line names that column, as in a table of transcripts, the next one that is named takes its place.
+    Only titles may stand above the header.
     """
 
     def rank(line: Layout) -> tuple[bool, bool, int]:
@@ -69,11 +69,11 @@ def _find_header(head: list[str], delimiters: str, expected: Sequence[str]) -> L
     lines = [max(options, key=rank) for options in readings]
     header = max(lines, key=lambda line: rank(line)[0], default=Layout(delimiters[0], skip=len(head)))
     is_sure = len({*map(fold, header.names)} & {*map(fold, expected)}) > 1
-    if shape(header)[-1] > 1 and not is_sure:  # A line that looks just like the header is no title.
+    if shape(header)[-1] > 1 and not is_sure:  # A line shaped like the header is not a title.
         header = next(line for line in lines if shape(line) == shape(header))
     names = respell(header.names, expected)
     if expected and expected[0].islower() and expected[0] in names and expected[0] not in header.names:
-        # Who asks for `prompt` in a file headed `Prompt` will also ask for its other columns in lower case.
+        # A user who asks for `prompt` in a file headed `Prompt` will name the other columns in lower case too.
         names = respell(names, [*expected, *(name.lower() for name in names if name not in expected)])
     return replace(header, names=names)
 
@@ -84,7 +84,7 @@ def _as_header(line: str, number: int, delimiter: str) -> Layout:
 
 
 def _quotes_fields(head: list[str], layout: Layout) -> bool:
-    """Whether a TSV shows that a program quoted its fields: a whole first line, or fields that otherwise fall apart."""
+    """Whether a TSV uses quoting: its first line is all quoted, or its rows fit the header only with quoting."""
     first, rows = head[max(layout.skip - 1, 0)].rstrip("\n").split("\t") if head else [], head[layout.skip :]
     all_quoted = bool(first[0 if layout.skip else 1 :]) and all(re.fullmatch(r'".*"', cell) for cell in first)
     return all_quoted or (_fits(rows, layout, True) and not _fits(rows, layout, False))

@@ -49,7 +49,7 @@ def _check_head(path: str, head: list[str], layout: Layout) -> None:
 
 
 def _records(path: str, lines: Iterable[str], layout: Layout) -> Iterator[tuple[int, list[str]]]:
-    """The cells of each row that is not blank, with the line on which it starts."""
+    """Yields the first line number and the cells of each row that is not blank."""
     reader = layout.reader(lines, strict=True)
     line = layout.skip + 1
     try:
@@ -65,12 +65,12 @@ def _records(path: str, lines: Iterable[str], layout: Layout) -> Iterator[tuple[
 
 
 def _unescape(cell: str) -> str:
-    """Bare quotes are text, but only a spreadsheet writes a quoted cell with doubled quotes inside."""
+    """Unquotes a cell only if it has doubled quotes inside, as a spreadsheet writes. Other quotes are text."""
     return cell[1:-1].replace('""', '"') if _ESCAPED_CELL.fullmatch(cell) else cell
 
 
 def _named_cells(cells: list[str], layout: Layout, where: str) -> dict[str, str]:
-    """For a row that may have more or fewer cells than there are names."""
+    """Pairs cells with column names, in a row that may have more or fewer cells than there are names."""
     names = layout.names
     width = max((index for index, name in enumerate(names, 1) if name), default=0)
     if len(cells) < width or any(map(str.strip, cells[width:])):

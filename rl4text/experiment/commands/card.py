@@ -67,7 +67,7 @@ def _facts(config: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _sources(given: Any) -> list[str]:
-    """None where the config holds the rows themselves."""
+    """Lists the names of the data sources. The list is empty if the config holds the rows themselves."""
     if given is None or (isinstance(given, list) and not lists_sources(given)):
         return []
     return [each["source"] if isinstance(each, Mapping) else each for each in listed(given)]
@@ -105,7 +105,7 @@ def _table(titles: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _ticks(text: str, least: int) -> str:
-    """More backticks than the text has in a row, so that it stays text."""
+    """Returns more backticks than `text` has in a row, so that it cannot close its code span or fence."""
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 

@@ -55,7 +55,7 @@ def evaluate_with(given: Any, overrides: Sequence[str], sections: Mapping[str, A
         from rl4text.experiment.evaluation.figures import evaluate_model
 
         figures, rollouts = evaluate_model(plan, checkpoint)
-        # A stored run's config names its own folder, which is not written to unasked.
+        # A stored run's config names the run's own folder, which is written to only on request.
         if rollouts and (output := plan.config.run.output) and (not stored or source.overrides("run", "output")):
             tools = plan.config.data.chat_template_kwargs.get("tools")
             say(f"The scored completions are in {RunFolder(Path(output)).dump_apart(rollouts, tools)}")
@@ -86,7 +86,7 @@ def _of_run(
 
 
 def _check_record(folder: RunFolder, stored: Stored, plan: Plan, checkpoint: Path | None) -> None:
-    """Other rewards or samples may well be what the user wants to try. Other weights never are."""
+    """Warns of changed files, as a user may want to try other rewards or data, but refuses changed weights."""
     for file in stored.origin.changed_files():
         logging.getLogger("rl4text").warning("%s has changed since the run, so its figures may differ.", file)
     if checkpoint is not None:

@@ -25,12 +25,12 @@ if TYPE_CHECKING:
 
 
 def export(path: Path, target: Path, which: str, repo: str | None, dtype: str) -> Iterator[str]:
-    """Yields the folder, and then any address on the hub."""
+    """Exports a checkpoint, and yields the folder's path and then, if uploaded, its address on the hub."""
     run, place = SavedRun(path), target.resolve()
     step = run.step(which)
     if place.exists() and (not place.is_dir() or not storage.is_empty(place)):
         raise UsageError(f"{target} is taken. Export to a folder that is new or empty.")
-    if repo is not None:  # First, as a missing login should not show only after a long export.
+    if repo is not None:  # This comes first, so that a missing login shows before a long export.
         with _explained(f"Cannot create {repo} on the hub", "Check its name, and log in by `hf auth login`."):
             created = HfApi().create_repo(repo, private=True, exist_ok=True)
     _announce(run, step, which)
@@ -61,7 +61,7 @@ def _announce(run: SavedRun, step: int, which: str) -> None:
 
 
 def write_model(run: SavedRun, step: int, folder: Path, dtype: str = "float32", *, with_adapter: bool = False) -> None:
-    """Writes a step's model as the run's `model/` has the last, and if asked its adapter in `adapter/`."""
+    """Writes a step's model in the format of the run's `model/` and, if asked, its adapter in `adapter/`."""
     import torch
 
     from rl4text.models.model import policy_alone
@@ -74,7 +74,7 @@ def write_model(run: SavedRun, step: int, folder: Path, dtype: str = "float32", 
         save = policy.save_pretrained
         if with_adapter and policy.lm.has_adapter:
             _write_adapter(run, step, policy, folder / "adapter")
-    else:  # Its scalar head is part of it.
+    else:  # A reward model is saved with its scalar head.
         from rl4text.experiment.run.resume import check_old_base
         from rl4text.sb3.trainer import Trainer
 
@@ -92,7 +92,7 @@ def write_model(run: SavedRun, step: int, folder: Path, dtype: str = "float32", 
 
 
 def _write_adapter(run: SavedRun, step: int, policy: "Policy", folder: Path) -> None:
-    """It names a base on this machine as the card does, without the folders that lead to it."""
+    """Saves the adapter. As in the card, a local base model is named without its parent folders."""
     policy.save_adapter(folder)
     run.write_notes(folder, step)
     (folder / "README.md").unlink(missing_ok=True)  # peft's blank card has the base's path too.
@@ -103,7 +103,7 @@ def _write_adapter(run: SavedRun, step: int, policy: "Policy", folder: Path) -> 
 
 @contextlib.contextmanager
 def _explained(problem: str, advice: str) -> Iterator[None]:
-    """The hub's client, tokenizers and safetensors each raise errors of their own kinds."""
+    """Turns any error into a `RunError`, as the hub's client, tokenizers and safetensors each have their own."""
     try:
         yield
     except UsageError:

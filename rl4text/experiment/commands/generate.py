@@ -18,7 +18,7 @@ from rl4text.types import Message, Sample
 
 
 def completions(settings: Prompting, prompts: Sequence[str], n: int = 1) -> Iterator[tuple[str, str]]:
-    """Each prompt with each of its `n` completions. Without any, they come from standard input."""
+    """Yields (prompt, completion) `n` times for each prompt. Without `prompts`, reads standard input."""
     if settings.sampling.engine == "vllm":
         raise refusal("serve rl4text generate, which samples in its own process")
     if n < 1 or (n > 1 and not prompts and sys.stdin.isatty()):
@@ -44,7 +44,7 @@ class _Writer:
             yield from zip((text for _, text in batch), self._complete(samples), strict=True)
 
     def converse(self) -> Iterator[tuple[str, str]]:
-        """A model that takes plain text has no history."""
+        """Runs an interactive chat. A model that takes plain text gets no history."""
         say("Type a message. Ctrl-D ends.")
         history: list[Message] = []
         for number, text in enumerate(_typed(), 1):
@@ -69,7 +69,7 @@ class _Writer:
             yield from generate(self.policy, list(alike), limit, self.settings.sampling)
 
     def _limit(self, sample: Sample) -> int:
-        """A completion also ends where the model's context does."""
+        """Returns the most tokens that a completion may have, given the room left in the model's context."""
         length = len(self.encoder(sample).ids)
         if (room := room_after(self.policy.lm.net.config, length)) == 0:
             raise UsageError(f"A prompt of {length} tokens leaves no room in the model's context.")
