@@ -102,15 +102,15 @@ class RewardModelInput(ClassifierInput):
         sizes = [len(row["input_ids"]) for row in rows]
         if max(sizes) <= self.max_length:
             return [(self._finished(row), False) for row in rows]
-        longest, silent = answers[sizes.index(max(sizes))], [{"role": "assistant", "content": ""}]
+        longest, empty = answers[sizes.index(max(sizes))], [{"role": "assistant", "content": ""}]
 
         def fits(count: int, answer: Sequence[Message], limit: int) -> bool:
             return len(tokenize(_without_start(whole, count), answer)["input_ids"]) <= limit
 
-        most = _least(_count_pieces(whole), partial(fits, answer=silent, limit=self.max_length // 2))
+        most = _least(_count_pieces(whole), partial(fits, answer=empty, limit=self.max_length // 2))
         count = _least(most, partial(fits, answer=longest, limit=self.max_length))
         prompt = _without_start(whole, count)
-        bare = tokenize(prompt, silent)["input_ids"]
+        bare = tokenize(prompt, empty)["input_ids"]
         return [
             (self._without_end(tokenize(prompt, answer), bare), count > 0 or size > self.max_length)
             for answer, size in zip(answers, sizes, strict=True)

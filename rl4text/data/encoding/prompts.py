@@ -27,7 +27,7 @@ MESSAGE_TOKENS = 32
 _TOOL_TOKENS = 512
 """An allowance for the words with which a chat template introduces tools."""
 _WINDOW = 4096
-"""A field of up to so many characters is tokenised whole, however little of it fits."""
+"""A field of up to this many characters is tokenised whole, however little of it fits."""
 
 
 class EncodedPrompt(NamedTuple):
@@ -36,11 +36,11 @@ class EncodedPrompt(NamedTuple):
 
 
 class PromptEncoder:
-    """Encodes a sample's prompt in at most `max_length` tokens, by cutting its longest fields on `side`.
+    """Encodes a sample's prompt in at most `max_length` tokens, by truncating its longest fields on `side`.
 
-    With no `side`, a longer prompt is refused. Any `tools` in `chat_template_kwargs` are described in every prompt, a
-    text too, and that is never cut. Nor are images, whose processor is asked of `load_processor` when the first one
-    comes. Of a sample's `meta`, the `row_columns` add to `chat_template_kwargs`.
+    With no `side`, a longer prompt is refused. Any `tools` in `chat_template_kwargs` are described in every prompt,
+    even plain text. Tools and images are never truncated. `load_processor` is called at the first image. The
+    `row_columns` of a sample's `meta` are added to `chat_template_kwargs`.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class PromptEncoder:
         images = Prepared.of(sample, self._processor) if sample.images else None
         encoder, limit = self.for_row(sample), self.max_length or math.inf
         if isinstance(sample, StoredSample) and encoder is not self and encoder._bare_length(sample.prompt) > limit:
-            encoder = self  # Its tools may need the room that training takes from the answer, and sampling cannot.
+            encoder = self  # Drop the row's tools: only training can take room from the answer for them.
         ids, cut = encoder._fitted(sample, images)
         return EncodedPrompt(images.into(ids) if images else ids, cut)
 
@@ -79,7 +79,7 @@ class PromptEncoder:
         return encoder
 
     def row_options(self, sample: Sample, *, is_stored: bool = False) -> dict[str, Any]:
-        """Returns the template options in a sample's row. A transcript or pair `is_stored`, and always has them."""
+        """Returns the template options in a sample's row. A transcript or pair (`is_stored`) always uses them."""
         columns = TEMPLATE_COLUMNS if is_stored else self.row_columns
         values = {column: sample.meta[column] for column in columns if column in sample.meta}
         return template_options(values, named(sample)) if values else {}
@@ -101,13 +101,13 @@ class PromptEncoder:
     def demonstration(
         self, sample: Sample, prompt_ids: Sequence[int], answer: Sequence[Message], *, apart: bool = False
     ) -> Demonstration:
-        """An answer after the sample's `prompt_ids`, which may be cut. An encoder-decoder model writes it `apart`."""
+        """Encodes an answer after `prompt_ids`, which may be truncated. `apart` is for encoder-decoder models."""
         prompt = chat_with_images(sample) if sample.images else sample.prompt
         if isinstance(prompt, str) or not prompt or apart:
             return self.chats.text_demonstration(followed_by(prompt_ids, ()), answer, apart=apart)
         chats = self.for_row(sample).chats
         [alone], shown = chats([prompt]), chats.demonstration(prompt, answer)
-        # In the whole conversation, the prompt's last tokens may be others.
+        # The prompt's last tokens may differ once the answer follows them.
         n_same = shared_length(alone, shown.prompt_ids)
         start = len(prompt_ids) - len(alone[n_same:])
         if list(prompt_ids[start:]) != alone[n_same:]:
@@ -115,12 +115,12 @@ class PromptEncoder:
         return shown._replace(prompt_ids=with_new_end(prompt_ids, start, shown.prompt_ids[n_same:]))
 
     def find_template(self, sample: Sample) -> None:
-        """Where the tokenizer has no chat template, that of the images' processor serves."""
+        """Adopts the image processor's chat template, if the sample has images and the tokenizer has none."""
         if sample.images and not self.chats.template.source:
             _ = self._processor
 
     def encode_whole(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        """The ids of each prompt, uncut. Many at once are faster."""
+        """Returns each prompt's ids, without truncation. A batch is faster than single prompts."""
         texts = [self._described(prompt) for prompt in prompts if isinstance(prompt, str)]
         plain = map(self._without_doubles, tokenize(self.tokenizer, texts))
         chats = iter(self.chats([prompt for prompt in prompts if not isinstance(prompt, str)]))
@@ -133,7 +133,7 @@ class PromptEncoder:
         return added + len(self.for_row(sample).encode_whole([prompt if exact else self._clipped(prompt)])[0])
 
     def are_over(self, prompts: Sequence[Prompt]) -> list[bool]:
-        """Whether each is over the limit. Of a very long one, only enough is tokenised to tell."""
+        """Whether each prompt is over the limit. A very long one is tokenised only far enough to tell."""
         limit = self.max_length or math.inf
         return [len(ids) > limit for ids in self.encode_whole([self._clipped(prompt) for prompt in prompts])]
 
@@ -166,7 +166,7 @@ class PromptEncoder:
         return processor
 
     def _fitted(self, sample: Sample, images: Prepared | None) -> EncodedPrompt:
-        """With one placeholder for each image."""
+        """Encodes and truncates the prompt, with one placeholder for each image."""
         prompt = self._clipped(chat_with_images(sample) if images else sample.prompt)
         [ids], added = self.encode_whole([prompt]), images.added_length if images else 0
         if self.max_length is None or len(ids) + added <= self.max_length:
@@ -189,7 +189,7 @@ class PromptEncoder:
         return EncodedPrompt(self.encode_whole([prompt])[0], cut=True)
 
     def _bare_length(self, prompt: Prompt) -> int:
-        """Counts the tokens that no cut removes."""
+        """Counts the tokens that truncation cannot remove."""
         return len(self.encode_whole([with_fields(prompt, [""] * len(fields_of(prompt)))])[0])
 
     def _clipped(self, prompt: Prompt) -> Prompt:
@@ -198,7 +198,7 @@ class PromptEncoder:
         return self._kept_ends(prompt, self.max_length)
 
     def _kept_ends(self, prompt: Any, limit: int) -> Any:
-        """The assistant's messages stay whole, as they may fit after all where a template drops their reasoning."""
+        """Clips long fields, but not the assistant's messages, which may fit if the template drops reasoning."""
         if isinstance(prompt, list | tuple):
             return [
                 message if message["role"] == "assistant" else self._kept_ends(message, limit) for message in prompt
@@ -206,9 +206,9 @@ class PromptEncoder:
         return with_fields(prompt, [self._kept_end(field, limit) for field in fields_of(prompt)])
 
     def _kept_end(self, text: str, limit: int) -> str:
-        """Well over `limit` tokens from the end of `text` that a cut keeps, so that the rest is never tokenised."""
+        """Returns well over `limit` tokens from the end that truncation keeps, so the rest is never tokenised."""
         size = max(_WINDOW, 16 * limit)
-        while 4 * size < len(text):  # Nearer than that, it would save nothing.
+        while 4 * size < len(text):  # Clipping a shorter text would save nothing.
             end = self._bos_of(text) + text[-size:] if self.side == "left" else text[:size]
             if len(tokenize(self.tokenizer, [end])[0]) > 2 * limit + _SEAM_TOKENS:
                 return end
@@ -233,13 +233,13 @@ class PromptEncoder:
         return ids[:start], ids[start + len(own) :]
 
     def _without_doubles(self, ids: list[int]) -> list[int]:
-        """Where a text spells the BOS or the EOS that the tokenizer adds, once is enough."""
+        """Removes a doubled BOS or EOS, where the text spells one that the tokenizer also adds."""
         before, after = self._added
         ids = ids[len(before) :] if before and ids[: 2 * len(before)] == 2 * before else ids
         return ids[: -len(after)] if after and ids[-2 * len(after) :] == 2 * after else ids
 
     def _overhead(self, roles: tuple[str, ...] | None) -> int:
-        """The most tokens that are added to a plain prompt, or to a chat between `roles`."""
+        """Returns the most tokens that encoding adds to a plain prompt, or to a chat between `roles`."""
         if roles not in self._overheads:
             [ids] = self.encode_whole(["x" if roles is None else [{"role": role, "content": "x"} for role in roles]])
             self._overheads[roles] = len(ids) + _SEAM_TOKENS * len(roles or ())
@@ -252,7 +252,7 @@ class PromptEncoder:
         raise UsageError("A prompt is empty, and the tokenizer has no BOS or EOS token to start from.")
 
     def _cut_tokens(self, ids: list[int], limit: int) -> list[int]:
-        """Drops tokens of the text, and none that the tokenizer adds, nor a BOS that opens it."""
+        """Truncates the text's tokens, keeping those that the tokenizer adds and any opening BOS."""
         before, after = self._added
         start, stop = len(before) or int(limit > 1 and ids[0] == self.tokenizer.bos_token_id), len(ids) - len(after)
         excess = len(ids) - limit
@@ -261,7 +261,7 @@ class PromptEncoder:
         return ids[:start] + ids[start + excess :] if self.side == "left" else ids[: stop - excess] + ids[stop:]
 
     def _cut_fields(self, prompt: Prompt, limit: int) -> Prompt:
-        """Deals tokens out to the fields in turn for as long as the whole fits, so that the longest lose most."""
+        """Truncates the longest fields most, by giving tokens to each field in turn while the whole prompt fits."""
         fields = fields_of(prompt)
         starts = [self._token_starts(field) for field in fields]
 
@@ -275,7 +275,7 @@ class PromptEncoder:
         return cut(bisect.bisect_right(deals, limit, key=lambda dealt: len(self.encode_whole([cut(dealt)])[0])) - 1)
 
     def _token_starts(self, text: str) -> Sequence[int]:
-        """Where each token starts in `text`. A tokenizer that cannot say is cut by characters."""
+        """Returns each token's offset in `text`. A slow tokenizer has none, so each character counts as one."""
         if not self.tokenizer.is_fast:
             return range(len(text))
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -294,5 +294,5 @@ def _no_room(subject: str, length: int, limit: int) -> UsageError:
 
 
 def most_tokens(text: str) -> int:
-    """A token takes at least a byte, though a tokenizer may first spell out characters such as "㎞"."""
+    """Bounds a text's tokens by its bytes, allowing for a tokenizer that first expands characters like "㎞"."""
     return len(text) if text.isascii() else max(len(text.encode()), len(unicodedata.normalize("NFKD", text).encode()))

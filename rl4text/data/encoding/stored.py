@@ -62,15 +62,15 @@ class StoredEncoder:
         encoder = copy.copy(self.prompts.for_row(sample, is_stored=True))
         encoder.max_length = self.max_length - 1 if self.shares_limits else self.max_prompt_length
         prompt = encoder(sample)
-        shown = self._after(encoder, sample, prompt.ids, answers)
+        shown = self._encode_answers(encoder, sample, prompt.ids, answers)
         excess = len(shown[0].prompt_ids) + max(len(each.ids) for each in shown) - self.max_length
         if excess > 0 and len(prompt.ids) > self.max_prompt_length:
-            prompt = self._shorter(encoder, sample, max(self.max_prompt_length, len(prompt.ids) - excess)) or prompt
-            shown = self._after(encoder, sample, prompt.ids, answers)
+            prompt = self._truncated(encoder, sample, max(self.max_prompt_length, len(prompt.ids) - excess)) or prompt
+            shown = self._encode_answers(encoder, sample, prompt.ids, answers)
         room = max(1, self.max_length - len(shown[0].prompt_ids)) if self.shares_limits else self.answer_limit
         return [StoredRow.of(*both, room, is_prompt_cut=prompt.cut) for both in zip(answers, shown, strict=True)]
 
-    def _shorter(self, encoder: PromptEncoder, sample: Sample, limit: int) -> EncodedPrompt | None:
+    def _truncated(self, encoder: PromptEncoder, sample: Sample, limit: int) -> EncodedPrompt | None:
         """Truncates the prompt to `limit`, or returns None if its fixed parts, such as tools, exceed that."""
         encoder.max_length = limit
         try:
@@ -78,7 +78,7 @@ class StoredEncoder:
         except UsageError:
             return None
 
-    def _after(
+    def _encode_answers(
         self, encoder: PromptEncoder, sample: Sample, prompt_ids: list[int], answers: Sequence[Answer]
     ) -> list[Demonstration]:
         """Encodes each answer after the prompt. If a token spans the join in one row, all prompts end before it."""

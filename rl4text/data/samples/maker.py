@@ -54,8 +54,6 @@ class StoredSample(Sample):
 
 
 class _Columns(NamedTuple):
-    """The roles of a row's columns."""
-
     names: tuple[str, ...]
     """The names are spelt as in the settings."""
     truth: str | None
@@ -88,7 +86,7 @@ class SampleMaker:
     def __call__(self, row: Row, default_id: str | int) -> Sample:
         """Makes a sample, consuming `row`: its values become the sample's `meta`."""
         keys = tuple(row.values)
-        names, truth_column, system_columns, for_template = self.known.get(keys) or self._study(row)
+        names, truth_column, system_columns, for_template = self.known.get(keys) or self._analyse(row)
         meta = row.values if names == keys else dict(zip(names, row.values.values(), strict=True))
         truth = self._ground_truth(meta, truth_column, row) if truth_column else None
         prompt = self.template.fill(meta, row) if self.template else read_cell(meta.pop(self.prompt_column), row)
@@ -166,7 +164,7 @@ class SampleMaker:
         self.found_ground_truth = True
         return read_ground_truth(values[column], row, table=self.table)
 
-    def _study(self, row: Row) -> _Columns:
+    def _analyse(self, row: Row) -> _Columns:
         """Works out the role of each column, and caches it for all rows with the same columns."""
         names = respell(list(row.values), [*expected_columns(self.settings), *self.chat_columns])
         self.first = self.first or row._replace(values=dict(row.values))
