@@ -20,7 +20,7 @@ from rl4text.types import Sample
 
 _NO_LIMIT = 2**31
 _MOST_DOUBTFUL = 20_000
-"""Of the prompts whose bytes are too many for the context, an RL run tokenises only so many of the longest."""
+"""An RL run tokenises at most this many of the prompts that have more bytes than the context has tokens."""
 
 
 class Ruler:
@@ -38,7 +38,7 @@ class Ruler:
         self._encoder = encoder.with_limit(self._prompt_limit or self.context, encoder.side)
         self._stored = StoredEncoder(self._encoder, _NO_LIMIT, apart=self._apart, cuts_answers=False)
         self.longest_prompt = self.longest_answer = 0
-        """In tokens, among the samples that were tokenised."""
+        """These are in tokens, and cover only the samples that were tokenised."""
         self.longest_sample: Sample | None = None
         self._prompt_bound = self._answer_bound = 0
         self._has_images = False
@@ -75,7 +75,7 @@ class Ruler:
             wanted = max(self.longest_answer, self._answer_bound) + (0 if self._prompt_limit else UNSEEN_TOKENS)
         if self._prompt_limit:
             return self._prompt_limit, self._episode_limit or max(1, min(wanted, self._room_after(self._prompt_limit)))
-        # Where the context is tight, prompts that were not tokenised get a quarter of what is left, or half if all are.
+        # In a tight context, untokenised prompts get a quarter of the room left, or half if none was tokenised.
         share = (self.context - self.longest_prompt) // (4 if self.longest_prompt else 2)
         bound = max(self.longest_prompt, self._prompt_bound)
         bound += UNSEEN_TOKENS if env_makes_prompts or self._has_images else 0
@@ -85,7 +85,7 @@ class Ruler:
         return max(1, min(bound, self.context - (0 if self._apart else episode))), episode
 
     def _worth_measuring(self, samples: list[Sample], prompts_N: np.ndarray, answers_N: np.ndarray) -> np.ndarray:
-        """Marks the longest samples, and those that may not fit. Images count for no bytes, so a few are added."""
+        """Marks the longest samples, those that may not fit, and a few with images, which bytes do not measure."""
         prompts_N = np.minimum(prompts_N, self._prompt_limit or _NO_LIMIT)
         order_N = np.argsort(-(prompts_N + answers_N), kind="stable")
         is_doubtful_N = prompts_N + (self._episode_limit or np.maximum(answers_N, SAMPLED_TOKENS)) > self.context
@@ -108,7 +108,7 @@ class Ruler:
         return 0
 
     def _measure(self, sample: Sample, is_held_out: bool) -> tuple[int, int]:
-        """Returns the tokens of the prompt, within the user's limit, and of the longest answer that is learnt."""
+        """Counts the tokens of the prompt, up to the user's limit, and of the longest answer that is trained on."""
         algorithm, prompt, answer = self._algorithm, self._encoder.length(sample), 0
         if not algorithm.is_sampled and algorithm.has_answer(sample) and (self._prompt_limit or prompt <= self.context):
             with _ignoring_errors(is_held_out):
@@ -118,12 +118,12 @@ class Ruler:
         return min(prompt, self._prompt_limit or prompt), answer
 
     def _room_after(self, prompt: int) -> int:
-        if self._apart:  # Each side has a context of its own.
+        if self._apart:  # The encoder and the decoder each have their own context.
             return self.context - 1 if prompt <= self.context else 0
         return self.context - prompt
 
     def _least_room(self, answer: int) -> int:
-        """A prompt that leaves little room would shorten every completion, so `drop` leaves that out too."""
+        """Returns the room that an answer needs. `drop` asks more, as a long prompt would shorten all completions."""
         is_strict = self._overlong == "drop" and self._algorithm.is_sampled
         return self._episode_limit or max(1, answer, min(SAMPLED_TOKENS, self.context // 2) * is_strict)
 
@@ -140,5 +140,5 @@ class Ruler:
 
 
 def _ignoring_errors(is_held_out: bool) -> contextlib.suppress:
-    """A held-out ground truth may be meant for a reward, and be nothing that a model could write."""
+    """Ignores usage errors in held-out samples, whose ground truth may be meant only for a reward."""
     return contextlib.suppress(*[UsageError] if is_held_out else [])

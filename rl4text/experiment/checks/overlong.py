@@ -17,7 +17,7 @@ def limit_in_words(algorithm: Algorithm, encoder: StoredEncoder) -> str:
 
 
 def fit_whole(samples: list[Sample], algorithm: Algorithm, encoder: StoredEncoder, overlong: str) -> Fitted:
-    """`truncate` changes nothing, and only counts on an even sample."""
+    """Applies `data.overlong`. `truncate` changes nothing here, and counts only in an evenly spaced subset."""
 
     def is_over(sample: Sample) -> bool:
         rows = algorithm.stored_rows(Task(0, sample), encoder) if algorithm.has_answer(sample) else []

@@ -1,4 +1,4 @@
-"""Refusals of a config that cannot work, each at the key to correct."""
+"""Refuses a config that cannot work, and names the key to correct."""
 
 import logging
 from typing import Any
@@ -49,7 +49,7 @@ def check_pass_at_k(config: Config, reward_names: list[str]) -> None:
 
 
 def check_code(config: Config) -> None:
-    """That the functions and classes which it names can be loaded."""
+    """Checks that the functions and classes that the config names can be loaded."""
     code = {("algorithm", key): getattr(config.algorithm, key, None) for key in ("advantage", "loss")}
     for key, spec in [
         *code.items(),

@@ -14,10 +14,10 @@ from rl4text.models.rollouts import Rollouts
 
 
 def try_update(config: Config, trial: Rollouts) -> None:
-    """Computes advantages and a loss for an iteration's worth of the trial episode, as a user's own may raise."""
+    """Computes advantages and a loss on copies of the trial episode, to surface errors in the user's code."""
     algorithm, size = config.algorithm.for_iteration({}, {}), config.env.n_envs
     if any(getattr(type(algorithm), name) is not getattr(PolicyGradient, name) for name in ("annotate", "total_loss")):
-        return  # It may need real models.
+        return  # An override may need real models.
     rollouts = trial.select([0] * size)
     logp_BT = _made_up(rollouts)
     columns = {"logp_BT": logp_BT, "sampler_logp_BT": logp_BT, "entropy_BT": -logp_BT}

@@ -24,13 +24,13 @@ def completions(settings: Prompting, prompts: Sequence[str], n: int = 1) -> Iter
     if n < 1 or (n > 1 and not prompts and sys.stdin.isatty()):
         raise UsageError(f"-n should be at least 1, and in a chat exactly 1, not {n}.")
     hide_loading_bars()
-    writer = _Writer(settings)
+    generator = _Generator(settings)
     if prompts or not sys.stdin.isatty():
-        return writer.answer_all(prompts or _lines(), n)
-    return writer.converse()
+        return generator.answer_all(prompts or _lines(), n)
+    return generator.converse()
 
 
-class _Writer:
+class _Generator:
     def __init__(self, settings: Prompting) -> None:
         self.settings, self.policy = settings, policy_alone(settings.model, settings.sampling)
         self.policy.chat_template_kwargs = settings.data.chat_template_kwargs

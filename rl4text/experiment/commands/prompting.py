@@ -1,4 +1,4 @@
-"""What `rl4text generate` is asked for: its prompts, and its settings, which a run's folder fills in."""
+"""Reads the prompts and settings of `rl4text generate`, with defaults from the model's run."""
 
 import json
 import os
@@ -35,12 +35,12 @@ _OVERRIDE = re.compile(r"[a-z_]{3,}(\.\w+)+=")
 class _Data(Section):
     prompt: str = "prompt"
     chat: bool | None = None
-    """None is true where the tokenizer has a chat template, unless the text is already in its form."""
+    """By default a text is a chat if the tokenizer has a chat template that the text does not already follow."""
     system: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
 
     def sample(self, text: str, number: int, *, template: ChatTemplate) -> Sample:
-        """The text fills the prompt's template. For one of several columns, it is a JSON object of them."""
+        """Fills the prompt template with `text`, which must be a JSON object if it has several columns."""
         columns = list(dict.fromkeys(placeholders(self.prompt)))
         row = _json_object(text) if columns[1:] else {columns[0] if columns else "prompt": text}
         if row is None:
@@ -65,7 +65,7 @@ class _Run(Section):
 
 
 class Prompting(Section):
-    """The keys of a config that bear on generating."""
+    """The config keys that affect generation."""
 
     model: Annotated[ModelSettings, AfterValidator(lambda model: resolve(model))]
     data: _Data = _Data()
@@ -75,7 +75,7 @@ class Prompting(Section):
 
 
 def read_arguments(model: str, words: Sequence[str]) -> tuple[Prompting, list[str]]:
-    """The settings and the prompts. Only a word that begins with a dotted key and `=` is an override."""
+    """Splits `words` into settings and prompts. An override starts with a dotted key and `=`."""
     homes = {key: f"sampling.{key}" for key in EvalSampling.model_fields} | {
         "seed": "run.seed",
         "system": "data.system",
@@ -89,7 +89,7 @@ def read_arguments(model: str, words: Sequence[str]) -> tuple[Prompting, list[st
 
 
 def _defaults_of(model: str) -> dict[str, Any]:
-    """A run's settings serve for its folder, for the models and checkpoints in it, and for its exports."""
+    """Returns the settings of the run that `model` belongs to, or else those that were exported with it."""
     if (folder := run_of(model)) is None or Path(model).resolve().parent.name == BASES:
         return {"model": {"name": model}, **_saved_with(model)}
     run = SavedRun(folder)
@@ -101,12 +101,12 @@ def _defaults_of(model: str) -> dict[str, Any]:
 
 
 def _saved_with(model: str) -> dict[str, Any]:
-    """Returns the keys that came with a model, in its folder or on the hub. They never include `model`'s own."""
+    """Returns the keys saved with a model, in its folder or on the hub. They never include the section `model`."""
     folder = Path(model)
     if not os.path.exists(model):  # noqa: PTH110
         try:
             folder = Path(hf_hub_download(model, NOTES)).parent
-        except (OSError, ValueError, EntryNotFoundError):  # It has none, or loading the model will say what is wrong.
+        except (OSError, ValueError, EntryNotFoundError):  # It has no notes, or loading it will report the error.
             return {}
     if not (notes := notes_of(folder)) and (file := migrations.exported_config(folder)):
         return prompting_keys(yaml_file.read(file)[0])

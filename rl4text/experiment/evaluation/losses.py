@@ -12,7 +12,7 @@ from rl4text.training.summary import Metrics, numeric_extras
 
 @torch.no_grad()
 def with_losses(algorithm: Algorithm, rollouts: Rollouts, passes: Passes) -> Rollouts:
-    """With the algorithm's scores in place of their own. Each rank computes its share."""
+    """Replaces the rollouts' scores with the algorithm's held-out scores. Each rank computes its share."""
     annotated = rollouts if algorithm.is_sampled else algorithm.annotate(rollouts, passes)
     parts = passes.map(passes.policy, annotated, lambda part: algorithm.held_out_scores(part, passes))
     by_row = {row: score for rows, scores in parts for row, score in zip(rows, scores, strict=True)}
@@ -21,7 +21,7 @@ def with_losses(algorithm: Algorithm, rollouts: Rollouts, passes: Passes) -> Rol
 
 
 def loss_figures(algorithm: Algorithm, rollouts: Rollouts) -> Metrics:
-    """The means of those scores' extras: over tokens, or over rows where the loss is."""
+    """Averages the scores' extras over tokens, or over rows if the loss is a mean over sequences."""
     weights_B = rollouts.trained_BT.sum(1).double()
     weights_B = weights_B.sign() if algorithm.loss_aggregation == "sequence" else weights_B
     figures: Metrics = {"loss": None}

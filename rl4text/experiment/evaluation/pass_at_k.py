@@ -14,12 +14,12 @@ from rl4text.training.summary import Metrics, as_number, numeric_extras
 
 
 def pass_at_k(n: int, n_passed: int, k: int) -> float:
-    """Unbiased, from n completions: the share of their subsets of k that hold one that passed."""
+    """Estimates pass@k without bias, as the share of k-subsets of n completions that include a pass."""
     return 1 - math.comb(n - n_passed, k) / math.comb(n, k)
 
 
 def pass_figures(rollouts: Rollouts, config: Config) -> Metrics:
-    """Means over the prompts. A completion with no number does not pass."""
+    """Returns each pass@k as a mean over prompts. A completion without a score does not pass."""
     settings = config.eval
     name = deciding_name(rollouts, settings.pass_on)
     if name is None:
@@ -27,7 +27,7 @@ def pass_figures(rollouts: Rollouts, config: Config) -> Metrics:
         values = [total if is_scored else None for total, is_scored in totals]
     else:
         values = [as_number(score.extras.get(name)) for score in rollouts.scores]
-    if all(value is None for value in values):  # The name may be misspelt, so 0 could be wrong.
+    if all(value is None for value in values):  # The name may be misspelt, so reporting 0 could mislead.
         return {f"pass@{k}{part}": None for k in config.pass_ks for part in ("", STDERR)}
     passed, judged = defaultdict[int, int](int), set()
     for group, value, score in zip(rollouts.group_B.tolist(), values, rollouts.scores, strict=True):
@@ -42,12 +42,12 @@ def pass_figures(rollouts: Rollouts, config: Config) -> Metrics:
 
 
 def deciding_name(rollouts: Rollouts, pass_on: str | None) -> str | None:
-    """Returns None for the total, which `reward` means unless one of the rewards has that name."""
+    """Returns the extra that decides a pass, or None for the total: `reward`, unless a reward has that name."""
     return None if pass_on == "reward" and not any(pass_on in score.extras for score in rollouts.scores) else pass_on
 
 
 def warn_if_absent(rollouts: Rollouts, pass_on: str | None) -> None:
-    """Which extras a reward gives is known only once it has run."""
+    """Warns if no score has `eval.pass_on`. A reward's extras are known only once it has run."""
     if (name := deciding_name(rollouts, pass_on)) is not None and name not in (
         found := numeric_extras(rollouts.scores)
     ):
@@ -56,5 +56,5 @@ def warn_if_absent(rollouts: Rollouts, pass_on: str | None) -> None:
 
 
 def _reward_answered(name: str, extras: Mapping[str, Any]) -> bool:
-    """Whether it, or the reward whose extra it is, gave a number."""
+    """Whether the reward `name`, or the reward that has `name` as an extra, gave a number."""
     return any(as_number(extra) is not None for key, extra in extras.items() if f"{name}/".startswith(f"{key}/"))

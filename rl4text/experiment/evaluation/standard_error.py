@@ -1,4 +1,4 @@
-"""How far a held-out mean can be trusted."""
+"""The standard error of a held-out mean."""
 
 from collections.abc import Sequence
 from statistics import fmean

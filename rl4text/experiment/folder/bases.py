@@ -24,7 +24,7 @@ from rl4text.support.settings import Key
 
 
 def keep_bases(paths: Mapping[Key, str], folder: RunFolder) -> dict[str, str]:
-    """Returns the name in `bases/` for each of these paths that leads into a run, if every rank can read it there."""
+    """Copies models of other runs to `bases/`, and returns their names there if every rank can read them."""
     names = ranks.from_first(
         lambda: {path: name for key, path in paths.items() if (name := _keep(Path(path), key[-1], folder))}
     )
@@ -32,7 +32,7 @@ def keep_bases(paths: Mapping[Key, str], folder: RunFolder) -> dict[str, str]:
 
 
 def base_name(path: Path, key: object) -> str | None:
-    """Returns the name that a copy of what is now at `path` would have. It is None if no copy is needed."""
+    """Returns the name that a copy of `path` would get in `bases/`, or None if no copy is needed."""
     if (run := run_of(path)) is None or (source := _source(path, key)) is None:
         return None
     if source.parent.name == BASES:
@@ -46,7 +46,7 @@ def _source(path: Path, key: object) -> Path | None:
 
 
 def _needs_model(path: Path, key: object, source: Path) -> bool:
-    """A run's folder stands for a whole model, with any adapter merged in, which its last checkpoint is not."""
+    """Whether a merged model must be built, because `path` is a run whose newest weights are a checkpoint."""
     return is_run(path) and key != "adapter" and is_checkpoint(source)
 
 
@@ -62,7 +62,7 @@ def _keep(path: Path, key: object, folder: RunFolder) -> str | None:
 
 
 def _link(source: Path, name: str, folder: RunFolder) -> None:
-    """A run replaces its files and never edits them, so a hard link is as good as a copy, and takes no space."""
+    """Hard-links `source` and its bases into `bases/`. That is safe, as a run never edits a file in place."""
     for needed in map(Path, built_on(source)):
         if needed.parent.name == BASES and needed.is_dir():
             _link(needed, needed.name, folder)

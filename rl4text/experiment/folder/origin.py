@@ -34,15 +34,15 @@ class Origin(Section):
 
     format: int = FORMAT
     defaults: dict[str, Any] = {}
-    """By dotted key, the first value of each setting that the user did not name."""
+    """The original value of each setting that the user did not name, by dotted key."""
     bases: dict[str, str] = {}
-    """For each path into another run that the user named, the name of its copy in `bases/`."""
+    """The name of the copy in `bases/`, for each path into another run that the user named."""
     weights: dict[str, str] = {}
-    """By dotted key, the digest of the base, the adapter, the teacher and the rewards' models."""
+    """The digests of the base, the adapter, the teacher and the rewards' models, by dotted key."""
     code: dict[str, str] = {}
-    """By path, the SHA-256 of each of the user's Python files, and of a chat template's file."""
+    """The SHA-256 of each of the user's Python files, and of a chat template's file, by path."""
     data: dict[str, str] = {}
-    """By path, the SHA-256 of each data file."""
+    """The SHA-256 of each data file, by path."""
     samples: dict[str, str] = {}
     """The digests of the `train` and `eval` samples, and of the held-out `questions` in any wording."""
     prompts: dict[str, Any] = {}
@@ -51,7 +51,7 @@ class Origin(Section):
     """How a run of format 1 or 2 chose its held-out samples."""
 
     def changed_files(self) -> list[str]:
-        """Returns the files of code and data that now hold something else. One that is gone may have moved."""
+        """Lists the code and data files whose content has changed. A missing file is not listed: it may have moved."""
         return [file for file, then in (self.code | self.data).items() if file_digest(file) not in (None, then)]
 
     def check_weights(self, config: Mapping[str, Any]) -> None:
@@ -64,16 +64,16 @@ class Origin(Section):
 
 @dataclass
 class Stored:
-    """What a run's folder says about how the run was made, in today's form."""
+    """A run's config and origin, as read from its folder and migrated to the current format."""
 
     path: Path
     config: dict[str, Any]
-    """As the run last used it, whatever has been done to `config.yaml` since."""
+    """The config as the run last used it, even if `config.yaml` has been edited since."""
     origin: Origin
 
     @property
     def is_old(self) -> bool:
-        """Whether a release of format 1 or 2 was the last to write it."""
+        """Whether the folder was last written in format 1 or 2."""
         return self.origin.format < FORMAT
 
     def has_newer_data(self, settings: DataSettings) -> bool:
@@ -111,7 +111,7 @@ class Past:
     old_splits: list[dict[str, Any]] = field(default_factory=list)
     """The splits of earlier stages of format 1 or 2, which have no hashes."""
     own_old_split: dict[str, Any] | None = None
-    """The split of the run itself, if that is of such a format."""
+    """The run's own split, if the run has format 1 or 2."""
     prompts_were_text: bool = False
     """Whether the model comes from a run that prompted it without the chat template."""
 
@@ -130,7 +130,7 @@ class Past:
 
     @classmethod
     def of_run(cls, stored: Stored) -> Self:
-        """What the run has not trained on is what it held out, so this gives the same split again."""
+        """Returns a past that reproduces the run's split, since the run held out whatever it did not train on."""
         return cls(cls.of_models([stored.path]).trained, [], stored.origin.old_split)
 
     def split(self, splitter: Splitter, *, allow_trained: bool) -> Split:
@@ -148,7 +148,7 @@ class Past:
 
 
 def weights_of(config: Mapping[str, Any]) -> dict[str, str]:
-    """By dotted key, the digest of each model that a config names and that has files on this machine."""
+    """Returns the digest of each model in `config` that has files on this machine, by dotted key."""
     digests = {}
     for key, name in model_paths(config).items():
         section: Any = functools.reduce(operator.getitem, key[:-1], config)  # type: ignore[arg-type]
@@ -182,7 +182,7 @@ def samples_digest(samples: list[Sample]) -> str:
 
 
 def file_digest(name: str) -> str | None:
-    """Returns None for anything but a regular file, since a pipe can be read only once."""
+    """Returns a regular file's SHA-256, and None for anything else, since a pipe can be read only once."""
     try:
         found = Path(name).stat()
         return _sha256(name, found.st_size, found.st_ctime_ns) if stat.S_ISREG(found.st_mode) else None

@@ -1,4 +1,4 @@
-"""Finds a run's best step. Two steps are compared only on figures that mean the same."""
+"""Finds a run's best step, comparing only figures that mean the same thing."""
 
 import functools
 import json
@@ -59,18 +59,18 @@ class Ranking:
 
     @property
     def evaluations_since_best(self) -> int:
-        """Here the evaluation before training counts too: a step has to beat it."""
+        """The number of evaluations since the period's best, which may be the one before training."""
         steps = self.periods[-1] if self.periods else []
         if not steps or any(steps[-1] <= end for end in self._ends):
             return 0
         return len(steps) - 1 - steps.index(self._winner(steps))
 
     def _winner(self, steps: Sequence[int]) -> int:
-        """Each step has to beat the best before it, so the winner's checkpoint has never been pruned."""
+        """Returns the last step to beat the best before it, so its checkpoint has never been pruned."""
         return functools.reduce(lambda best, step: step if self._beats(step, best) else best, steps)
 
     def _beats(self, step: int, other: int) -> bool:
-        """A mean over only the rows that got a score could flatter a step whose hard rows failed."""
+        """Compares two steps on the rows that both scored, so that failures on hard rows flatter neither."""
         if self.criterion == "eval/loss":
             return self.values[step] < self.values[other]
         own, others = self._returns(step), self._returns(other)
@@ -83,5 +83,5 @@ class Ranking:
         try:
             with (self._dumps / f"{step}.jsonl").open("rb") as lines:
                 return [row.get("return", row.get("score")) for row in map(json.loads, lines)]
-        except (OSError, ValueError):  # The user has deleted the dump, which leaves the mean.
+        except (OSError, ValueError):  # The user has deleted the dump, so the means are compared.
             return []

@@ -15,7 +15,7 @@ from rl4text.models.weights.folders import NOTES, is_run, record_of
 from rl4text.types import Sample, content_text
 
 _SIZES = ("max_batch", "max_cache_tokens")
-"""These suit the machine that trained, and not the one that generates."""
+"""These keys suit the machine that trained, so `generate` does not inherit them."""
 
 
 class SavedRun:
@@ -26,7 +26,6 @@ class SavedRun:
         self.config, self.origin = stored.config, stored.origin
 
     def keys(self, section: str, *names: str) -> dict[str, Any]:
-        """Those of a section's keys that the config has."""
         return _keys(self.config, section, *names)
 
     @property
@@ -45,7 +44,7 @@ class SavedRun:
         return keys | {"data": self.origin.prompts | keys["data"]}
 
     def write_notes(self, folder: Path, step: int) -> None:
-        """Writes what a saved model or adapter does not say itself."""
+        """Writes the step, the base and the prompting keys beside a saved model or adapter."""
         record = record_of(self.folder.checkpoint(step))
         base = {"base": record.get("base"), "revision": record["model"]["args"].get("revision")}
         notes = {"step": step, **base, **self.prompting()}
@@ -56,7 +55,7 @@ class SavedRun:
             file.write_text(json.dumps(keys, indent=2, sort_keys=True) + "\n")
 
     def step(self, which: str) -> int:
-        """A saved one: `best`, `last` or a number. Without evaluations, the last is taken for the best."""
+        """Resolves `best`, `last` or a number to a saved step. Without evaluations, `best` is the last."""
         saved = [step for step in self.folder.saved_steps if step]
         if not saved:
             raise UsageError(f"The run in {self.folder.path} has no checkpoint of a trained model.")
@@ -71,7 +70,7 @@ class SavedRun:
 
 
 def prompting_keys(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the keys of a saved config that bear on `generate`."""
+    """Returns the keys of a saved config that affect `generate`."""
     data = _keys(config, "data", "prompt", "chat", "system", "chat_template_kwargs")
     return {
         "data": {key: value for key, value in data.items() if value},
@@ -86,7 +85,7 @@ def _keys(config: Mapping[str, Any], section: str, *names: str) -> dict[str, Any
 
 
 def prompt_form(samples: Sequence[Sample]) -> dict[str, Any]:
-    """The keys of `data` that make a typed text look like these prompts, where the rows and not the config say how."""
+    """Infers `data.chat` and `data.system` from the samples, so that a typed text can be prompted like them."""
     if not samples:
         return {}
     if any(isinstance(sample.prompt, str) and not sample.images for sample in samples):

@@ -1,4 +1,4 @@
-"""From a plan to the objects of a run: its agent, loop and callbacks."""
+"""Builds a run's agent, loop and callbacks from its plan."""
 
 import contextlib
 import functools
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def started_agent(plan: Plan) -> Iterator[AgentOnDemand]:
-    """Its rewards have loaded in its workers, so one that cannot load says so before the model loads."""
+    """Starts the agent and loads its rewards, so that a broken reward fails before the model loads."""
     hide_loading_bars()
     with contextlib.closing(AgentOnDemand(plan.start_agent, plan.environments)) as agent:
         agent.scorers()
@@ -53,13 +53,13 @@ def make_decks(plan: Plan) -> list[Deck]:
 
 
 def make_callbacks(plan: Plan) -> list["BaseCallback"]:
-    """Under torchrun only the first rank has any."""
+    """Builds the SB3 callbacks of `run.callbacks`. Under torchrun only the first rank has any."""
     entries = plan.config.run.callbacks if ranks.is_first() else []
     return [_callback(index, settings) for index, settings in enumerate(entries)]
 
 
 def _callback(index: int, settings: IdAndArgs) -> "BaseCallback":
-    """From a callback, or from a class or function that makes one."""
+    """Builds one callback from an instance, a class or a function that returns one."""
     from stable_baselines3.common.callbacks import BaseCallback
 
     key = ("run", "callbacks", index)

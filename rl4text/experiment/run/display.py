@@ -26,7 +26,7 @@ _SHOWN = {
 
 @ranks.first_only
 def say(message: str) -> None:
-    with contextlib.suppress(OSError):  # A terminal that has closed is no reason to lose a save.
+    with contextlib.suppress(OSError):  # A closed terminal must not prevent a save.
         print(message, file=sys.stderr, flush=True)
 
 
@@ -35,12 +35,12 @@ def hide_loading_bars() -> None:
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    enable_progress_bars()  # Downloads and uploads keep theirs.
+    enable_progress_bars()  # Downloads and uploads keep their bars.
 
 
 @contextlib.contextmanager
 def progress(done: int, total: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Yields what to call with each iteration's metrics. A terminal gets a bar, and a log or a notebook lines."""
+    """Yields a function that shows an iteration's metrics: as a bar in a terminal, and elsewhere as lines."""
     console, started = Console(stderr=True), time.monotonic()
     columns = BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
     with_bar = console.is_terminal and not console.is_jupyter and ranks.is_first()

@@ -1,4 +1,4 @@
-"""What a run keeps of the loop's work: dumps, metrics, checkpoints, evaluations and the model."""
+"""Records a run's dumps, metrics, checkpoints, evaluations and model."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 
 class Recorder(Hook):
-    """However the run ends, the last whole iteration is saved. Under torchrun only the first rank writes,
-    but for a sharded model's checkpoints."""
+    """Saves the last complete iteration, however the run ends. Under torchrun only the first rank writes, except for a
+    sharded model's checkpoints."""
 
     def __init__(
         self,
@@ -42,9 +42,9 @@ class Recorder(Hook):
         self.run, self.total, self.loop, self.learner = plan.config.run, plan.iterations, loop, loop.learner
         self.folder, self.evaluation, self.sb3, self.signals = folder, evaluation, sb3, signals
         self.listeners = listeners
-        self._began_at = self.step
+        self._start_step = self.step
         self._recorded = folder.last_saved  # A checkpoint must never be ahead of the metrics.
-        self._is_called_off = False
+        self._stop_requested = False
         self._is_shortened = False
         """Whether the last iteration made only some of its updates."""
 
@@ -53,9 +53,9 @@ class Recorder(Hook):
         return self.learner.state.iterations
 
     def positions(self) -> Iterator[Position]:
-        """Those of the iterations that are left, until a callback or `run.patience` ends the run."""
+        """Yields each remaining iteration's position, until a callback or `run.patience` ends the run."""
         for step in range(self.step, self.total):
-            if ranks.from_first(lambda: self._is_called_off or self._is_out_of_patience):
+            if ranks.from_first(lambda: self._stop_requested or self._is_out_of_patience):
                 return
             yield Position(step, self.total, 1 - step / self.total)
 
@@ -72,21 +72,21 @@ class Recorder(Hook):
             self.folder.dump("rollouts", self.step + 1, batch.sampled)
 
     def after_update(self, metrics: Metrics) -> None:
-        """It saves before any evaluation, which may take longer than a stopped run is given."""
+        """Records and saves before any evaluation, which may outlast a stopped run's grace period."""
         self.folder.record(metrics, pending=self._evaluates_at(self.step))
         self._recorded, self._is_shortened = self.step, self.loop.is_cut_short
-        if self._saves_at(self.step) and not self.loop.is_cut_short:  # The ranks are then out of step until `on_end`.
+        if self._saves_at(self.step) and not self.loop.is_cut_short:  # If cut, ranks differ until `on_end`.
             self.learner.check_weights()
             self._save()
 
     def after_iteration(self, metrics: Metrics) -> None:
-        self._tell(metrics | (self._evaluate() if self._evaluates_at(self.step) else {}))
+        self._notify(metrics | (self._evaluate() if self._evaluates_at(self.step) else {}))
 
     def on_end(self, error: BaseException | None) -> None:
         with self.signals.held():
             can_save = self._can_save(error)
             if isinstance(error, Diverged):
-                self._give_up_step()
+                self._set_aside_diverged()
                 self._write_last_good_model()
             elif can_save:
                 self._save()
@@ -98,7 +98,7 @@ class Recorder(Hook):
         self._say_how_it_ended()
 
     def _can_save(self, error: BaseException | None) -> bool:
-        """A sharded model's save needs every rank, at one step."""
+        """Whether the state is consistent enough to save. A sharded model needs every rank at the same step."""
         is_whole = self.learner.is_whole and self._recorded == self.step and not isinstance(error, Diverged)
         is_whole &= not (self._is_shortened and isinstance(error, KeyboardInterrupt))  # Resume repeats it exactly.
         if not self.learner.policy.lm.is_sharded:
@@ -109,7 +109,7 @@ class Recorder(Hook):
     def _is_out_of_patience(self) -> bool:
         return self.run.patience is not None and self.folder.ranking.evaluations_since_best >= self.run.patience
 
-    def _tell(self, metrics: Metrics) -> None:
+    def _notify(self, metrics: Metrics) -> None:
         for listener in self.listeners:
             listener(metrics)
 
@@ -125,7 +125,7 @@ class Recorder(Hook):
             return any(line.get("eval/reward") is None and line.get("eval/failed", True) for line in lines)
 
         if bool(self.evaluation.tasks) and ranks.from_first(is_missing):
-            self._tell({"step": self.step, **self._evaluate()})
+            self._notify({"step": self.step, **self._evaluate()})
 
     def _evaluate(self) -> Metrics:
         figures, rollouts = self.evaluation(self._collector, self.learner.passes, self.step)
@@ -133,13 +133,13 @@ class Recorder(Hook):
             self.folder.dump("evaluations", self.step, rollouts)
         self.folder.complete(figures)
         self.folder.prune(self.run.keep_checkpoints, self._saves_at)
-        self._is_called_off = self.sb3 is not None and not self.sb3.report_evaluation(self.step, figures)
+        self._stop_requested = self.sb3 is not None and not self.sb3.report_evaluation(self.step, figures)
         return figures
 
     def _save(self) -> None:
         is_sharded, last = self.learner.policy.lm.is_sharded, self.folder.last_saved if ranks.is_first() else None
         if (ranks.gather(last)[0] if is_sharded else last) != self.step:
-            self._recorded = None  # If this fails, trying again on the way out would only hide why.
+            self._recorded = None  # If this fails, a retry in `on_end` would only hide the cause.
             self.loop.save(self.folder.checkpoint(self.step))
             self._recorded = self.step
         self.folder.prune(self.run.keep_checkpoints, self._saves_at)
@@ -158,18 +158,18 @@ class Recorder(Hook):
         self.folder.write("model", partial(write, partial(algorithm.save_model, policy)))
 
     @ranks.first_only
-    def _give_up_step(self) -> None:
-        """A lower learning rate is no remedy for weights that have diverged, so resume must begin before them."""
+    def _set_aside_diverged(self) -> None:
+        """Sets diverged weights aside. A lower learning rate cannot mend them, so resume must start earlier."""
         if self.folder.last_saved == self.step:
             place = self.folder.set_aside(self.folder.checkpoint(self.step))
             say(f"The weights of step {self.step} have diverged, and are moved to {place}.")
-        if self.step == self._began_at > 0:  # So the run that ended there wrote them out.
+        if self.step == self._start_step > 0:  # The previous run ended at this step, and wrote these weights.
             for path in filter(Path.exists, (self.folder.path / "model", self.folder.path / "adapter")):
                 self.folder.set_aside(path)
 
     @ranks.first_only
     def _write_last_good_model(self) -> None:
-        """A sharded model would need every rank for it. `export` writes that one."""
+        """Writes the last checkpoint's model. A sharded model would need every rank, so it is left to `export`."""
         if (step := self.folder.last_saved) and not self.learner.policy.lm.is_sharded:
             with checkpoint.opened(self.folder.checkpoint(step)) as saved:
                 self.loop.restore(saved)

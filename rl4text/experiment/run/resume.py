@@ -1,4 +1,4 @@
-"""Going on from a run's last whole checkpoint."""
+"""Resumes a run from its last intact checkpoint."""
 
 import contextlib
 import logging
@@ -25,14 +25,14 @@ logger = logging.getLogger("rl4text")
 
 
 def restore_last(folder: RunFolder, plan: Plan, loop: Loop) -> int | None:
-    """Returns the step that the loop is then at, or None where there is no checkpoint."""
+    """Restores the last intact checkpoint and returns its step, or None if there is no checkpoint."""
 
     def use(saved: checkpoint.Checkpoint) -> None:
         check_old_base(saved.record, loop.learner.policy)
         loop.restore(saved)
 
     step, damaged = open_last_whole(folder, plan, use)
-    ranks.gather(None)  # All have read what the first is about to move.
+    ranks.gather(None)  # Every rank must finish reading before the first moves damaged checkpoints.
     for later, error in damaged.items() if ranks.is_first() else ():
         logger.warning("%s It is moved to %s.", error, folder.set_aside(folder.checkpoint(later)))
     return step
@@ -41,7 +41,7 @@ def restore_last(folder: RunFolder, plan: Plan, loop: Loop) -> int | None:
 def open_last_whole(
     folder: RunFolder, plan: Plan, use: Callable[[checkpoint.Checkpoint], object]
 ) -> tuple[int | None, dict[int, Damaged]]:
-    """Checks it against the plan, and calls `use` on it. Returns its step, and the damaged ones after it."""
+    """Calls `use` on the last intact checkpoint, once checked. Returns its step and the damaged later ones."""
     damaged: dict[int, Damaged] = {}
     for step in reversed(ranks.from_first(lambda: folder.saved_steps)):
         if step > plan.iterations:
@@ -56,14 +56,14 @@ def open_last_whole(
             return step, damaged
         except Damaged as error:
             damaged[step] = error
-    if any(damaged):  # Step 0 can be made again.
+    if any(damaged):  # A damaged step 0 is not an error, as it can be made again.
         advice = "There is no whole one before it. To start anew, choose another run.output."
         raise UsageError(f"{damaged[max(damaged)]} {advice}")
     return None, damaged
 
 
 def check_inputs(folder: RunFolder, plan: Plan, record: Mapping[str, Any]) -> None:
-    """Refuses samples and weights that are not the run's. `record` is that of the checkpoint to go on from."""
+    """Refuses samples and weights that differ from the run's. `record` is from the checkpoint to resume."""
     stored = Stored.read(folder.path)
     assert stored is not None
     if stored.is_old:
@@ -81,7 +81,7 @@ def check_inputs(folder: RunFolder, plan: Plan, record: Mapping[str, Any]) -> No
 
 @ranks.first_only
 def announce(folder: RunFolder, plan: Plan, step: int, changes: Sequence[Change], then: Origin, now: Origin) -> None:
-    """Says what has changed since the run stopped, and puts it on record."""
+    """Reports and records what has changed since the run stopped."""
     say(f"Resuming from step {step}.")
     period = {"evaluated_until": max((each for each in folder.ranking.values if each <= step), default=-1)}
     for key, before, value in changes:

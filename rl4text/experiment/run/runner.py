@@ -55,13 +55,13 @@ def run(source: ConfigSource, *, resume: bool) -> tuple["Session", RunFolder]:
             raise UsageError(NOT_SHARED.format(folder=folder.path))
         changed = changes.allowed(stored.config, resolved, source.config, folder.path) if stored else []
 
-        from rl4text.experiment.run.session import train_in  # Torch's optimisers load only once the checks have passed.
+        from rl4text.experiment.run.session import train_in  # This loads torch's optimisers, so it comes last.
 
         return train_in(folder, plan, resolved, origin.model_copy(update={"defaults": defaults}), changed), folder
 
 
 def _check_ranks_agree(config: Mapping[str, Any], plan: Plan) -> None:
-    """A script runs once for each rank, and may well give each something else, as by an unseeded shuffle."""
+    """Refuses ranks whose config or samples differ, as after an unseeded shuffle in the user's script."""
     first_config, first_samples = ranks.from_first(lambda: (config, plan.digests))
     for key, _, _ in changes.differences(first_samples, plan.digests, ("data",)):
         raise SettingError(key, "{key} gives other samples than on rank 0, or in another order.")

@@ -1,4 +1,4 @@
-"""A plan under way: the one loop, with a run's hooks on it."""
+"""Runs a plan: the training loop, with a run's hooks."""
 
 import contextlib
 import functools
@@ -44,9 +44,9 @@ class Session:
 def train_in(
     folder: RunFolder, plan: Plan, config: Mapping[str, Any], origin: Origin, changes: Sequence[Change]
 ) -> Session:
-    """Goes on from the folder's last checkpoint, if it has one.
+    """Trains in `folder`, from its last checkpoint if it has one.
 
-    `config` is what its `config.yaml` is to hold, and `origin` what is known of the run so far.
+    `config` is written to its `config.yaml`, and `origin` is what is known of the run so far.
     """
     with build.started_agent(plan) as agent, Trackers(folder) as trackers, contextlib.ExitStack() as stack:
         callbacks, evaluation = build.make_callbacks(plan), Evaluation(plan, agent.pool)
@@ -84,7 +84,7 @@ def _sb3_hook(
 
 
 def _present_origin(origin: Origin, plan: Plan) -> Origin:
-    """The models and the user's code have loaded by now, so their files are known."""
+    """Updates `origin` with the current files. Call it once the models and the user's code have loaded."""
     config, template = plan.config.resolved(), plan.config.model.chat_template or ""
     found = {
         "format": FORMAT,

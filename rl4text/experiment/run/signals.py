@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and a closed terminal, held back while the weights are changing."""
+"""Defers Ctrl-C, SIGTERM and SIGHUP while the weights are changing."""
 
 import contextlib
 import signal
@@ -13,11 +13,11 @@ from rl4text.training.summary import Metrics
 
 
 class Stopped(KeyboardInterrupt):
-    """Its argument is the signal's number."""
+    """A signal has stopped the run. The argument is the signal's number."""
 
 
 class Signals(Hook):
-    """While entered, a signal raises `Stopped`: at once, or when the update or a `held` block is over."""
+    """Turns a signal into `Stopped`, which is deferred until the end of any update or `held` block."""
 
     def __init__(self) -> None:
         self._holding = False
@@ -36,7 +36,7 @@ class Signals(Hook):
             signal.signal(number, handler)
 
     def before_step(self) -> None:
-        """An update is never cut short, as a run that went on from there would end with other weights."""
+        """Defers signals, since a run that resumed from half an update would end with different weights."""
         self._holding = True
 
     def after_update(self, metrics: Metrics) -> None:
@@ -54,7 +54,7 @@ class Signals(Hook):
             raise Stopped(pending)
 
     def _handle(self, number: int, _frame: object) -> None:
-        """A second Ctrl-C is not held. Once the run is stopping, its save is safe from all else."""
+        """Raises or defers a signal. Only a repeated Ctrl-C interrupts an update or the final save."""
         if not self._holding or (self._pending is not None and number == signal.SIGINT):
             self._holding = True
             raise Stopped(number)

@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 
 
 def is_logged(wanted: bool | None) -> bool:
-    """By default a run is logged where TensorBoard is installed."""
+    """Whether this rank logs to TensorBoard. By default the first rank does, if TensorBoard is installed."""
     if wanted:
         require("tensorboard", "tensorboard")
     return wanted is not False and ranks.is_first() and importlib.util.find_spec("tensorboard") is not None
 
 
 def open_log(folder: Path | None, resumed_at: int | None) -> "Logger":
-    """Without a folder, the logger writes nothing. `resumed_at` is in SB3's timesteps."""
+    """Opens an SB3 logger, which writes nothing without a folder. `resumed_at` is in SB3's timesteps."""
     from stable_baselines3.common.logger import Logger, configure
 
     if folder is None:
@@ -31,7 +31,7 @@ def open_log(folder: Path | None, resumed_at: int | None) -> "Logger":
 
 
 def _cut_back(file: Path, last: int) -> None:
-    """Drops the steps that are about to be made again. Not every reader of the log heeds TensorBoard's `purge_step`."""
+    """Drops the steps after `last`, which will be repeated. Not every log reader honours `purge_step`."""
     from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
     from tensorboard.summary.writer.record_writer import RecordWriter
 

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 class Tracker(Protocol):
     id: str
-    """By which a resumed run is found again."""
+    """A resumed run finds its tracker run by this id."""
 
     def log(self, step: int, numbers: Mapping[str, float]) -> None: ...
 
@@ -18,7 +18,7 @@ class Tracker(Protocol):
 
 
 class WeightsAndBiases:
-    """`args` are those of `wandb.init`."""
+    """Logs to Weights & Biases. `args` are passed to `wandb.init`."""
 
     def __init__(self, id: str | None, folder: Path, config: Mapping[str, Any], /, **args: Any) -> None:
         import wandb
@@ -26,13 +26,13 @@ class WeightsAndBiases:
         name, group = _names(folder)
         usual = {"name": name, "run_group": group, "dir": str(folder)}
         keys: dict[str, Any] = {"config": dict(config), "resume": "allow", "reinit": "create_new"}
-        # By default it uploads the command line, the console's output and git's state, which may hold secrets.
+        # By default W&B uploads the command line, the console's output and git's state, which may hold secrets.
         keys["settings"] = {"x_disable_meta": True, "console": "off", "disable_git": True, "save_code": False}
         keys |= {key.removeprefix("run_"): os.environ.get(f"WANDB_{key.upper()}", usual[key]) for key in usual} | args
         keys |= {"id": id} if id else {}
         self.run = wandb.init(**keys)
         self.id = self.run.id
-        # W&B's own step only rises, so it would drop those that are made again after a kill.
+        # W&B's own step only rises, so W&B would drop the steps that are repeated after a kill.
         self.run.define_metric("*", step_metric="step")
 
     def log(self, step: int, numbers: Mapping[str, float]) -> None:
@@ -66,7 +66,7 @@ class MLflow:
             self.client.update_run(id, status="RUNNING")
         self.id, known = run.info.run_id, run.data.params
         keys = {_for_mlflow(key): str(value)[:500] for key, value in _flat(config)}
-        # A parameter can never change, so what a resume has changed is a tag.
+        # MLflow's parameters are immutable, so a value that changed on resume is logged as a tag.
         changed = [key for key in keys.keys() & known.keys() if keys[key] != known[key]]
         params = [Param(key, keys[key]) for key in keys.keys() - known.keys()]
         self.client.log_batch(self.id, params=params, tags=[RunTag(f"now.{key}", keys[key]) for key in changed])
@@ -86,7 +86,7 @@ class MLflow:
 
         try:
             return self.client.create_experiment(name)
-        except MlflowException:  # Asking first would race with a sweep's other runs.
+        except MlflowException:  # Checking first would race with a sweep's other runs.
             if (found := self.client.get_experiment_by_name(name)) is None:
                 raise
             return found.experiment_id
@@ -96,7 +96,7 @@ CLIENTS: dict[str, Callable[..., Tracker]] = {"wandb": WeightsAndBiases, "mlflow
 
 
 def _names(folder: Path) -> tuple[str, str | None]:
-    """The run's name and, in a sweep, that of its group of seeds."""
+    """Returns the run's name and, in a sweep, the name of its group of seeds."""
     folder = folder.resolve()
     if re.fullmatch(r"seed-\d+", folder.name):
         return f"{folder.parent.name}/{folder.name}", folder.parent.name
@@ -109,6 +109,6 @@ def _flat(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _for_mlflow(name: str) -> str:
-    """It takes few signs in a name, which must also be a tidy path."""
+    """Makes a name valid for MLflow, which allows few characters and needs a normalised path."""
     parts = re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_"))[:240].split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)

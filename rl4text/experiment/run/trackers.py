@@ -17,13 +17,13 @@ _STATE = "trackers.json"
 
 
 class Trackers:
-    """Those of a run, on its first rank. One that fails is dropped, and catches up when the run is next resumed."""
+    """A run's trackers, on its first rank. A tracker that fails is dropped, and catches up on resume."""
 
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self._open: dict[str, Tracker] = {}
         self._state: dict[str, dict[str, Any]] = {}
-        """Each one's `id`, and the last step that it was `sent`."""
+        """Each tracker's `id`, and the last step that it was `sent`."""
 
     def __enter__(self) -> Self:
         return self
@@ -31,7 +31,7 @@ class Trackers:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         self._catch_up(until=self.folder.last_saved or 0)
         for name, tracker in list(self._open.items()):
-            with self._surviving(name):
+            with self._dropping_on_error(name):
                 tracker.close(error)
 
     @ranks.first_only
@@ -67,7 +67,7 @@ class Trackers:
 
     def _send(self, name: str, metrics: Mapping[str, Any]) -> None:
         numbers = {key: value for key, value in metrics.items() if value is not None and key != "step"}
-        with self._surviving(name):
+        with self._dropping_on_error(name):
             self._open[name].log(metrics["step"], numbers)
             self._state[name]["sent"] = metrics["step"]
 
@@ -76,7 +76,7 @@ class Trackers:
             self.folder.write(_STATE, lambda file: file.write_text(json.dumps(self._state)))
 
     @contextlib.contextmanager
-    def _surviving(self, name: str) -> Iterator[None]:
+    def _dropping_on_error(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:

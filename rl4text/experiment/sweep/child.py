@@ -13,7 +13,7 @@ from rl4text.support.command import exit_status
 
 
 def _stop_with_the_sweep() -> None:
-    """Standard input is a pipe from the sweep, which closes even if that is killed."""
+    """Stops this run when standard input closes. It is a pipe from the sweep, and closes even on a kill."""
     os.read(0, 1)
     os.kill(os.getpid(), signal.SIGTERM)
 

@@ -1,4 +1,4 @@
-"""From a sweep's arguments to its runs, each checked before any is trained."""
+"""Expands a sweep's arguments into runs, and checks them all before any is trained."""
 
 import functools
 import hashlib
@@ -28,12 +28,10 @@ _START_ANEW = "Delete that folder, or choose another run.output."
 
 @dataclass
 class SweepRun:
-    """One run of a sweep."""
-
     config: str
     overrides: list[str]
     left_out: list[str]
-    """The dotted keys that its algorithm does not take."""
+    """The dotted keys that this run's algorithm does not take."""
     first_seed: str | None = None
     """The folder of the same combination's first run, whose defaults the other seeds share."""
 
@@ -59,7 +57,7 @@ class SweepRun:
 
     @property
     def is_as_planned(self) -> bool:
-        """Its process reads the config's file again, which may have been edited since."""
+        """Whether the config file is unchanged since planning. The run's process will read it again."""
         try:
             return replace(self)._given.tree == self._given.tree
         except UsageError:
@@ -69,7 +67,7 @@ class SweepRun:
         self._marker.touch() if finished else self._marker.unlink(missing_ok=True)
 
     def check_folder(self) -> None:
-        """A resume may change the learning rate and the like. Here that would make a comparison untrue."""
+        """Refuses any change to a started run's config. Resume allows some, but they would spoil the comparison."""
         folder = RunFolder(self.folder)
         folder.check_free(resume=True)
         if (stored := Stored.read(self.folder)) is None:
@@ -83,7 +81,7 @@ class SweepRun:
                 raise SettingError(key, f"{{key}} {problem} {_START_ANEW}")
 
     def check_inputs(self) -> None:
-        """Refuses to train more runs beside this one, if it has trained on files or models that have changed since."""
+        """Refuses to add runs to the sweep if the files or models that this run trained on have changed."""
         if not RunFolder(self.folder).last_saved or (stored := Stored.read(self.folder)) is None:
             return
         now = {path: base_name(Path(path), key[-1]) for key, path in self.source.models.items()}
@@ -101,7 +99,7 @@ class SweepRun:
 
 
 def plan_sweep(config: str, arguments: Sequence[str], n_seeds: int | None) -> tuple[Path, list[SweepRun]]:
-    """The sweep's folder and its runs. Every combination has its first seed before any has its second."""
+    """Returns the sweep's folder and runs. Every combination gets its first seed before any gets its second."""
     given = [(argument.partition("=")[0], argument) for argument in arguments]
     axes = {key: values for key, argument in given if (values := _values(argument)) is not None}
     seeds = axes.pop("run.seed", None)
@@ -119,7 +117,7 @@ def plan_sweep(config: str, arguments: Sequence[str], n_seeds: int | None) -> tu
         raise UsageError(f"{root} holds a single run. Give the sweep a folder of its own, with run.output=FOLDER.")
     for note in dict.fromkeys(_notes(bases)):
         say(printable(note))
-    # Combinations that differ only in a key that is left out are one.
+    # Combinations that differ only in a key that is left out become one run.
     by_name = {_name(choice, base.left_out): base for choice, base in zip(choices, bases, strict=True)}
     jobs = []
     for seed in seeds or range(first.config.run.seed, first.config.run.seed + (n_seeds or 1)):
@@ -134,7 +132,7 @@ def plan_sweep(config: str, arguments: Sequence[str], n_seeds: int | None) -> tu
 
 
 def _values(argument: str) -> list[Any] | None:
-    """Those of `key=[a,b]`, or None for a plain override. Unlike in JSON, texts need no quotes."""
+    """Returns the values of `key=[a,b]`, or None for a plain override. Unlike in JSON, texts need no quotes."""
     key, value = key_and_value(argument)
     text = argument.partition("=")[2].strip()
     if not isinstance(value, list):
@@ -170,7 +168,7 @@ def _notes(jobs: Sequence[SweepRun]) -> Iterator[str]:
 
 
 def _name(choice: Mapping[str, Any], left_out: Sequence[str]) -> str:
-    """A folder's name, which stays the same when values are added or keys are given in another order."""
+    """Names a combination's folder. The name is stable when values are added or keys are reordered."""
     used = sorted(key for key in choice if not any(f"{key}.".startswith(f"{gone}.") for gone in left_out))
     exact = ",".join(f"{key}={_spelt(choice[key])}" for key in used)
     safe = re.sub(r"[^\w.,=+-]+", "_", exact, flags=re.ASCII)[:_LONGEST_NAME]

@@ -1,4 +1,4 @@
-"""Trains a sweep's runs, each in a process of its own, so that none can harm or sway another."""
+"""Trains each run of a sweep in its own process, so that no run can affect another."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ LOG = "train.log"
 
 
 def sweep(config: str, arguments: Sequence[str], n_seeds: int | None, n_jobs: int) -> Iterator[Path]:
-    """Yields the report's path. If any run failed, it then raises."""
+    """Runs the sweep and yields the report's path. Afterwards it raises if any run failed."""
     from rl4text.experiment.report import write_report
 
     if ranks.launched():
@@ -46,7 +46,7 @@ def _check_servers(jobs: Sequence[SweepRun]) -> None:
 
 
 class _Processes:
-    """A signal is passed on to the runs, which save and end. It is then raised here."""
+    """Trains `size` runs at a time. A signal is forwarded to the runs, which save and exit, and then raised."""
 
     def __init__(self, root: Path, jobs: Sequence[SweepRun], size: int) -> None:
         self.root, self.jobs, self.size = root, jobs, size
@@ -77,7 +77,7 @@ class _Processes:
         return failures
 
     def _obstacle(self, job: SweepRun) -> str | None:
-        """Says why the job could not be compared with the runs before it, if so."""
+        """Returns why the job would not be comparable with the earlier runs, or None."""
         try:
             for other in self.jobs:
                 other.check_inputs()
@@ -88,7 +88,7 @@ class _Processes:
     def _start(self, job: SweepRun, slot: int) -> None:
         job.folder.mkdir(parents=True, exist_ok=True)
         job.mark(finished=False)
-        # -P, or a user's file in the working directory could shadow a module.
+        # Without -P, a user's file in the working directory could shadow a module.
         command = [
             sys.executable,
             "-P",
@@ -103,7 +103,7 @@ class _Processes:
                 stdout=log or 2,
                 stderr=log,
                 env=os.environ | share_of_machine(slot, self.size),
-                start_new_session=True,  # Or a terminal's Ctrl-C would reach it twice, which means not to save.
+                start_new_session=True,  # Otherwise Ctrl-C would reach it twice, which skips the save.
             )
         self.running[slot] = job, process
         if self.stopped_by:
@@ -140,7 +140,7 @@ class _Processes:
 
 
 def share_of_machine(slot: int, size: int) -> dict[str, str]:
-    """The variables that give one of `size` runs its part of the cores, and one of any GPUs that are listed."""
+    """Returns environment variables that give one of `size` runs its share of cores, and one listed GPU."""
     if size == 1:
         return {}
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

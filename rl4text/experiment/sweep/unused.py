@@ -10,15 +10,15 @@ from rl4text.support.settings import SettingError
 
 
 def unused_keys(config: str, combinations: Sequence[Sequence[str]]) -> list[list[str]]:
-    """The dotted keys to leave out, for each list of overrides. One that no algorithm has stays, to be refused."""
-    found = [_study(config, overrides) for overrides in combinations]
+    """Lists the keys to leave out of each combination. A key that no algorithm has is kept, to be refused."""
+    found = [_class_and_unused_keys(config, overrides) for overrides in combinations]
     classes = {*BUILT_IN.values(), *(cls for cls, _ in found)}
     known = {f"algorithm.{key}" for cls in classes for key in cls.key_names()}
     return [[key for key in keys if key in known or not key.startswith("algorithm.")] for _, keys in found]
 
 
 def without(tree: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
-    """A copy that lacks these sections, or keys of sections."""
+    """Copies `tree` without the given sections and dotted keys."""
     return {
         name: {key: item for key, item in section.items() if f"{name}.{key}" not in keys}
         if isinstance(section, dict)
@@ -28,7 +28,7 @@ def without(tree: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _study(config: str, overrides: Sequence[str]) -> tuple[type[Algorithm], list[str]]:
+def _class_and_unused_keys(config: str, overrides: Sequence[str]) -> tuple[type[Algorithm], list[str]]:
     keys: list[str] = []
 
     def adapt(tree: dict[str, Any]) -> dict[str, Any]:
