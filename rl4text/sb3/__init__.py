@@ -1,1 +1,1 @@
-"""rl4text as Stable-Baselines3 knows it: thin adapters for its algorithms, policies and vector environments."""
+"""Thin adapters that present rl4text as Stable-Baselines3 algorithms, policies and vector environments."""

@@ -18,11 +18,11 @@ from rl4text.training.schedule import Position
 from rl4text.training.summary import Metrics
 
 Step = tuple[int, float, bool, dict[str, Any]]
-"""A token as SB3 would have seen it: the action, its reward, whether it was the last, and the `info`."""
+"""One token as an SB3 step: the action, the reward, `done` and `info`."""
 
 
 class TrainerHook(Hook):
-    """The arguments are those of `learn`. With `ends_on_error`, `on_training_end` is called after an error too."""
+    """Takes the arguments of `learn`. With `ends_on_error`, `on_training_end` is called after an error too."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class TrainerHook(Hook):
         self.trainer, self.log_interval, self.ends_on_error = trainer, log_interval, ends_on_error
         self._unlogged: Metrics | None = None
         self._has_callback = bool(callback or progress_bar)
-        if trainer.env is None:  # It stands for a run, and has no environments for SB3 to reset.
+        if trainer.env is None:  # The trainer wraps a run, and has no environments for SB3 to reset.
             trainer._last_obs, trainer.num_timesteps = {}, 0 if reset_num_timesteps else trainer.num_timesteps
         _, self.callback = trainer._setup_learn(
             total_timesteps, callback, reset_num_timesteps and trainer.env is not None, tb_log_name, progress_bar
@@ -106,7 +106,7 @@ class TrainerHook(Hook):
         return True
 
     def _log(self) -> None:
-        """Not before a run has saved, as a logger may fail."""
+        """Logs any pending metrics. It is called only after the run has saved, as a logger may fail."""
         metrics, self._unlogged = self._unlogged, None
         if metrics is not None:
             _record(self.trainer.logger, metrics)
@@ -128,7 +128,7 @@ def _record(logger: Logger, metrics: Mapping[str, Any]) -> None:
 
 
 def blank_steps(count: int) -> list[Step]:
-    """For tokens of which only the number is known."""
+    """Returns placeholder steps for tokens of which only the count is known."""
     return [(0, 0.0, False, {}) for _ in range(count)]
 
 
@@ -139,7 +139,7 @@ def _flattened(callback: Any) -> Iterator[Any]:
 
 
 def _infos(batch: Batch) -> Iterator[dict[str, Any]]:
-    """Each episode's last, as it would be if `step` had scored the episode and a `Monitor` had seen that."""
+    """Yields each episode's last `info`, as if `step` had scored the episode inside a `Monitor`."""
     rollouts = batch.sampled
     totals = zip(rollouts.return_B.tolist(), rollouts.trained_BT.sum(1).tolist(), strict=True)
     for given, completion, score, (total, length) in zip(

@@ -30,6 +30,6 @@ class GRPO(Trainer):
 
 
 def trainer_class(algorithm: Algorithm) -> type[Trainer]:
-    """The one named for the algorithm, or for the one that it derives from."""
+    """Returns the trainer class for the algorithm, or for the one that it derives from."""
     named = (cls for cls in (A2C, NLPO, PPO, GRPO) if isinstance(algorithm, BUILT_IN[cls._default_id]))
     return next(named, Trainer)

@@ -28,11 +28,11 @@ from rl4text.support.settings import listed
 from rl4text.training.optimizer import make_optimizer
 from rl4text.types import Prompt, Sample
 
-_OF_CORE = (
+_CORE_ATTRIBUTES = (
     *("settings", "sampling", "tokenizer", "vocabulary", "chat_template_kwargs", "optimizer"),
     *("max_prompt_length", "max_episode_length"),
 )
-"""Attributes that are read from, and set on, the policy that our own loop trains."""
+"""`TextPolicy` reads and sets these attributes on `core`, the policy that the loop trains."""
 
 
 class TextPolicy(BasePolicy):
@@ -72,16 +72,16 @@ class TextPolicy(BasePolicy):
         self._adopt(core)
 
     def _adopt(self, core: Policy) -> None:
-        vars(self)["core"] = core  # Not as a submodule, which would put its name before every saved weight's.
+        vars(self)["core"] = core  # As a submodule, it would prefix the name of every saved weight.
         self.lm, self.critic, self.value_head = core.lm, core.critic, core.value_head
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.core, name) if name in _OF_CORE else super().__getattr__(name)
+        return getattr(self.core, name) if name in _CORE_ATTRIBUTES else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _OF_CORE or name in ("lm", "critic", "value_head"):
+        if name in _CORE_ATTRIBUTES or name in ("lm", "critic", "value_head"):
             setattr(self.core, name, value)
-        if name not in _OF_CORE:
+        if name not in _CORE_ATTRIBUTES:
             super().__setattr__(name, value)
 
     def generate(
@@ -108,10 +108,10 @@ class TextPolicy(BasePolicy):
     def train(self, mode: bool = True) -> "TextPolicy":
         return super().train(False)
 
-    # What follows is for stock SB3, which acts and learns a token at a time.
+    # The methods below serve stock SB3, which acts and learns a token at a time.
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        """Stock SB3's files have no format, so only their weights show that an adapter is an earlier release's."""
+        """Loads weights. Stock SB3's files have no version, so an old release's adapter is told by its weights."""
         old = self.core
         if (lora := migrations.lora_of_state(old.settings, state_dict, self.state_dict())) is not None:
             sizes = int(old.vocabulary.size), (old.max_prompt_length, old.max_episode_length)
@@ -156,7 +156,7 @@ class TextPolicy(BasePolicy):
         uniform_B = 1 - torch.rand(len(logp_BV), device=logp_BV.device)
         logits_BV = logp_BV.detach() * settings.training_temperature
         tokens_B = DrawRule.of(SamplingParams(settings, self.vocabulary)).pick(logits_BV, too_short_B, uniform_B)
-        for row, written in enumerate(rows.written):  # The environment may not know the stop texts, but it knows EOS.
+        for row, written in enumerate(rows.written):  # End on EOS, as the environment may not know the stop texts.
             if self.vocabulary.stops(written):
                 tokens_B[row] = min(self.vocabulary.eos_ids)
         return tokens_B
@@ -173,7 +173,7 @@ class TextPolicy(BasePolicy):
 
 
 class _Rows:
-    """A batch of observations, as each one's prompt and the tokens written since."""
+    """A batch of observations, each split into its prompt and the tokens generated so far."""
 
     def __init__(self, obs: Mapping[str, Tensor]) -> None:
         starts_B, ends_B = obs["prompt_length"].long()[:, 0], obs["attention_mask"].long().sum(1)
@@ -183,7 +183,7 @@ class _Rows:
         self.n_written_B = ends_B - starts_B
 
     def hidden(self, model: LanguageModel) -> Tensor:
-        """BH: the states that predict the next token."""
+        """Returns the hidden states (BH) that predict each row's next token."""
         if any(id in prompt for id in model.image_ids for prompt in self.prompts):
             raise UsageError("An observation holds no pixels, so prompts with images need rl4text's own trainers.")
         tokens_BT, _ = pad([[*written, 0] for written in self.written], "right", model.device)

@@ -51,7 +51,7 @@ class Trainer(BaseAlgorithm):
     learner: Learner
     loop: Loop
     _agent: AgentOnDemand | None = None
-    """That of the run which this trainer stands for, if it has no `env` of its own."""
+    """The agent of the run that this trainer wraps, used if the trainer has no `env`."""
 
     def __init__(
         self,
@@ -93,14 +93,14 @@ class Trainer(BaseAlgorithm):
         )
         self.n_steps, self.batch_size, self._device_name = n_steps, batch_size, str(device)
         self._max_failure_rate = max_failure_rate
-        self._first_iteration = 0  # Of those that `num_timesteps` counts.
-        self._unreported: list[Step] = []  # Fewer than `n_envs` tokens, which wait for the next iteration's.
+        self._first_iteration = 0  # `num_timesteps` counts from this iteration.
+        self._unreported: list[Step] = []  # Tokens that do not yet fill a step of `n_envs`.
         if _init_setup_model:
             self._setup_model()
 
     @classmethod
     def around(cls, loop: Loop, agent: AgentOnDemand) -> Self:
-        """A run's loop as a trainer: for SB3's callbacks, and for whoever goes on with it after the run."""
+        """Wraps a run's loop as a trainer, for SB3's callbacks and for further training after the run."""
         core, algorithm = loop.learner.policy, loop.learner.algorithm
         trainer = cls(TextPolicy, None, seed=loop.learner.state.seed, _init_setup_model=False, id=algorithm)
         trainer.n_envs, trainer._max_failure_rate, trainer._agent = loop.n_episodes, loop.failures.max_rate, agent
@@ -213,7 +213,7 @@ class Trainer(BaseAlgorithm):
 
     def _setup_model(self) -> None:
         if self.env is not None:
-            environments_of(self.env)  # Refuses what cannot be played, before any weights load.
+            environments_of(self.env)  # This refuses an unsupported environment before any weights load.
         n_episodes = self._set_sizes(limits_of(self.observation_space)[1])
         self.set_random_seed(self.seed)
         kwargs = {"with_critic": self.algorithm.has_critic, **self.policy_kwargs}
@@ -230,7 +230,7 @@ class Trainer(BaseAlgorithm):
         self._adopt(policy, Loop(Learner.around(policy.core, self.algorithm, seed), n_episodes, self._max_failure_rate))
 
     def _set_sizes(self, limit: int) -> int:
-        """Rounds SB3's sizes up to whole episodes of so many tokens, and returns the episodes of an iteration."""
+        """Rounds SB3's sizes up to whole episodes of `limit` tokens, and returns the episodes per iteration."""
         rounds = math.ceil((self.n_steps or 1) / limit)
         if self.batch_size is not None:
             self.algorithm = self.algorithm.model_copy(update={"minibatch_size": math.ceil(self.batch_size / limit)})
@@ -243,7 +243,7 @@ class Trainer(BaseAlgorithm):
         self.policy, self.loop, self.learner, self.device = policy, loop, loop.learner, policy.lm.device
 
     def _model_settings(self, given: Any) -> ModelSettings:
-        """With the trainer's device, and for a loaded model with no tokenizer of its own, the environment's."""
+        """Parses `given`, adding the trainer's device and, if a loaded model has none, the environment's tokenizer."""
         settings = ModelSettings.parse(given, "model")
         changes: dict[str, Any] = {} if self._device_name == "auto" else {"device": self._device_name}
         if self.env is not None and settings.tokenizer is None and not isinstance(settings.name, str):
@@ -251,7 +251,7 @@ class Trainer(BaseAlgorithm):
         return settings.model_copy(update=changes)
 
     def _positions(self) -> Iterator[Position]:
-        """Until enough tokens have been sampled. How many iterations that takes is estimated from those so far."""
+        """Yields positions until enough tokens are sampled, estimating the total from the iterations so far."""
         while self.num_timesteps < self._total_timesteps:
             done = self.learner.state.iterations - self._first_iteration
             pace = self.num_timesteps / done if done else self.loop.n_episodes * self.policy.max_episode_length

@@ -1,4 +1,4 @@
-"""SB3's vector environments: ours, and how a trainer plays turns on any of them."""
+"""`TextVecEnv`, and the adapter with which a trainer plays turns on SB3's own vector environments."""
 
 import asyncio
 import functools
@@ -69,7 +69,6 @@ class TextVecEnv(SubprocVecEnv):
 
     @classmethod
     def around(cls, environments: PooledEnvironments) -> Self:
-        """For environments that are running already."""
         (env := cls.__new__(cls))._adopt(environments)
         return env
 
@@ -136,7 +135,7 @@ class TextVecEnv(SubprocVecEnv):
         return self._ask("is_wrapped", indices, wrapper_class)
 
     def _replace_episode(self, env: int) -> tuple[Any, float, dict[str, Any], Any]:
-        """An episode that was lost with its worker counts as truncated."""
+        """Resets an episode that was lost with its worker, and reports it as truncated."""
         [reset] = self.environments.ask("reset", [(env, None, {}, None)])
         info = {"TimeLimit.truncated": True, "terminal_observation": self._observations[env]}
         return reset.observation, 0.0, info, reset
@@ -148,13 +147,13 @@ class TextVecEnv(SubprocVecEnv):
 
 
 class StockEnvironments:
-    """Turns on one of SB3's own vector environments. There each `step` scores by itself."""
+    """Plays turns on one of SB3's own vector environments, where `step` itself scores the episode."""
 
     plays_unattended = False
 
     def __init__(self, env: VecEnv) -> None:
         self.env, self.n_envs = env, env.num_envs
-        self._threads = ThreadPoolExecutor(self.n_envs)  # Each waits on its own worker's pipe.
+        self._threads = ThreadPoolExecutor(self.n_envs)  # Each thread waits on one worker's pipe.
 
     def rules(self, eos_ids: Iterable[int], stop: Iterable[str]) -> Rules:
         return Rules.of_all(self.env.env_method("_rules", tuple(eos_ids), tuple(stop)))
@@ -190,7 +189,7 @@ class StockEnvironments:
                 return play_turn(self.env.envs[env], tokens)
             finally:
                 self._method(env, "set_wrapper_attr")("_raises_failures", True)
-        # An error ends a subprocess, and with it the need to undo this.
+        # No `finally` is needed here, as an error ends the subprocess.
         played = replay(self._method(env, "step"), self._method(env, "_ended_early"), tokens)
         self._method(env, "set_wrapper_attr")("_raises_failures", True)
         return played
@@ -201,11 +200,11 @@ class StockEnvironments:
         call = asyncio.wrap_future(self._threads.submit(function, *args))
         try:
             return await asyncio.shield(call)
-        finally:  # Once cancelled too, as an answer that is left in a pipe would be taken for the next call's.
+        finally:  # Wait even if cancelled: a reply left in the pipe would be read as the next call's.
             await asyncio.gather(call, return_exceptions=True)
 
     def _method(self, env: int, name: str) -> Callable[..., Any]:
-        """Through `env_method`, since the vector's `step` moves every environment, and resets those that end."""
+        """Binds one environment's method. The vector's `step` would move them all, and reset those that end."""
         call = functools.partial(self.env.env_method, name, indices=env)
         return lambda *args, **kwargs: call(*args, **kwargs)[0]
 
