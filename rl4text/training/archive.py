@@ -1,4 +1,4 @@
-"""A checkpoint's container: a folder or a zip, whole or absent, with a record that has each other file's checksum."""
+"""A checkpoint's container: a folder or zip that is written atomically, with a checksum for each file."""
 
 import collections
 import contextlib
@@ -21,15 +21,14 @@ from rl4text.support import storage
 NOT_SHARED = "With model.shard every rank writes to {folder}, so it must be on a file system that all machines share."
 
 PathOrFile = str | os.PathLike[str] | IO[bytes]
-"""A path, or a binary file that is open."""
 
 
 class Damaged(UsageError):
-    """A checkpoint is not as it was written."""
+    """A checkpoint has missing or altered files."""
 
 
 def write(place: PathOrFile, fill: Callable[[Path], dict[str, Any]]) -> None:
-    """`fill` writes files into a folder, and returns the record. An open file or a `.zip` path gets a zip."""
+    """Writes a folder, or a zip for an open file or a `.zip` path. `fill` adds the files and returns the record."""
     if not isinstance(place, str | os.PathLike):
         _write_zip(place, fill, None)
         return
@@ -43,7 +42,7 @@ def write(place: PathOrFile, fill: Callable[[Path], dict[str, Any]]) -> None:
 
 
 def write_together(place: PathOrFile, fill: Callable[[Path], dict[str, Any]]) -> None:
-    """All ranks `fill` one folder, which takes its name only once all have finished."""
+    """Has every rank `fill` one folder, which gets its final name only once all have finished."""
     if not isinstance(place, str | os.PathLike) or Path(place).suffix == ".zip":
         raise UsageError("With model.shard, each rank writes a file of its own. Save to a folder, and not to a zip.")
     with ranks.meeting("save a checkpoint"), _explaining(Path(place)):
@@ -65,7 +64,7 @@ def write_together(place: PathOrFile, fill: Callable[[Path], dict[str, Any]]) ->
 
 @contextlib.contextmanager
 def opened(place: PathOrFile, *, together: bool = False) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """A folder with its files, all as they were written, and its record. Ranks may check the files `together`."""
+    """Yields a checkpoint's folder and record, with checksums verified. If `together`, ranks share that work."""
     source = _find(Path(place)) if isinstance(place, str | os.PathLike) else place
     try:
         with contextlib.ExitStack() as stack:
@@ -80,7 +79,7 @@ def opened(place: PathOrFile, *, together: bool = False) -> Iterator[tuple[Path,
 
 
 def _find(path: Path) -> Path:
-    """As in SB3, a name means the same with and without `.zip`."""
+    """Finds a checkpoint with or without `.zip`, as SB3 does."""
     other = path.with_suffix("") if path.suffix == ".zip" else Path(f"{path}.zip")
     for candidate in map(storage.latest_whole, (path, other)):
         if candidate.exists():

@@ -38,7 +38,7 @@ _OWN_FUNCTIONS = ("advantage", "loss", "optimizer")
 
 @dataclasses.dataclass
 class State:
-    """As of the last whole iteration. With the weights and the optimiser, it is all that a run needs to go on."""
+    """The state after the last completed iteration. Resume needs only this, the weights and the optimiser."""
 
     seed: int
     tasks: dict[str, Any]
@@ -61,7 +61,7 @@ class Saved(Protocol):
 
 
 def sizes(policy: Policy, n_envs: int, n_tokens: int = 0, max_failure_rate: float = 0.25) -> dict[str, Any]:
-    """The part of the record from which an SB3 trainer opens the checkpoint."""
+    """Returns the part of the record that an SB3 trainer needs to open the checkpoint."""
     limits = {"max_prompt_length": policy.max_prompt_length, "max_episode_length": policy.max_episode_length}
     trainer = {"schedules": [], "n_envs": n_envs, "n_steps": policy.max_episode_length, **limits}
     return {
@@ -71,7 +71,7 @@ def sizes(policy: Policy, n_envs: int, n_tokens: int = 0, max_failure_rate: floa
 
 
 def write(place: archive.PathOrFile, learner: Saved, record: Mapping[str, Any]) -> None:
-    """`record` is from `sizes`. The first rank writes, unless each has its own part of the weights."""
+    """Writes a checkpoint, on the first rank unless the model is sharded. `record` comes from `sizes`."""
     write = archive.write_together if learner.policy.lm.is_sharded else ranks.first_only(archive.write)
     write(place, functools.partial(_fill, learner=learner, record=record))
 
@@ -89,10 +89,10 @@ class Checkpoint:
     folder: Path
     record: dict[str, Any]
     path: archive.PathOrFile
-    """What messages call it."""
+    """The checkpoint's name in messages."""
 
     def algorithm_keys(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The saved keys that `given` leaves standing. A user's own class and functions are never among them."""
+        """Returns the saved algorithm keys that apply beside `given`, without the user's own class or functions."""
         keys = dict(self.record["algorithm"])
         own = {key: keys.pop(key, None) for key in _OWN_FUNCTIONS} | {"id": keys["id"] not in BUILT_IN and keys["id"]}
         for key, name in own.items():
@@ -113,12 +113,12 @@ class Checkpoint:
         return {key: keys[key] for key in class_of(given.get("id", keys["id"])).key_names() if key in keys}
 
     def policy_kwargs(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """A `model` among `given` replaces the saved settings, as when its folder has moved."""
+        """Returns `TextPolicy`'s arguments. A `model` in `given` replaces the saved one, which may have moved."""
         sampling = {key: value for key, value in self.record["sampling"].items() if key not in SERVER_KEYS}
         return {"sampling": sampling, **given, "model": given.get("model") or self._model()}
 
     def restore(self, learner: Saved) -> None:
-        """A key that adapts starts afresh if the algorithm now gives it another first value."""
+        """Restores the learner. An adaptive key starts afresh if its initial value has changed."""
         model, policy = self.record["model"], learner.policy
         needs_base = policy.lm.has_adapter or "reference" in learner.passes.frozen
         if needs_base and _model_record(policy.settings, policy.lm.net)["name"] == model["name"]:
@@ -135,7 +135,7 @@ class Checkpoint:
 
     @torch.no_grad()
     def _restore_weights(self, learner: Saved) -> None:
-        """A mask model or reference that the saved algorithm did not have starts as the restored policy."""
+        """Restores the weights. A mask model or reference that was not saved starts as the restored policy."""
         whole = self.record["model"]["name"] is None
         saved, weights = TensorFiles(self.folder, WEIGHTS, self.record), _policy_weights(learner.policy, whole=whole)
         for name, weight in weights.items():
@@ -199,7 +199,7 @@ class Checkpoint:
 def _fill(folder: Path, learner: Saved, record: Mapping[str, Any]) -> dict[str, Any]:
     policy = learner.policy
     named = isinstance(policy.settings.name, str)
-    if not named:  # Nothing else can say what a model that came as an object is, or what its frozen weights were.
+    if not named:  # A model that came as an object has no name to reload its config or frozen weights from.
         policy.lm.net.config.save_pretrained(folder / "model")
         save_generation_config(policy.lm.net.generation_config, folder / "model")
     has_named_tokenizer = named and isinstance(policy.settings.tokenizer, str | None)
@@ -260,7 +260,7 @@ def _by_name(keys: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _changed_in_groups(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
-    """Some optimisers keep a counter or an estimate of their own among a group's settings."""
+    """Returns each parameter group's non-default numbers, where some optimisers keep counters or estimates."""
     numbers = ({k: v for k, v in group.items() if type(v) in (int, float)} for group in optimizer.param_groups)
     return [{k: v for k, v in own.items() if k != "lr" and v != optimizer.defaults.get(k)} for own in numbers]
 
@@ -270,13 +270,13 @@ def _held_by(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def _trained(module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    """Also those that the user has frozen since, which may have moved until then."""
+    """Returns the weights that the optimiser holds, even those frozen since, as they may have changed before."""
     held = set(_held_by(optimizer))
     return {name: weight for name, weight in module.named_parameters() if weight in held}
 
 
 def _frozen_by_user(policy: Policy) -> list[str]:
-    """Of a model that came as an object. Its config alone would make all its weights trainable."""
+    """Lists the frozen weights of a model that came as an object. Rebuilt from its config, it would train all."""
     net = policy.lm.net
     if isinstance(policy.settings.name, str) or hasattr(net, "peft_config"):
         return []
@@ -285,7 +285,7 @@ def _frozen_by_user(policy: Policy) -> list[str]:
 
 
 def _policy_weights(policy: Policy, *, whole: bool) -> dict[str, Tensor]:
-    """Those that training changes. `whole` adds those that the model's name would otherwise bring back."""
+    """Returns the trained weights or, if `whole`, all weights, for a model that cannot be reloaded by name."""
     weights = _trained(policy, policy.optimizer)
     if whole:
         persistent = policy.state_dict()
@@ -294,6 +294,6 @@ def _policy_weights(policy: Policy, *, whole: bool) -> dict[str, Tensor]:
 
 
 def _copies(learner: Saved, *, whole: bool) -> dict[str, torch.nn.Module]:
-    """The policy's copies that nothing else could bring back, by the prefix of their weights' names."""
+    """Returns the frozen copies of the policy that must be saved, by the prefix of their weights' names."""
     names = [name for name in learner.algorithm.frozen_copies if whole or name != "reference"]
     return {f"{name}.": learner.passes.frozen[name].lm for name in names}

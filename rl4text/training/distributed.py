@@ -25,13 +25,13 @@ Infos = list[dict[str, Any]]
 """Each episode's last `info`, for SB3's callbacks."""
 
 Finish = Callable[[Clock], tuple[Rollouts, Infos]]
-"""Waits for episodes that have begun, and returns them."""
+"""A function that waits for the started episodes, and returns them."""
 
 
 def begin(
     collector: Collector, tasks: Sequence[Task], group_size: int, params: SamplingParams, *, score: bool = True
 ) -> Finish:
-    """Each rank plays its share of the tasks, whose seeds decide their tokens."""
+    """Starts this rank's share of the tasks. Their seeds alone decide their random draws."""
     share = place().share(len(tasks)) if have_joined() else range(len(tasks))
     together = score and have_joined() and sees_past_groups(collector.agent.scorers(), group_size > 1)
     if params.mask is not None:
@@ -56,7 +56,7 @@ def begin(
 
 
 def rows_of_this_rank(rollouts: Rollouts) -> list[int]:
-    """Those that this rank passes through a model: neighbours, to share their prompts, of about equal tokens."""
+    """Returns this rank's rows for a model pass: adjacent, to share prompts, and balanced by token count."""
     if not have_joined():
         return list(range(len(rollouts)))
     length_B = rollouts.length_B.view(-1, rollouts.rows_together).sum(1)
@@ -66,7 +66,7 @@ def rows_of_this_rank(rollouts: Rollouts) -> list[int]:
 
 
 def _of_all_ranks(own: Rollouts | None, infos: Infos, rows: slice) -> tuple[Rollouts, Infos]:
-    """NLPO's mask can be gigabytes, so it is filled in where it will stay, and is never pickled."""
+    """Gathers all ranks' rollouts. NLPO's mask can be gigabytes, so it is summed in place and never pickled."""
     mask_BTW = None if own is None else own.allowed_BTW
     n_bytes = 0 if mask_BTW is None else mask_BTW.shape[2]
     parts, all_infos, sizes = zip(*gather((own and replace(own, allowed_BTW=None), infos, n_bytes)), strict=True)
@@ -81,7 +81,7 @@ def _of_all_ranks(own: Rollouts | None, infos: Infos, rows: slice) -> tuple[Roll
 
 
 def sees_past_groups(scorers: Sequence[Scorer], has_groups: bool) -> bool:
-    """Whether a reward's call may need rows of two ranks. Without groups, the scope `group` means like neighbours."""
+    """Whether a reward's call may need rows of two ranks. Without groups, the scope `group` joins adjacent rows."""
 
     def scopes(scorer: Scorer) -> set[str]:
         return set().union(*map(scopes, scorer.parts)) if scorer.parts else {scorer.traits.scope}

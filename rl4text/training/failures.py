@@ -11,13 +11,11 @@ logger = logging.getLogger("rl4text")
 
 
 class Failures:
-    """Those among some rollouts."""
-
     def __init__(self, rollouts: Rollouts) -> None:
         self.total = len(rollouts)
         self.all = [row for row in zip(rollouts.completions, rollouts.scores, strict=True) if row[1].error]
         self.unscored = [(completion, score) for completion, score in self.all if score.value is None]
-        """Those that no `on_failure` gave a value."""
+        """The failures to which `on_failure` gave no value."""
 
     def exceed(self, max_rate: float) -> bool:
         return len(self.unscored) > max_rate * self.total

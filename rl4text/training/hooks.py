@@ -1,4 +1,4 @@
-"""How evaluation, dumps, checkpoints, signals and SB3's callbacks hang on the loop."""
+"""The hooks through which evaluation, dumps, checkpoints, signals and SB3's callbacks join the loop."""
 
 from rl4text.training.batches import Batch
 from rl4text.training.collect import Collector
@@ -7,32 +7,32 @@ from rl4text.training.summary import Metrics
 
 
 class Hook:
-    """The loop calls these in this order. Under torchrun it does so on every rank."""
+    """The loop calls these methods in this order, on every rank."""
 
     def on_start(self, collector: Collector) -> None:
-        """Once. `collector` plays episodes with the policy, as an evaluation needs to."""
+        """Runs once. `collector` plays episodes with the policy, as an evaluation needs to."""
 
     def before_sampling(self, position: Position) -> None:
-        """An iteration begins."""
+        """Runs at the start of each iteration."""
 
     def after_sampling(self, batch: Batch) -> None:
-        """Also for a batch with so many failures that the run is about to end."""
+        """Runs for every batch, even one with so many failures that the run is about to end."""
 
     def before_update(self, batch: Batch) -> bool:
-        """False ends the run, and the batch is thrown away."""
+        """Returns False to discard the batch and end the run."""
         return True
 
     def before_step(self) -> None:
-        """Before each step of the optimiser. Up to the first, the iteration can be given up."""
+        """Runs before each optimiser step. Until the first, the iteration can be abandoned."""
 
     def after_update(self, metrics: Metrics) -> None:
-        """The weights are whole again. This is also called if the update ended between two of its steps.
+        """Runs once the weights match the state again, even if the update ended between two steps.
 
-        Nothing here may fail or wait, but for a save.
+        Only a save may fail or block here.
         """
 
     def after_iteration(self, metrics: Metrics) -> None:
-        """For what is slow, and may be interrupted."""
+        """Runs last in an iteration, and is the place for slow work that may be interrupted."""
 
     def on_end(self, error: BaseException | None) -> None:
-        """Once, whatever ended the run. The last hook is the first to be told."""
+        """Runs once, however the run ended. Hooks are called in reverse order."""

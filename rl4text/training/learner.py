@@ -47,12 +47,12 @@ from rl4text.training.tasks import Tasks
 from rl4text.training.update import DIVERGED, Update, check_outputs, is_skipped
 
 _MOST_SKIPPED = 5
-"""Training stops after so many updates in a row whose loss or gradient was not finite."""
+"""Training stops after this many consecutive updates whose loss or gradient was not finite."""
 _OFF_POLICY = -1
 """The `version_B` of rows that were sampled with other settings than the policy's."""
 
 
-class _Plans(Section):
+class _SeedAndSteps(Section):
     seed: Annotated[Whole, Field(lt=2**32)]
     steps: Count | None
 
@@ -82,7 +82,7 @@ class Learner:
         seed: int = 0,
         steps: int | None = None,
     ) -> None:
-        plans = _Plans.parse({"seed": seed, "steps": steps})
+        checked = _SeedAndSteps.parse({"seed": seed, "steps": steps})
         with contextlib.ExitStack() as stack:
             stack.enter_context(ranks.joined())
             setup = set_up({"model": model, "algorithm": algorithm, "sampling": sampling, "env": env, "data": data})
@@ -91,8 +91,8 @@ class Learner:
                 raise UsageError(
                     "A schedule of the learning rate needs to know how long it is. Give the Learner steps."
                 )
-            self._set_up(_new_policy(setup, plans.seed), rule, plans.seed, setup)
-            self._steps = plans.steps
+            self._set_up(_new_policy(setup, checked.seed), rule, checked.seed, setup)
+            self._steps = checked.steps
             self._open.push(stack.pop_all())
             self._open.callback(self.sampler.close)
 
@@ -106,7 +106,7 @@ class Learner:
         self.state = State(seed, Tasks(seed).state())
         self.base_digest = weights_digest(policy.settings.name, policy.settings.args)
         self.base_revision = hub_revision(policy.settings.name, policy.settings.args)
-        """A checkpoint holds these two in place of the weights that training leaves alone."""
+        """A checkpoint stores this digest and revision in place of the frozen weights."""
         self.is_whole = True
         """False while the weights are ahead of `state`."""
         self._setup, self._steps, self._own = setup, None, None
@@ -114,7 +114,7 @@ class Learner:
         weakref.finalize(self, self._open.close)
         self._own_vocabulary, self._n_skipped, self._is_closed = policy.vocabulary, 0, False
         self._unchecked: Rollouts | None = None
-        """A row to try the weights on, if they have changed since they were last tried."""
+        """A row on which `check_weights` will test the weights, or None if they are unchanged since its last test."""
         self._update: Update | None = None
         self._pending: tuple[Rollouts, Metrics] | None = None
         """The rows and metrics of the last `backward`, until `step`."""
@@ -132,7 +132,7 @@ class Learner:
         own, policy = self._own_loop, self.policy
         samples, settings = own.samples(prompts), own.sampling(sampling)
         n, max_new_tokens = own.sizes(len(samples), n, max_new_tokens)
-        # A run's `drawn` is its place in the data, which its trainer may go on from.
+        # `drawn` is left alone: it is a run's place in the data, from which its trainer may continue.
         agent, first = own.agent_for(samples, max_new_tokens), self.state.tasks.get("sampled", 0)
         seeds = Tasks(self.state.seed, drawn=self.state.tasks["drawn"] + first)
         tasks = [Task(seeds.next().seed, one, own.setup.encoder(one).ids if one else None) for one in samples]
@@ -162,7 +162,7 @@ class Learner:
     def annotate(self, rollouts: Rollouts) -> Rollouts:
         """Returns the scored rows with their advantages. Call it before you cut rollouts into minibatches."""
         update, rows = self._update_under_way(), self._trainable(rollouts, "annotate")
-        # In half precision the sampler rounds otherwise than the update, which would clip later minibatches for that.
+        # In half precision the sampler and the update round differently, which would clip later minibatches.
         is_current = rows.version_B is not None and bool((rows.version_B == self.state.iterations).all())
         rows = _scored(rows) if self.algorithm.needs_rewards else rows
         rows, self._annotated = self.with_advantages(update, rows, is_stale=is_current and not self.policy.lm.precise)
@@ -187,7 +187,7 @@ class Learner:
         return metrics
 
     def step(self, learning_rate: float | None = None) -> Metrics:
-        """Clips and applies the gradient that has added up. Later samples come from the new weights."""
+        """Clips and applies the accumulated gradient. Later samples come from the new weights."""
         self._check_open()
         learning_rate = _Step.parse({"learning_rate": learning_rate}).learning_rate
         if self._update is None or self._pending is None:
@@ -201,7 +201,7 @@ class Learner:
         return own
 
     def logprobs(self, rollouts: Rollouts) -> Tensor:
-        """BT: each sampled token's log-probability under the present weights, at the sampling temperature."""
+        """Returns each sampled token's log-probability (BT) under the current weights and sampling temperature."""
         self._check_open()
         return self.passes.logprobs(self.policy, _checked(rollouts, "logprobs"))
 
@@ -213,7 +213,7 @@ class Learner:
         checkpoint.write(path, self, checkpoint.sizes(self.policy, self._own_loop.setup.config.env.n_envs))
 
     def load(self, path: str | os.PathLike[str]) -> None:
-        """Goes on from a checkpoint of the same model: its weights, optimiser and counters."""
+        """Restores the weights, optimiser and counters from a checkpoint of the same model."""
         with checkpoint.opened(path, together=True) as saved:
             self.restore(saved)
 
@@ -223,7 +223,7 @@ class Learner:
         ranks.first_only(self.algorithm.save_model)(self.policy.for_saving(), Path(folder))
 
     def close(self) -> None:
-        """Ends its workers, and under torchrun, meets the other ranks for the last time."""
+        """Stops the workers and, under torchrun, synchronises with the other ranks for the last time."""
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
@@ -233,24 +233,23 @@ class Learner:
         self._is_closed = True
         self._open.__exit__(*error)
 
-    # What follows is for `Loop` too.
+    # `Loop` uses the methods below too.
 
     @classmethod
     def from_setup(cls, setup: Setup[Any], seed: int) -> Self:
-        """Loads the model of a setup that has been completed."""
         learner = cls.__new__(cls)
         learner._set_up(_new_policy(setup, seed), setup.config.algorithm, seed, setup)
         return learner
 
     @classmethod
     def around(cls, policy: Policy, algorithm: Algorithm, seed: int) -> Self:
-        """For a policy that has its optimiser, and for a caller that has its own tasks and agent."""
+        """Wraps a policy that already has an optimiser, for a caller with its own tasks and agent."""
         learner = cls.__new__(cls)
         learner._set_up(policy, algorithm, seed)
         return learner
 
     def parameters(self) -> Iterator[torch.nn.Parameter]:
-        """Of the policy and of the frozen models."""
+        """Yields the parameters of the policy and of the frozen models."""
         return torch.nn.ModuleList([self.policy, *self.passes.frozen.values()]).parameters()
 
     def restore(self, saved: checkpoint.Checkpoint) -> None:
@@ -260,7 +259,7 @@ class Learner:
         self.sampler.set_weights(self.state.iterations)
 
     def collector(self, agent: Agent) -> Collector:
-        """What is saved or generated from here on ends its turns where the agent does."""
+        """Makes a collector, and gives the policy the agent's stop rules for later saving and generation."""
         self.sampler.set_weights(self.state.iterations)
         collector = Collector(agent, self._own_vocabulary, self.sampler, by_prompt=self.algorithm.rows_per_prompt > 1)
         self.policy.vocabulary = self._own_vocabulary.ending_on(collector.rules.eos_ids, collector.rules.stop)
@@ -269,7 +268,7 @@ class Learner:
         return collector
 
     def begin_update(self, position: Position) -> Update:
-        """It has a copy of the algorithm, so nothing has changed if it is given up before its first step."""
+        """Starts an update on a copy of the algorithm, so that abandoning it before any step changes nothing."""
         algorithm = self.algorithm.for_iteration(self.state.adapted, self.state.algorithm)
         rate = algorithm.learning_rate * learning_rate_factor(algorithm, position.done, position.total)
         return Update(algorithm, self.passes, self._set_rate(rate))
@@ -279,7 +278,7 @@ class Learner:
     ) -> tuple[Rollouts, Metrics]:
         """Returns the rows to train on, and the metrics that are known before the update.
 
-        The sampler's columns are computed again where they are `is_stale`, or a server's, which has only some.
+        The sampler's columns are recomputed if `is_stale`, or if they come from a server, which gives only some.
         """
         algorithm, metrics = update.algorithm, Metrics()
         is_remote = self.sampler.is_remote and rollouts.sampler_logp_BT is not None
@@ -294,7 +293,7 @@ class Learner:
         return rows, metrics | summary.pooled_means(algorithm.take_logged())
 
     def note_steps(self, update: Update, rollouts: Rollouts) -> None:
-        """Raises once too many steps in a row have been skipped."""
+        """Keeps a row for `check_weights`, and raises once too many steps in a row have been skipped."""
         if update.steps:
             first = int(rollouts.trained_BT.any(1).int().argmax()) // (together := rollouts.rows_together) * together
             self._unchecked = rollouts.select(range(first, first + together))
@@ -307,9 +306,9 @@ class Learner:
             raise RunError(f"The loss was not finite in the last {count} updates, though the model's outputs are.")
 
     def end_update(self, update: Update, metrics: Metrics, tasks: dict[str, Any]) -> None:
-        """Moves `state` on to the weights. `tasks` is the state of the caller's `Tasks` after this iteration."""
+        """Advances `state` to match the weights. `tasks` is the state of the caller's `Tasks` after this iteration."""
         adapted = self.state.adapted | update.algorithm.adapt(metrics, self.passes)
-        own = json.loads(json_line(update.algorithm.state))  # As a checkpoint gives it back.
+        own = json.loads(json_line(update.algorithm.state))  # Make it what a checkpoint would restore.
         self.state, self.is_whole = State(self.state.seed, tasks, self.state.iterations + 1, adapted, own), True
         self.sampler.set_weights(self.state.iterations)
 
@@ -330,11 +329,11 @@ class Learner:
 
     @property
     def _n_steps(self) -> int:
-        """Those that are planned. A loop that does not say is taken to go on for as long again, or 100 steps."""
+        """The planned number of steps. Without a plan it is twice the steps so far, and at least 100."""
         return max(self._steps or max(2 * self.state.iterations, 100), self.state.iterations + 1)
 
     def _trainable(self, rollouts: Rollouts, method: str) -> Rollouts:
-        """Returns the rows whose rewards did not fail, and takes on the length limit that they were sampled under."""
+        """Returns the rows whose rewards did not fail, and sets the policy's length limit to theirs."""
         algorithm, version_B = self.algorithm, _checked(rollouts, method).version_B
         if algorithm.is_sampled and version_B is not None and (version_B == _OFF_POLICY).any():
             problem = "were sampled with other settings than the Learner's, so their policy gradient would be biased."
@@ -363,7 +362,7 @@ class Learner:
 
 
 def _new_policy(setup: Setup[Any], seed: int) -> Policy:
-    """It seeds the global generators as SB3 does, and they decide a new adapter's weights."""
+    """Builds the policy, after seeding the global generators as SB3 does. They initialise a new adapter."""
     config, algorithm = setup.config, setup.config.algorithm
     for set_seed in random.seed, np.random.seed, torch.manual_seed:
         set_seed(seed)

@@ -27,7 +27,7 @@ logger = logging.getLogger("rl4text")
 
 
 class Loop:
-    """Until an iteration's first step of the optimiser nothing has changed, so it may be interrupted or given up."""
+    """Runs iterations. One can be interrupted or abandoned without effect until its first optimiser step."""
 
     def __init__(self, learner: Learner, n_episodes: int, max_failure_rate: float) -> None:
         self.learner, self.n_episodes = learner, n_episodes
@@ -35,12 +35,11 @@ class Loop:
         self.failures = FailureWatch(max_failure_rate)
         self._limits = learner.policy.max_prompt_length, learner.policy.max_episode_length
         self.n_tokens = 0
-        """Those that the whole iterations so far have sampled, or read."""
+        """The number of tokens that the completed iterations have sampled or read."""
         self.is_cut_short = False
         """True if an error or a signal ended the last update."""
 
     def run(self, agent: Agent, positions: Iterable[Position], hooks: Sequence[Hook]) -> None:
-        """An iteration for each position."""
         with contextlib.closing(self.learner.sampler):
             batches = self.batches(agent)
             with _started(hooks, batches.collector), contextlib.closing(batches.collector):
@@ -50,7 +49,7 @@ class Loop:
                 self.learner.check_weights()
 
     def batches(self, agent: Agent) -> Batches:
-        """Those that follow the last whole iteration."""
+        """Returns the batches that follow the last completed iteration."""
         learner = self.learner
         # The user may have called `learner.sample` with other limits.
         learner.policy.max_prompt_length, learner.policy.max_episode_length = self._limits
@@ -69,7 +68,7 @@ class Loop:
                 learner.note_steps(update, rollouts)
         except BaseException:
             self.is_cut_short = True
-            if update.steps and not update.in_step:  # Steps cannot be taken back, so they are a shorter iteration.
+            if update.steps and not update.in_step:  # Steps cannot be undone, so count a shorter iteration.
                 learner.is_whole = all(map(is_skipped, update.steps))
                 if not learner.is_whole:
                     self._advance(update, batch, metrics, hooks)
@@ -89,7 +88,7 @@ class Loop:
         self.n_tokens = timesteps["reported"] + timesteps["unreported"]
 
     def _iterate(self, batches: Batches, position: Position, hooks: Sequence[Hook]) -> bool:
-        """Returns False if a hook has called the run off."""
+        """Runs one iteration, and returns False if a hook has ended the run."""
         for hook in hooks:
             hook.before_sampling(position)
         batch = batches.next(self.learner.state.iterations, position)
@@ -124,7 +123,7 @@ class Loop:
     def _before_step(self, hooks: Sequence[Hook]) -> None:
         for hook in hooks:
             hook.before_step()
-        ranks.gather(None)  # No rank goes on before all hold their signals, so all make the step or none does.
+        ranks.gather(None)  # Wait until every rank defers signals, so that all take the step or none does.
         self.learner.is_whole = False
 
     def _advance(self, update: Update, batch: Batch, metrics: Metrics, hooks: Sequence[Hook]) -> Metrics:

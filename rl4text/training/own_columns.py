@@ -1,4 +1,4 @@
-"""Columns from one pass through the policy, where the sampler's are missing or cannot be trusted."""
+"""Recomputes columns with the policy, where the sampler's are missing or cannot be trusted."""
 
 import functools
 from dataclasses import replace
@@ -13,9 +13,9 @@ from rl4text.training.passes import Passes
 
 
 def with_own_columns(rollouts: Rollouts, passes: Passes, remote: SamplingParams | None) -> Rollouts:
-    """With the policy's log-probabilities, entropy and values.
+    """Returns the rollouts with the policy's log-probabilities, entropy and values.
 
-    `remote` is how a server sampled them. Its log-probabilities are then also given as before its top-k and top-p.
+    If a server sampled them with `remote`, its log-probabilities from before top-k and top-p are added too.
     """
     policy, with_values = passes.policy, passes.policy.value_head is not None
     run = functools.partial(policy, temperature=policy.sampling.training_temperature, entropy=True, values=with_values)
@@ -45,7 +45,7 @@ def with_own_columns(rollouts: Rollouts, passes: Passes, remote: SamplingParams 
 
 
 def _written_in_turn(rollouts: Rollouts) -> Tensor:
-    """BT: how many tokens of its turn come before each."""
+    """Counts, for each token (BT), the earlier tokens of its turn."""
     written_BT = rollouts.trained_BT.cumsum(1)
     before_turn_BT = written_BT.masked_fill(rollouts.trained_BT, 0)
     for row, later in enumerate(rollouts.later_segments or ()):

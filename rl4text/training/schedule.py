@@ -9,15 +9,15 @@ from rl4text.algorithms.base import Algorithm
 @dataclass(frozen=True)
 class Position:
     done: int
-    """Iterations before this one."""
+    """The number of iterations before this one."""
     total: int
-    """An estimate, where the run's length is given in tokens."""
+    """The run's number of iterations, which is an estimate if its length is given in tokens."""
     remaining: float
     """The share of the run that is left, as SB3's schedules take it."""
 
 
 def learning_rate_factor(algorithm: Algorithm, done: int, total: float) -> float:
-    """For the iteration that follows `done` of `total`."""
+    """Returns the schedule's factor for the iteration that follows `done` of `total`."""
     warmup = algorithm.warmup if algorithm.warmup >= 1 else algorithm.warmup * total
     if done < warmup:
         return min(1.0, (done + 1) / warmup)

@@ -12,13 +12,12 @@ from rl4text.types import Completion, Sample, Score
 
 
 def stored_rollouts(algorithm: Algorithm, tasks: Sequence[Task], encoder: StoredEncoder) -> Rollouts:
-    """A group for each task."""
     groups = [(task.sample, algorithm.stored_rows(task, encoder)) for task in tasks if task.sample is not None]
     return as_written(groups, paired=algorithm.learns_from == "pairs")
 
 
 def as_written(groups: Sequence[tuple[Sample, Sequence[StoredRow]]], *, paired: bool = False) -> Rollouts:
-    """As if the model had written each sample's rows."""
+    """Builds rollouts as if the model had generated each sample's rows."""
     rows = [row for _, group in groups for row in group]
     trained_BT = padded([row.trained for row in rows], torch.bool)
     return Rollouts(
