@@ -1,4 +1,4 @@
-"""What every algorithm is."""
+"""The base class of all algorithms."""
 
 from __future__ import annotations
 
@@ -70,9 +70,9 @@ OwnFunction = Annotated[Any, BeforeValidator(_function)]
 
 
 class Algorithm(Section):
-    """Its fields are the keys of a config's `algorithm`, which docs/algorithms.md explains. Sizes count completions.
+    """An algorithm's fields are the keys of a config's `algorithm` (see docs/algorithms.md).
 
-    The loop calls the methods in the order in which they stand here.
+    Sizes count completions. The loop calls the methods in the order in which they are defined.
     """
 
     id: Any
@@ -95,21 +95,21 @@ class Algorithm(Section):
     unused_keys: ClassVar[tuple[str, ...]] = ()
     """Inherited keys that mean nothing here, and are refused."""
     default_minibatches: ClassVar[int] = 1
-    """An iteration's, without `minibatch_size`. A clip acts only from the second."""
+    """The minibatches per iteration if `minibatch_size` is unset. Clipping acts only from the second."""
     rate_follows_width: ClassVar[bool] = False
     """Whether the default learning rate is that of a 7B model, and higher for a narrower one."""
     adapter_rate_factor: ClassVar[int] = 10
-    """An adapter's default rate is so many times that of whole weights, as LoRA moves a model less far."""
+    """An adapter's default rate is this many times that of full fine-tuning, as LoRA moves a model less."""
     has_critic: ClassVar[bool] = False
     is_sampled: ClassVar[bool] = True
-    """False where it learns from stored text, which `stored_rows` gives."""
+    """False if the algorithm learns from stored text, which `stored_rows` gives."""
     learns_from: ClassVar[Form] = "prompts"
     needs_rewards: ClassVar[bool] = True
-    """Where it does not, it has a loss of its own to evaluate, which `held_out_scores` gives."""
+    """If false, the algorithm is evaluated by its own loss, which `held_out_scores` gives."""
     evaluates_policy_alone: ClassVar[bool] = True
-    """False where that loss needs the frozen models or the scalar head."""
+    """False if evaluation needs the frozen models or the scalar head."""
     writes_text: ClassVar[bool] = True
-    """False where what it trains is no language model."""
+    """False if the trained model is not a language model."""
 
     _logged: list[tuple[str, Any, int]] = PrivateAttr(default_factory=list)
     _state: dict[str, Any] | None = None
@@ -130,7 +130,7 @@ class Algorithm(Section):
 
     @property
     def state(self) -> dict[str, Any]:
-        """What it keeps from one iteration to the next, and in checkpoints: numbers, texts, lists and dicts."""
+        """The numbers, texts, lists and dicts that the algorithm keeps across iterations and in checkpoints."""
         if self._state is None:
             raise UsageError("self.state exists only during an update. Use self.state.get or setdefault there.")
         return self._state
@@ -142,7 +142,6 @@ class Algorithm(Section):
         return [key for key in cls.model_fields if key not in cls.unused_keys]
 
     def as_keys(self) -> dict[str, Any]:
-        """From which it can be made again."""
         return {key: getattr(self, key) for key in self.key_names()}
 
     @property
@@ -155,12 +154,12 @@ class Algorithm(Section):
 
     @property
     def group_filter(self) -> tuple[str | None, int]:
-        """What must vary in a group for it to be trained on, and the most rounds of sampling to find such groups."""
+        """The metric that must vary in a group for it to be trained on, and the most sampling rounds to try."""
         return None, 1
 
     @property
     def iterations_ahead(self) -> int:
-        """By how many sampling runs ahead of training."""
+        """The number of iterations by which sampling runs ahead of training."""
         return 0
 
     @property
@@ -172,7 +171,7 @@ class Algorithm(Section):
         return min(self.minibatch_size or math.ceil(n_episodes / self.default_minibatches), n_episodes)
 
     def default_learning_rate(self, model_config: Any, *, has_adapter: bool) -> float:
-        """Returns the rate for a run that names none. A default of the user's own class holds for every model."""
+        """Returns the rate for a run that sets none. A default in the user's own class is never scaled."""
         owner = next(cls for cls in type(self).__mro__ if "learning_rate" in inspect.get_annotations(cls))
         if not owner.__module__.startswith("rl4text.algorithms."):
             return self.learning_rate
@@ -181,17 +180,17 @@ class Algorithm(Section):
         return float(f"{self.learning_rate * factor * (self.adapter_rate_factor if has_adapter else 1):.2g}")
 
     def check_sizes(self, n_episodes: int, max_episode_length: int) -> None:
-        """Refuses settings that do not fit the environment's."""
+        """Refuses settings that do not fit the environment's sizes."""
 
     def check_model(self, model_config: Any, tokenizer: Any, limits: tuple[int, int]) -> None:
-        """Refuses a model that it cannot train, before any weights load."""
+        """Refuses a model that the algorithm cannot train, before any weights load."""
 
     def check_engine(self, engine: str) -> None:
         if engine == "vllm" and type(self).sampling_mask is not Algorithm.sampling_mask:
             raise refusal(f"apply the mask of {self.display_name}, which a second model computes at each token")
 
     def has_answer(self, sample: Sample) -> bool:
-        """Whether `stored_rows` has any for the sample."""
+        """Whether `stored_rows` has any rows for the sample."""
         return True
 
     def usable_samples(self, samples: list[Sample]) -> list[Sample]:
@@ -199,11 +198,11 @@ class Algorithm(Section):
 
     @property
     def frozen_copies(self) -> list[str]:
-        """The names of the policy's copies that it needs, such as the reference."""
+        """The names of the frozen copies of the policy that the algorithm needs, such as the reference."""
         return []
 
     def frozen_models(self, policy: Policy) -> dict[str, Model]:
-        """All that it needs beside the policy, by name."""
+        """Returns every model that the algorithm needs besides the policy, by name."""
         return {name: policy.frozen_copy() for name in self.frozen_copies}
 
     # An iteration's rollouts.
@@ -215,13 +214,13 @@ class Algorithm(Section):
         return None
 
     def for_iteration(self, adapted: Mapping[str, float], state: Mapping[str, Any]) -> Self:
-        """A copy for one update, so that an update that is given up changes nothing."""
+        """Returns a copy for one update, so that an abandoned update changes nothing."""
         current = self.model_copy(update=adapted)
         current._state, current._logged[:] = copy.deepcopy(dict(state)), []
         return current
 
     def annotate(self, rollouts: Rollouts, models: Models) -> Rollouts:
-        """The iteration's scored rows, with the columns that the loss needs."""
+        """Adds the columns that the loss needs to the iteration's scored rows."""
         return rollouts
 
     def rows_to_train(self, rollouts: Rollouts) -> Rollouts:
@@ -230,15 +229,15 @@ class Algorithm(Section):
     # The update.
 
     def rows_with_gradient(self, minibatch: Rollouts) -> Tensor:
-        """B. The others count in the loss's denominator, and need not be computed."""
+        """Marks the rows (B) that need a forward pass. The others count only in the loss's denominator."""
         return minibatch.trained_BT.any(1)
 
     def total_loss(self, rollouts: Rollouts, models: Models) -> Tensor:
-        """BT: all that is minimised, for a micro-batch."""
+        """Returns a micro-batch's complete loss for each token (BT)."""
         raise NotImplementedError
 
     def has_moved_too_far(self, statistics: Mapping[str, float]) -> bool:
-        """Whether to end the iteration's updates before this one, given what it logged."""
+        """Whether to end the iteration's updates before this step, given the statistics that the step logged."""
         return False
 
     def adapt(self, metrics: Mapping[str, Any], models: Models) -> dict[str, float]:
@@ -248,7 +247,7 @@ class Algorithm(Section):
     # After an update.
 
     def held_out_scores(self, rollouts: Rollouts, models: Models) -> list[Score]:
-        """For each row of a micro-batch, with its `loss` among the extras. Their means are the evaluation's figures."""
+        """Scores each row of a micro-batch, with `loss` among the extras. An evaluation reports their means."""
         raise NotImplementedError
 
     def save_model(self, policy: Policy, folder: Path) -> None:
@@ -267,7 +266,7 @@ class Algorithm(Section):
         self._logged.append((name, numbers.sum(), math.prod(numbers.shape)))
 
     def take_logged(self) -> list[tuple[str, float, int]]:
-        """Each call's name, sum and count, since this was last called."""
+        """Returns and clears the name, sum and count of each `log` call."""
         taken = [(name, float(total), count) for name, total, count in self._logged]
         self._logged.clear()
         return taken
@@ -278,7 +277,7 @@ def own_function(given: Any) -> Callable[..., Any]:
 
 
 def per_token(result: Any, rollouts: Rollouts, source: str) -> Tensor:
-    """BT, from what an advantage or a loss returned. A row's one value stands for all of its tokens."""
+    """Checks an advantage's or a loss's result, and broadcasts it to BT if it has one value per row."""
     n_rows, width = rollouts.trained_BT.shape
     is_tensor = hasattr(result, "requires_grad")
     if not is_tensor or result.shape not in ((n_rows, width), (n_rows, 1), (n_rows,)):

@@ -1,4 +1,4 @@
-"""DAPO: GRPO with a higher upper clip, a mean over tokens, and no flat groups."""
+"""DAPO: GRPO with a higher upper clip and a mean over tokens, which skips groups of equal rewards."""
 
 from typing import Any, ClassVar
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class DistillAlgorithm(GRPOAlgorithm):
-    """Any rewards add GRPO's loss."""
+    """Minimises the KL divergence to the teacher, plus GRPO's loss if there are rewards."""
 
     id: Any = "distill"
     teacher: Annotated[ModelSettings, AfterValidator(lambda model: resolve(model))]
@@ -36,11 +36,11 @@ class DistillAlgorithm(GRPOAlgorithm):
     @field_validator("group_size")
     @classmethod
     def _has_rivals(cls, size: int) -> int:
-        """A completion that is alone in its group is compared with the whole iteration."""
+        """Allows a group of one, whose completion is compared with the whole iteration."""
         return size
 
     def check_model(self, model_config: Any, tokenizer: Any, limits: tuple[int, int]) -> None:
-        from rl4text.models.teacher import check_teacher  # It loads torch.
+        from rl4text.models.teacher import check_teacher  # This import loads torch.
 
         check_teacher(self.teacher, model_config, tokenizer, limits)
 

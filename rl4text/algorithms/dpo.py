@@ -43,14 +43,14 @@ class DPOAlgorithm(PreferenceAlgorithm):
         return encoder.together(task.sample, pair_of(task.sample))
 
     def annotate(self, rollouts: Rollouts, models: Models) -> Rollouts:
-        """The advantages are the SFT term's weights, which make it a mean over the iteration's chosen tokens."""
+        """Stores the SFT term's weights as advantages. They make it a mean over the iteration's chosen tokens."""
         assert rollouts.chosen_B is not None
         learnt_BT = rollouts.trained_BT & rollouts.chosen_B[:, None]
         return replace(rollouts, advantages_BT=learnt_BT * (rollouts.chosen_B.sum() / learnt_BT.sum()))
 
     def compare(self, rollouts: Rollouts, models: Models) -> tuple[Tensor, Tensor]:
         assert rollouts.advantages_BT is not None
-        # From the same micro-batch, so that both round alike, and an untrained policy's rewards are exactly 0.
+        # Both models get the same micro-batch, so they round alike and an untrained policy's rewards are exactly 0.
         ref_logp_BT = models.frozen["reference"](rollouts).logp_BT
         logp_BT = models.policy(rollouts).logp_BT
         log_ratio_B = (logp_BT - ref_logp_BT).sum(1)

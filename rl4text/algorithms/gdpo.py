@@ -32,11 +32,11 @@ class GDPOAlgorithm(GRPOAlgorithm):
 
 
 def _parts(rollouts: Rollouts) -> Iterator[tuple[float, Tensor]]:
-    """Each reward's weight and values, NaN where it does not apply. What a mixture's parts leave over is one more:
-    the environment's pay and the penalties, or the whole of a reward that is no mixture."""
+    """Yields each reward's weight and values, with NaN where it does not apply. The remainder comes last: the
+    environment's reward and the penalties, or all of a reward that is not a mixture."""
     scores, returns_B = rollouts.scores, rollouts.rewards_BT.sum(1)
     for name, weight in {name: weight for score in scores for name, weight in score.weights.items()}.items():
         values = [score.extras.get(name) for score in scores]
         yield weight, returns_B.new_tensor([float("nan") if value is None else value for value in values])
     mixed_B = returns_B.new_tensor([score.value if score.weights else 0 for score in scores])
-    yield 1.0, returns_B - mixed_B.float()  # In float32, as the rollouts hold the score.
+    yield 1.0, returns_B - mixed_B.float()  # The rollouts hold the score in float32 too.

@@ -26,10 +26,10 @@ def _scale(value: Any) -> Any:
 
 Scale = Annotated[Literal["group", "batch", "none"], BeforeValidator(_scale)]
 Buffer = Whole | Literal["auto"] | None
-"""Tokens. `auto` is a fifth of the episode's limit."""
+"""A number of tokens. `auto` is a fifth of the episode's limit."""
 
 
-@functools.cache  # Once, and not in every iteration.
+@functools.cache  # The cache makes it warn once, not in every iteration.
 def _warn_of_overlong_penalty(limit: int) -> None:
     logging.getLogger("rl4text").warning(
         "Over three quarters of the completions reach env.max_episode_length (%d), so the overlong penalty mostly "
@@ -74,7 +74,7 @@ class GRPOAlgorithm(PolicyGradient):
         return advantages.over_std(advantages_B, rollouts.rewards_BT.sum(1), among_B, self.scale_epsilon)
 
     def penalised_rewards(self, rollouts: Rollouts, models: Models) -> Tensor:
-        """In float64, so that rounding makes no difference between equal returns."""
+        """Adds the overlong penalty, in float64 so that rounding cannot make equal returns differ."""
         rewards_BT, limit = super().penalised_rewards(rollouts, models).double(), models.policy.max_episode_length
         if buffer := self._overlong_tokens(limit):
             penalty_B = advantages.overlong_penalty(rollouts.length_B, limit, buffer).double()
@@ -87,7 +87,7 @@ class GRPOAlgorithm(PolicyGradient):
         return rollouts.select(rollouts.finished_B) if self.mask_unfinished else rollouts
 
     def rows_with_gradient(self, minibatch: Rollouts) -> Tensor:
-        """A built-in loss is 0 where the advantage is. Of any other, nothing is known."""
+        """Skips rows with zero advantage, where a built-in loss is 0. A user's loss may not be, so it gets all."""
         parts = type(self).compute_loss, type(self).other_terms, type(self).total_loss
         built_in = self.loss is None and all(part.__module__.startswith("rl4text.algorithms.") for part in parts)
         if built_in and not (self.kl_coef or self.ent_coef) and minibatch.advantages_BT is not None:

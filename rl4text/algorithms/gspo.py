@@ -1,4 +1,4 @@
-"""GSPO: GRPO with one ratio a sequence, the geometric mean of its tokens'."""
+"""GSPO: GRPO with one ratio per sequence, the geometric mean of its tokens' ratios."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The terms of a loss, each with a value a token. B rows, T tokens, K of the sampler's likeliest tokens."""
+"""Per-token loss terms, on tensors of B rows, T tokens and the sampler's K likeliest tokens."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def clipped_surrogate(
     ratio_BT: Tensor, advantages_BT: Tensor, low: float | None, high: float | None, dual: float | None
 ) -> tuple[Tensor, Tensor]:
-    """PPO's loss, and where its clip took the gradient away. `dual` bounds the ratio under a negative advantage."""
+    """Returns PPO's loss, and where it was clipped. `dual` bounds the ratio under a negative advantage."""
     bounded_BT = ratio_BT.clamp(0 if low is None else 1 - low, math.inf if high is None else 1 + high)
     plain_BT = -ratio_BT * advantages_BT
     loss_BT = plain_BT.maximum(-bounded_BT * advantages_BT)
@@ -27,13 +27,13 @@ def clipped_surrogate(
 
 
 def kl_estimate(logp_BT: Tensor, other_logp_BT: Tensor) -> Tensor:
-    """Never negative, and unbiased on tokens that were sampled from the first distribution."""
+    """Returns the k3 estimate of KL: never negative, and unbiased on tokens from the first distribution."""
     difference_BT = other_logp_BT - logp_BT
     return difference_BT.exp() - difference_BT - 1
 
 
 def importance_weight(old_logp_BT: Tensor, sampler_logp_BT: Tensor, cap: float) -> Tensor:
-    """Truncated importance sampling, for tokens that other weights than the old ones have sampled."""
+    """Returns truncated importance weights, for tokens that were not sampled by the old policy."""
     return (old_logp_BT - sampler_logp_BT).exp().clamp(max=cap)
 
 
@@ -42,10 +42,9 @@ def is_within(ratio: Tensor, bounds: tuple[float, float]) -> Tensor:
 
 
 def expected_score(logp_BTK: Tensor, sampler_logp_BTK: Tensor, bounds: tuple[float, float]) -> Tensor:
-    """Its gradient is the mean, under the sampler, of a token's masked ratio times the gradient of its log-probability.
+    """Returns a term whose gradient is the sampler's expectation of masked ratio times grad log-probability.
 
-    All tokens beyond the K count as one. Their part of that mean is minus the K tokens' part, as the probabilities of
-    all add up to 1.
+    All tokens outside the top K count as one. As probabilities sum to 1, its gradient is minus that of the K.
     """
     q_BTK = sampler_logp_BTK.exp()
     p_BTK = logp_BTK.detach().exp() * (q_BTK > 0)
@@ -62,7 +61,7 @@ def value_error(values_BT: Tensor, old_values_BT: Tensor, returns_BT: Tensor, cl
 
 @dataclass(frozen=True)
 class Aggregation:
-    """Turns a value a token into a minibatch's one. The shares of its parts add up to that, however it is split."""
+    """Reduces per-token values to a minibatch's scalar. Micro-batches' shares sum to it, however it is split."""
 
     how: Aggregate
     denominator: float

@@ -39,7 +39,7 @@ class PolicyGradient(Algorithm):
 
     adapter_rate_factor: ClassVar[int] = 40
     kl_in_loss: ClassVar[bool] = False
-    """Otherwise the KL penalty is taken off the rewards."""
+    """If false, the KL penalty is subtracted from the rewards instead."""
 
     @model_validator(mode="after")
     def _can_adapt(self) -> Self:
@@ -62,14 +62,14 @@ class PolicyGradient(Algorithm):
                 ["correction"], f"{{key}} center replaces the clipped loss, and {owner} has another. Use mask."
             )
 
-    # What an algorithm defines.
+    # Subclasses override these methods.
 
     def compute_advantages(self, rollouts: Rollouts) -> Tensor:
-        """BT, or B for a value a row. It gets the iteration's scored rows, with any penalties in `rewards_BT`."""
+        """Returns advantages (BT, or B) for the iteration's scored rows, whose `rewards_BT` has any penalties."""
         raise NotImplementedError
 
     def compute_loss(self, rollouts: Rollouts, logp_BT: Tensor) -> Tensor:
-        """BT, for a micro-batch and its current log-probabilities. The KL, entropy and critic terms are added to it."""
+        """Returns a micro-batch's loss (BT) at the current `logp_BT`. KL, entropy and critic terms are added later."""
         assert rollouts.advantages_BT is not None
         low, high = self.clip_range, self.clip_range_high or self.clip_range
         ratio_BT = self.ratio(logp_BT - rollouts.logp_BT, rollouts.trained_BT)
@@ -78,10 +78,10 @@ class PolicyGradient(Algorithm):
         return loss_BT
 
     def ratio(self, log_ratio_BT: Tensor, trained_BT: Tensor) -> Tensor:
-        """BT: what is clipped. Here it is each token's current probability over its old."""
+        """Returns the ratio to clip (BT): by default, each token's current probability over its old one."""
         return log_ratio_BT.exp()
 
-    # How the loop gets there.
+    # The loop reaches the methods above through these.
 
     @property
     def iterations_ahead(self) -> int:
@@ -96,7 +96,7 @@ class PolicyGradient(Algorithm):
         return ["reference"] if self.kl_coef > 0 else []
 
     def annotate(self, rollouts: Rollouts, models: Models) -> Rollouts:
-        rollouts = replace(rollouts, rewards_BT=rollouts.rewards_BT.clone())  # An own advantage may write to it.
+        rollouts = replace(rollouts, rewards_BT=rollouts.rewards_BT.clone())  # A user's advantage may modify it.
         if reference := models.frozen.get("reference"):
             rollouts = replace(rollouts, ref_logp_BT=models.logprobs(reference, rollouts))
             self._log("kl", (rollouts.logp_BT - rollouts.ref_logp_BT)[rollouts.trained_BT])  # type: ignore[operator]
@@ -115,7 +115,7 @@ class PolicyGradient(Algorithm):
         return rollouts.rewards_BT - self.kl_coef * (rollouts.logp_BT - rollouts.ref_logp_BT)
 
     def with_returns(self, rollouts: Rollouts, models: Models) -> Rollouts:
-        """With the critic's columns, where there is one."""
+        """Adds the critic's values and returns, if the algorithm has a critic."""
         return rollouts
 
     def total_loss(self, rollouts: Rollouts, models: Models) -> Tensor:
@@ -126,7 +126,7 @@ class PolicyGradient(Algorithm):
 
     def loss_of(self, rollouts: Rollouts, outputs: Outputs) -> Tensor:
         logp_BT = outputs.logp_BT
-        if rollouts.old_logp_BT is None:  # The iteration's only update, so the policy has not moved yet.
+        if rollouts.old_logp_BT is None:  # This is the iteration's only update, so the policy has not moved.
             rollouts = rollouts.with_old_logp(logp_BT.detach())
         self._log("approx_kl", losses.kl_estimate(rollouts.logp_BT, logp_BT.detach())[rollouts.trained_BT])
         sampler_logp_BT = rollouts.untruncated_logp_BT
@@ -136,7 +136,7 @@ class PolicyGradient(Algorithm):
         return self._corrected_loss(rollouts, outputs, sampler_logp_BT) + self.other_terms(rollouts, outputs)
 
     def _corrected_loss(self, rollouts: Rollouts, outputs: Outputs, sampler_logp_BT: Tensor | None) -> Tensor:
-        """BT: the policy's loss on tokens that a sampler with these log-probabilities wrote."""
+        """Returns the policy loss (BT), corrected for the gap between the sampler and the policy."""
         logp_BT = outputs.logp_BT
         if sampler_logp_BT is None:
             return self._policy_loss(rollouts, logp_BT)
@@ -151,7 +151,7 @@ class PolicyGradient(Algorithm):
         self._refuse_own_loss()  # `Learner.backward` may have been given one.
         assert rollouts.advantages_BT is not None and rollouts.sampler_logp_BT is not None
         assert rollouts.top_logp_BTK is not None and outputs.top_logp_BTK is not None
-        # A server's were rescaled by the same factor as its sampled token's.
+        # A server's top-k and top-p rescaled its top tokens by the same factor as the sampled token.
         top_logp_BTK = rollouts.top_logp_BTK + (sampler_logp_BT - rollouts.sampler_logp_BT)[..., None]
         mean_BT = losses.expected_score(outputs.top_logp_BTK, top_logp_BTK, self.correction_range)
         return -rollouts.advantages_BT * (ratio_BT.where(kept_BT, 0) * logp_BT - mean_BT)

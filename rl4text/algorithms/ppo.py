@@ -33,13 +33,13 @@ class PPOAlgorithm(PolicyGradient):
 
     def with_returns(self, rollouts: Rollouts, models: Models) -> Rollouts:
         values_BT = models.values(rollouts) if rollouts.values_BT is None else rollouts.values_BT
-        gains_BT = advantages.gae(rollouts.rewards_BT, values_BT, rollouts.trained_BT, self.gamma, self.gae_lambda)
-        return replace(rollouts, values_BT=values_BT, returns_BT=values_BT + gains_BT)
+        advantages_BT = advantages.gae(rollouts.rewards_BT, values_BT, rollouts.trained_BT, self.gamma, self.gae_lambda)
+        return replace(rollouts, values_BT=values_BT, returns_BT=values_BT + advantages_BT)
 
     def compute_advantages(self, rollouts: Rollouts) -> Tensor:
         assert rollouts.returns_BT is not None and rollouts.values_BT is not None
-        gains_BT = rollouts.returns_BT - rollouts.values_BT
-        return advantages.whiten(gains_BT, rollouts.trained_BT) if self.normalize_advantage else gains_BT
+        advantages_BT = rollouts.returns_BT - rollouts.values_BT
+        return advantages.whiten(advantages_BT, rollouts.trained_BT) if self.normalize_advantage else advantages_BT
 
     def other_terms(self, rollouts: Rollouts, outputs: Outputs) -> Tensor:
         assert rollouts.returns_BT is not None and rollouts.values_BT is not None

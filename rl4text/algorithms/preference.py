@@ -1,4 +1,4 @@
-"""What the algorithms that learn from pairs share. P pairs, whose rows are a chosen answer and then a rejected one."""
+"""The base of algorithms that learn from P pairs, each a chosen row followed by a rejected row."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ if TYPE_CHECKING:
     from rl4text.models.rollouts import Rollouts
 
 _TIE = 1e-5
-"""A smaller margin is rounding, as every margin is before DPO's first step."""
+"""A smaller margin is only rounding error, as every margin is before DPO's first step."""
 
 
 class PreferenceAlgorithm(Algorithm):
-    """Sizes count completions here too, and so two for each pair."""
+    """Batch sizes count completions, so each pair counts as two."""
 
     loss_aggregation: Aggregate = "sequence"
 
@@ -31,7 +31,7 @@ class PreferenceAlgorithm(Algorithm):
     evaluates_policy_alone: ClassVar[bool] = False
 
     def compare(self, rollouts: Rollouts, models: Models) -> tuple[Tensor, Tensor]:
-        """For a micro-batch: the reward that the model gives each row (B), and each pair's loss (P)."""
+        """Returns the model's reward for each row (B) of a micro-batch, and each pair's loss (P)."""
         raise NotImplementedError
 
     @property
@@ -69,10 +69,10 @@ class PreferenceAlgorithm(Algorithm):
 
 
 def margins(values_B: Tensor) -> Tensor:
-    """P: the chosen row's value minus the rejected one's."""
+    """Returns each pair's chosen value minus its rejected value."""
     return values_B[::2] - values_B[1::2]
 
 
 def logistic_loss(margin_P: Tensor) -> Tensor:
-    """Minus the logarithm of the sigmoid."""
+    """Returns -log(sigmoid(margin))."""
     return (-margin_P).logaddexp(margin_P.new_zeros(()))

@@ -1,4 +1,4 @@
-"""From a config's `algorithm` to the algorithm. This is the only place that reads an id."""
+"""Builds the algorithm that a config's `algorithm` names. This is the only place that reads an id."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -64,7 +64,7 @@ _TRL_NAMES = {
 
 
 def load_algorithm(given: Any) -> Algorithm:
-    """From keys and values, an id or a class alone, or an algorithm. An error's key is relative to the section."""
+    """Builds an algorithm from a mapping, id, class or instance. An error's key is relative to the section."""
     keys = {"id": given} if isinstance(given, str | type | Algorithm) else given
     if not isinstance(keys, Mapping):
         raise SettingError([], f"{{key}} should be keys and values, not {given!r}.")
@@ -107,6 +107,6 @@ def class_of(id: Any) -> type[Algorithm]:
 
 
 def nearest_built_in(algorithm: Algorithm) -> str:
-    """The id of its class, or of the one that a user's class derives from."""
+    """Returns the id of the algorithm's class, or of the built-in class that it derives from."""
     ids = (id for base in type(algorithm).__mro__ for id, cls in BUILT_IN.items() if cls is base)
     return next(ids, "sft")

@@ -32,7 +32,7 @@ class RewardModelAlgorithm(PreferenceAlgorithm):
     writes_text: ClassVar[bool] = False
 
     def check_model(self, model_config: Any, tokenizer: Any, limits: tuple[int, int]) -> None:
-        from rl4text.models.weights.classifier import empty_classifier  # It loads torch.
+        from rl4text.models.weights.classifier import empty_classifier  # This import loads torch.
 
         empty_classifier(model_config)
 
@@ -47,11 +47,11 @@ class RewardModelAlgorithm(PreferenceAlgorithm):
 
         assert policy.value_head is not None
         load_head(policy)
-        policy.value_head.bias.requires_grad_(False)  # It stays 0, as a sequence classifier's head has none.
+        policy.value_head.bias.requires_grad_(False)  # It stays 0, as a sequence classifier has no bias.
         return {}
 
     def stored_rows(self, task: Task, encoder: StoredEncoder) -> list[StoredRow]:
-        """By the `classifier` reward's own code, so that it scores the very tokens that were trained on."""
+        """Encodes a pair with the `classifier` reward's code, so that it later scores the same tokens."""
         assert task.sample is not None
         answers = pair_of(task.sample)
         inputs, cuts = zip(*encoder.for_reward_model.together(task.sample, answers), strict=True)
@@ -65,9 +65,9 @@ class RewardModelAlgorithm(PreferenceAlgorithm):
 
     def compare(self, rollouts: Rollouts, models: Models) -> tuple[Tensor, Tensor]:
         rewards_B = models.policy(rollouts, logp=False, values=True).values_BT.sum(1)
-        least_P = rewards_B.new_tensor([each.sample.meta.get("margin", 0) for each in rollouts.completions[::2]])
+        min_margin_P = rewards_B.new_tensor([each.sample.meta.get("margin", 0) for each in rollouts.completions[::2]])
         off_center_P = rewards_B.view(-1, 2).sum(1).square()
-        return rewards_B, logistic_loss(margins(rewards_B) - least_P) + self.center_coef * off_center_P
+        return rewards_B, logistic_loss(margins(rewards_B) - min_margin_P) + self.center_coef * off_center_P
 
     def save_model(self, policy: Policy, folder: Path) -> None:
         from rl4text.models.weights.classifier import save_classifier

@@ -42,7 +42,7 @@ class SFTAlgorithm(Algorithm):
         return kept
 
     def stored_rows(self, task: Task, encoder: StoredEncoder) -> list[StoredRow]:
-        """Of several references, the task's seed chooses one."""
+        """Encodes one answer. If the sample has several references, the task's seed chooses one."""
         assert task.sample is not None
         answers = answers_of(task.sample)
         answer = answers[task.seed % len(answers)]
@@ -51,7 +51,7 @@ class SFTAlgorithm(Algorithm):
         return [encoder.reference(task.sample, task.prompt_ids or encoder.prompts(task.sample).ids, answer)]
 
     def annotate(self, rollouts: Rollouts, models: Models) -> Rollouts:
-        """A user's loss gets the old log-probabilities. A single step finds them in its own pass."""
+        """Computes old log-probabilities for a user's loss, unless the only update's forward pass gives them."""
         if self.loss is None or (self.n_epochs == 1 and self.rows_in_minibatch(len(rollouts)) == len(rollouts)):
             return rollouts
         return replace(rollouts, logp_BT=models.logprobs(models.policy, rollouts, 1.0))
