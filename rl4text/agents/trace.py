@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rl4text.data.encoding.images import followed_by
+from rl4text.data.encoding.images import Pictured, arrays_of, joined
 from rl4text.models.rollouts import Rollouts, Segment
 from rl4text.sampling.sampler import Turn
 from rl4text.types import Completion, Score
@@ -40,7 +40,7 @@ def prompt_of(calls: Sequence[Call], after: int | None, ids: Sequence[int]) -> S
         earlier = calls[after]
         later += ids, earlier.turn.tokens
         after, ids = earlier.after, earlier.ids
-    return followed_by(ids, np.concatenate(later[::-1], dtype=np.int64, casting="unsafe").tolist()) if later else ids
+    return joined([ids, *later[::-1]]) if later else ids
 
 
 def to_rollouts(groups: Sequence[Sequence[Trace]]) -> Rollouts:
@@ -67,10 +67,7 @@ def to_rollouts(groups: Sequence[Sequence[Trace]]) -> Rollouts:
                 write(name, row, start, column.to_dense().numpy()[: len(tokens)])
             if call.paid is not None:
                 write("paid", row, start, call.paid.astype(np.float32))
-    segments = [
-        [Segment(start, prompt_of(trace.calls, call.after, call.ids)) for call, start, opens in layout if opens]
-        for trace, layout in zip(traces, layouts, strict=True)
-    ]
+    segments = [_segments(trace.calls, layout) for trace, layout in zip(traces, layouts, strict=True)]
     columns_BT = {name: torch.from_numpy(array) for name, array in arrays_BT.items()}
     return Rollouts(
         completions=[trace.completion for trace in traces],
@@ -112,3 +109,16 @@ def _laid_out(calls: Sequence[Call]) -> Iterator[tuple[Call, int, bool]]:
             start = end + (len(call.ids) if place else 0)
             yield call, start, not place
             end = start + len(call.turn.tokens)
+
+
+def _segments(calls: Sequence[Call], layout: Sequence[tuple[Call, int, bool]]) -> list[Segment]:
+    """A segment's prompt also gets the images that come later in it, where the model's pass looks for them."""
+    segments: list[Segment] = []
+    for call, start, opens_segment in layout:
+        if opens_segment:
+            segments.append(Segment(start, prompt_of(calls, call.after, call.ids)))
+        elif isinstance(call.ids, Pictured):
+            first, prompt = segments[-1]
+            later = (one.moved(len(prompt) + start - len(call.ids) - first) for one in call.ids.arrays)
+            segments[-1] = Segment(first, Pictured(prompt, [*arrays_of(prompt), *later]))
+    return segments

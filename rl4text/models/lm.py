@@ -18,7 +18,7 @@ from rl4text.models.cpu import fused, prepacked
 from rl4text.models.cuda.compiler import Compiler, decoder_layers, uncompiled_forward
 from rl4text.models.decoding.decoder import Decoder, decoding_mode
 from rl4text.models.decoding.own_cache import CachedDecoding, PlainDecoding
-from rl4text.models.forward import experts
+from rl4text.models.forward import experts, recurrent
 from rl4text.models.forward.attention_limits import drop_stray_windows, shortened
 from rl4text.models.forward.fallbacks import described
 from rl4text.models.forward.inputs import Ids, distinct, upload
@@ -48,6 +48,8 @@ class LanguageModel(PlainModel):
         mixed = len({weight.dtype for weight in net.parameters()}) > 1
         super().__init__(net, bfloat16=bfloat16 and mixed)
         self.cached = self.trains_with_cache = self.packs = self.pages = self.fuses = False
+        self.recurrent = recurrent.module_name(net)
+        """The Python module that defines its recurrent layers, if it has any."""
         self._problems: dict[str, str] = {}
         """Why each shortcut that it goes without was lost."""
         self.suits_kernels = False
@@ -69,6 +71,11 @@ class LanguageModel(PlainModel):
         with torch.no_grad(), self.autocast():
             self._try_shortcuts()
         self.autocasts = bfloat16
+
+    @property
+    def precise(self) -> bool:
+        """On a GPU, the kernels of recurrent layers may multiply in TF32."""
+        return super().precise and not (self.recurrent and self.device.type != "cpu")
 
     def replay_experts(self) -> str | None:
         """Turns on the replay of experts, or returns why it cannot be used."""
@@ -140,12 +147,14 @@ class LanguageModel(PlainModel):
 
     def obstacle(self, shortcut: str, prompts: Sequence[Ids]) -> str | None:
         """Why these prompts go without "packed rows" or "continuous batching", if they do."""
-        if self.packs if shortcut == "packed rows" else self.pages:
-            return "a prompt has images" if any(isinstance(prompt, Pictured) for prompt in prompts) else None
+        if shortcut == "continuous batching" and self.pages:
+            return None
+        if shortcut == "packed rows" and self.packs:
+            return None if self.is_packed(prompts) else "a prompt has images"
         if self.encoder_decoder:
             return "it is an encoder-decoder model"
         # With no trial lost, it was `Routers` that turned packing off.
-        causes = (self._problems.get(name) for name in ("a KV cache", "shared prompts", shortcut))
+        causes = (self._problems.get(name) for name in ("a KV cache", shortcut))
         return next(filter(None, causes), "algorithm.router_loss_coef needs whole rows")
 
     def hidden(self, prompts: Sequence[Ids], tokens_BT: Tensor) -> Tensor:
@@ -198,12 +207,14 @@ class LanguageModel(PlainModel):
         layers = decoder_layers(self.net) if compiles or replayed else []
 
         def forward_of(layer: torch.nn.Module) -> Callable[..., Any]:
-            forward = self.compiler.layer_forward if compiles else uncompiled_forward
+            is_compiled = compiles and not recurrent.module_name(layer)  # Its scans vary in number and shape.
+            forward = self.compiler.layer_forward if is_compiled else uncompiled_forward
             return functools.partial(forward, layer, replayed=replayed.get(layer))
 
         @contextlib.contextmanager
         def as_packed() -> Iterator[None]:
-            with packed_attention(self.net.config), other_forward(layers, forward_of):
+            scans = recurrent.by(self.recurrent, functools.partial(row.recurrent, self.device))
+            with packed_attention(self.net.config), scans, other_forward(layers, forward_of):
                 yield
 
         inputs = {"input_ids": ids_N[None], "position_ids": positions_N[None], "packing": attention}
@@ -238,18 +249,20 @@ class LanguageModel(PlainModel):
             expected = "sdpa" if self.suits_kernels else "eager"  # sdpa passes over a cap on the scores.
             if (attention := self.net.config.get_text_config()._attn_implementation) != expected:
                 raise NotImplementedError(f"its attention is {attention}, and not {expected}")
-            trial.check_windows([options.window for options in blocks.asked])
+            windows = [options.window for options in blocks.asked if not options.shares_keys]
+            trial.check_layers(windows, row.recurrent(self.device).n_calls)
             return hidden_BH
 
         # Only these cache layers support a backward pass.
         kinds = {type(layer) for layer in getattr(trial.cache, "layers", [trial.cache])}
         others = sorted(kind.__name__ for kind in kinds - {PreallocatedCacheLayer, DynamicSlidingWindowLayer})
-        problem = f"its cache has a {others[0]}" if others else None
-        self.trains_with_cache = self._keeps("shared prompts", problem)
-        self.packs = self.trains_with_cache and self._keeps("packed rows", trial.problem_with(packed))
+        others = [kind for kind in others if kind != "DummyLayer"]  # It holds nothing.
+        self.trains_with_cache = not others
+        unknown = next((f"its cache has a {kind}" for kind in others if not kind.startswith("LinearAttention")), None)
+        self.packs = self._keeps("packed rows", unknown or trial.problem_with(packed))
         if self.packs and self._routed.experts:
             self._try_replay(trial)
-        self._try_paging(trial)
+        self._try_paging(trial, unknown)
 
     def _try_replay(self, trial: Trial) -> None:
         """Gives each token its neighbour's experts, and checks that those computed it."""
@@ -264,9 +277,9 @@ class LanguageModel(PlainModel):
         if self._keeps("replay of experts", problem):
             self._blank_record_1LK = torch.zeros_like(forced_NLK[:1])
 
-    def _try_paging(self, trial: Trial) -> None:
+    def _try_paging(self, trial: Trial, problem: str | None) -> None:
         paged, fused_step = (functools.partial(trial.paged, fuses=fuses) for fuses in (False, True))
-        self.pages = self.trains_with_cache and self._keeps("continuous batching", trial.problem_with(paged))
+        self.pages = self._keeps("continuous batching", problem or trial.problem_with(paged))
         may_fuse = self.pages and fused.suits(self.net, torch.float32)
         self.fuses = may_fuse and self._keeps("fused decoding", trial.problem_with(fused_step))
 

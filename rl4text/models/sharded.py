@@ -162,7 +162,7 @@ class ShardedModel(LanguageModel):
         """The names of the weights that are trained, here or in the model that this is a copy of."""
         return [name for name, weight in self._blank.named_parameters() if weight.requires_grad]
 
-    def _try_paging(self, trial: Any) -> None:
+    def _try_paging(self, *_: Any) -> None:
         """It never samples."""
 
 

@@ -50,8 +50,9 @@ class BuiltinSampler(Sampler):
                 f"A prompt has the token {token}, which the tokenizer has and the model's embedding lacks."
             )
         problem = self.model.lm.obstacle("continuous batching", [request.prompt])
-        if problem or params.n_beams > 1:
-            choice.report_without_graphs(self.model.lm, problem or "beam search takes whole batches")
+        if problem := problem or ("beam search takes whole batches" if params.n_beams > 1 else None):
+            choice.report_without_graphs(self.model.lm, problem)
+        if problem or not choice.takes_images(self.model, request.prompt):
             kind = id(params.settings), id(params.mask), params.vocabulary.eos_ids  # Stop texts may differ in a batch.
             self._batched.setdefault(kind, []).append((request, future))
             return future

@@ -1,25 +1,30 @@
 """Requests while they are being answered. Shapes: R places in the batch, L a row's tokens, T those of its turn."""
 
+import hashlib
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
+from rl4text.data.encoding.images import arrays_of
 from rl4text.models.decoding.layout import power_of_two
 from rl4text.sampling.backends.base import Decode, Drawn
 from rl4text.sampling.sampler import Request, Turn
+from rl4text.sampling.slots import NO_STATE
 from rl4text.sampling.tokens import DrawRule, check_finite, uniform_numbers
 
 
 @dataclass(eq=False)
-class Row:
+class BatchRow:
     request: Request
     future: Future[Turn]
     drawn: dict[str, np.ndarray] = field(default_factory=dict)
     """Its turn's tokens and their columns, as of when it last left the batch."""
     versions: dict[int, int] = field(default_factory=dict)
     """The version of the weights, by how many tokens it had each time that it joined the batch."""
+    state: np.ndarray = field(default_factory=NO_STATE.copy)
+    """The number of its recurrent state, while it is in the batch."""
 
     @property
     def n_drawn(self) -> int:
@@ -28,6 +33,14 @@ class Row:
     def ids(self) -> np.ndarray:
         prompt = np.array(self.request.prompt, np.int32)
         return np.concatenate([prompt, self.drawn["token"]], dtype=np.int32) if self.drawn else prompt
+
+    def key(self, ids: np.ndarray) -> np.ndarray:
+        """Returns its ids as the cache knows them. All images have the same ids, so a digest takes their place."""
+        for one in arrays_of(self.request.prompt):
+            digest = hashlib.sha256(one.digest + ids[one.start : one.stop].tobytes()).digest()
+            ids = ids.copy()
+            ids[one.start : one.stop] = np.resize(np.frombuffer(digest, np.int32), one.stop - one.start) | -(2**31)
+        return ids
 
     def turn(self) -> Turn:
         columns = {name: torch.from_numpy(column) for name, column in self.drawn.items() if name != "token"}
@@ -42,12 +55,12 @@ class Table:
     """
 
     def __init__(self) -> None:
-        self.rows: dict[int, Row] = {}
+        self.rows: dict[int, BatchRow] = {}
         """By place, in the order in which they joined."""
         self.slots_RL = np.zeros((0, 0), np.int32)
         self._uniform_RT = np.zeros((0, 0), np.float32)
         self._drawn_RT: dict[str, np.ndarray] = {}
-        self._numbers = np.zeros((6, 0), np.int64)
+        self._numbers = np.zeros((8, 0), np.int64)
         self._free: list[int] = []
         self._rules: dict[DrawRule, int] = {}
         self._with_stop_texts: set[int] = set()
@@ -56,12 +69,12 @@ class Table:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def add(self, row: Row, ids: np.ndarray, slots: np.ndarray) -> int:
-        """Returns its place."""
+    def add(self, row: BatchRow, ids: np.ndarray, slots: np.ndarray, offset: int) -> int:
+        """Returns its place. The model adds `offset` to the positions of its new tokens."""
         request, n_prompt = row.request, len(row.request.prompt)
         if not self._free:
             self._free = list(reversed(range(len(self), max(8, 2 * len(self)))))
-            self._numbers = _at_least(self._numbers, 6, len(self) + len(self._free))
+            self._numbers = _at_least(self._numbers, 8, len(self) + len(self._free))
             self._name_numbers()
         place, n_places = self._free.pop(), self._numbers.shape[1]
         self.slots_RL = _at_least(self.slots_RL, n_places, max(128, n_prompt + request.max_tokens))
@@ -71,13 +84,22 @@ class Table:
         for name, column in row.drawn.items():
             self._column(name, column, len(column))[place, : len(column)] = column
         rule = self._rules.setdefault(DrawRule.of(request.params), len(self._rules))
-        self._numbers[:, place] = n_prompt, row.n_drawn, request.max_tokens, ids[-1], len(slots), rule
+        self._numbers[:, place] = (
+            n_prompt,
+            row.n_drawn,
+            request.max_tokens,
+            ids[-1],
+            len(slots),
+            rule,
+            *row.state,
+            offset,
+        )
         if request.params.vocabulary.stop:
             self._with_stop_texts.add(place)
         self.rows[place] = row
         return place
 
-    def remove(self, place: int) -> tuple[Row, np.ndarray]:
+    def remove(self, place: int) -> tuple[BatchRow, np.ndarray]:
         """The row with what it has drawn, and a view of all its slots."""
         row, n_drawn = self.rows.pop(place), self._n_drawn_R[place]
         if n_drawn:
@@ -93,6 +115,9 @@ class Table:
         """B: how many more tokens each may get."""
         return self._limit_R[places_B] - self._n_drawn_R[places_B]
 
+    def may_stop_an_episode_on_text(self) -> bool:
+        return any(self.rows[place].request.episode is not None for place in self._with_stop_texts)
+
     def by_rule(self) -> list[tuple[DrawRule, np.ndarray]]:
         places_B = self.places()
         groups = ((rule, places_B[self._rule_R[places_B] == number]) for rule, number in self._rules.items())
@@ -107,7 +132,8 @@ class Table:
         self._n_slots_R[places_B] += counts_B
         uniform_TB = self._uniform_RT[places_B, n_drawn_B + np.minimum(steps_T1, counts_B - 1)]
         where = self._last_R[places_B], positions_B, places_B, counts_B, self.slots_RL, n_prompt_B - 1
-        return Decode(*where, rule.min_new_tokens - n_drawn_B, uniform_TB, rule)
+        beside = self._state_R[places_B], self._offset_R[places_B]
+        return Decode(*where, *beside, rule.min_new_tokens - n_drawn_B, uniform_TB, rule)
 
     def end_step(self, step: Decode, drawn: Drawn) -> list[int]:
         """Takes the tokens as far as each turn goes. Returns the places of the rows whose turns have ended."""
@@ -147,7 +173,8 @@ class Table:
         return self._drawn_RT[name]
 
     def _name_numbers(self) -> None:
-        self._n_prompt_R, self._n_drawn_R, self._limit_R, self._last_R, self._n_slots_R, self._rule_R = self._numbers
+        self._n_prompt_R, self._n_drawn_R, self._limit_R, self._last_R = self._numbers[:4]
+        self._n_slots_R, self._rule_R, self._state_R, self._offset_R = self._numbers[4:]
 
 
 def _upto(counts_B: np.ndarray) -> np.ndarray:

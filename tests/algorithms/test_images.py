@@ -88,11 +88,12 @@ def test_a_groups_image_is_prepared_once_and_seen_once_a_pass(monkeypatch):
     net, processor = tiny_vision.smolvlm()
     trainer = trainer_for(net, processor, [Sample("a", images=[noise(n)]) for n in range(4)])
     prepared, seen, prepare = [], [], Prepared._by
+    trainer.policy.generate([CASES[0][0]])  # The model's first prompt with images is its trial.
     monkeypatch.setattr(Prepared, "_latest", None)
     monkeypatch.setattr(Prepared, "_by", lambda *args: prepared.append(1) or prepare(*args))
     net.model.vision_model.embeddings.patch_embedding.register_forward_pre_hook(lambda _, x: seen.append(len(x[0])))
     trainer.learner.policy(tiny.gather(trainer).sampled)
-    assert (len(prepared), seen) == (4, [4, 4])
+    assert (len(prepared), seen) == (4, [1, 1, 1, 1, 4])
 
 
 @pytest.mark.slow

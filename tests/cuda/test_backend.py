@@ -62,7 +62,8 @@ def gpu(caplog):
     """No fast path may be lost."""
     with fake_cuda.gpu() as seen:
         yield seen
-    assert [record.message for record in caplog.get_records("call") if "slower" in record.message] == []
+    ours = (record.message for record in caplog.get_records("call") if record.name == "rl4text")
+    assert [message for message in ours if "slower" in message] == []
 
 
 @pytest.mark.parametrize(
@@ -206,7 +207,7 @@ def frozen_length(patch):
 
 def waits(patch):
     own = cuda._GraphState.advance
-    patch.setattr(cuda._GraphState, "advance", lambda state, drawn: (int(state.done_1), own(state, drawn)))
+    patch.setattr(cuda._GraphState, "advance", lambda state, *rest: (int(state.done_1), own(state, *rest)))
 
 
 def no_compiler(patch):

@@ -77,6 +77,9 @@ class MemoryEstimate:
         fitting = min(max_batch * longest, math.inf if limits.slots is None else limits.slots)
         budget = max(longest, config.sampling.max_cache_tokens or fitting)
         cache = min(budget, 1.5 * self._tokens(rows)) * model.cached * size  # It doubles as it grows.
+        if model.recurrent_bytes:  # Each row has a state, and up to as many are kept, within half of the budget.
+            most = (config.sampling.max_cache_tokens or limits.slots or math.inf) / 2 * max(1, model.cached * size)
+            cache += min(2 * rows * model.recurrent_bytes, most)
         prompts = self._tokens(rows) - rows * self.episode_length
         prefill = 0 if self.on_cpu else budgets.prefill_bytes(model, self.dtype, min(prompts, budgets.PREFILL_TOKENS))
         return (cache + copies) * self.n_sampled + DRAW_BYTES * rows * model.vocabulary_size + prefill

@@ -17,12 +17,12 @@ class KernelPass:
 
     def __init__(self, cache: KVCache, slots_BL: Tensor, positions_B: Tensor) -> None:
         self.cache, self.slots_BL, self.positions_B = cache, slots_BL, positions_B
-        self._n_layers = 0
+        self._windows: list[int | None] = []
 
     def attend(self, query_NAD: Tensor, states_NW: Tensor, n_heads: int, options: AttentionOptions) -> Tensor:
         from rl4text.models.cuda import paged_attention  # Only torch's CUDA builds bring Triton.
 
-        cache_SW, self._n_layers = self.cache.layer(self._n_layers, states_NW), self._n_layers + 1
+        cache_SW = self.cache.layer(self._windows, states_NW, options)
         query_NAD, states_NW = query_NAD.to(cache_SW.dtype), states_NW.to(cache_SW.dtype)
         return paged_attention.attend(query_NAD, states_NW, cache_SW, self.slots_BL, self.positions_B, n_heads, options)
 
@@ -71,8 +71,10 @@ def attend_in_progress(
     window: int | None,
     softcap: float | None,
     sinks: Tensor | None,
+    shares_keys: bool,
 ) -> Tensor:
-    output = _in_progress[-1].attend(query, states, n_heads, AttentionOptions(scale, window, softcap, sinks))
+    options = AttentionOptions(scale, window, softcap, sinks, shares_keys)
+    output = _in_progress[-1].attend(query, states, n_heads, options)
     return output.to(query.dtype).contiguous()
 
 

@@ -18,11 +18,14 @@ class AttentionOptions(NamedTuple):
     """The scores' bound, as in Gemma 2."""
     sinks_A: Tensor | None = None
     """Each head's score for attending to nothing, as in gpt-oss."""
+    shares_keys: bool = False
+    """Whether its keys and values are those of the last layer with the same window, as in Gemma 4."""
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "AttentionOptions":
-        """From what a layer hands to transformers' attention interface."""
-        return cls(given.get("scaling"), given.get("sliding_window"), given.get("softcap"), given.get("s_aux"))
+    def of(cls, layer: Any, given: Mapping[str, Any]) -> "AttentionOptions":
+        """Reads what a layer hands to transformers' attention interface."""
+        options = given.get("scaling"), given.get("sliding_window"), given.get("softcap"), given.get("s_aux")
+        return cls(*options, getattr(layer, "is_kv_shared_layer", False))
 
     @property
     def suits_kernels(self) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from rl4text.models.forward.inputs import upload
+from rl4text.models.forward.recurrent import UNUSED
 
 SCRATCH = 0
 """The slot that padding writes and reads."""
@@ -29,6 +30,11 @@ class Piece(NamedTuple):
     length: int
     n_shared: int = 0
     """So many of the first slots may be other rows' too."""
+    source: int = UNUSED
+    target: int = UNUSED
+    """The recurrent states before and after it."""
+    offset: int = 0
+    """What the model adds to a token's position, after images that take fewer positions than tokens."""
 
 
 PADDING = Piece(np.full(1, SCRATCH), 1)
@@ -77,7 +83,7 @@ class BlockLayout:
     def _stretches(self, pieces: Sequence[Piece]) -> Iterator[_Stretch]:
         groups = defaultdict(list)
         for end, piece in zip(itertools.accumulate(piece.length for piece in pieces), pieces, strict=True):
-            slots, length, n_shared = piece
+            slots, length, n_shared = piece[:3]
             # Siblings score each other's keys for nothing, which pays only while the prompt is most of a row.
             is_mostly_prompt = length == 1 and len(slots) <= 2 * n_shared
             if is_mostly_prompt and self.on_cpu and not self.window:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from rl4text.data.encoding.images import arrays_of
+from rl4text.data.encoding.images import Pictured, arrays_of
 
 Ids = Sequence[int]
 Side = Literal["left", "right"]
@@ -62,6 +62,13 @@ def positions(net: Any, ids_BT: Tensor, mask_BT: Tensor, images: dict[str, Tenso
         if hasattr(type(module), "get_rope_index"):
             return module.get_rope_index(input_ids=ids_BT, attention_mask=mask_BT, **images)[0]
     return (mask_BT.cumsum(1) - 1).clamp(min=0)
+
+
+def image_positions(net: Any, ids: Ids) -> Tensor:
+    """Returns the `positions` of one row with images, on the CPU."""
+    ids_1T = torch.tensor([ids])
+    sizes = [one._replace(pixels={n: a for n, a in one.pixels.items() if "pixel" not in n}) for one in arrays_of(ids)]
+    return positions(net, ids_1T, torch.ones_like(ids_1T), image_inputs([Pictured(ids, sizes)], "right", ids_1T.device))
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

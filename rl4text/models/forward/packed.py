@@ -1,13 +1,14 @@
 """A batch as one row without padding, in which each prompt stands once, however many completions or calls have it.
 
-Only attention looks across tokens, so it alone is replaced. Shapes: N tokens of the row, R stretches of it, Q and K
-a stretch's queries and keys, A attention heads, D a head's size.
+Only attention and recurrent layers look across tokens, so they alone are replaced. Shapes: N tokens of the row,
+R stretches of it, Q and K a stretch's queries and keys, A attention heads, D a head's size.
 """
 
-import contextlib
 import functools
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
@@ -21,6 +22,8 @@ from transformers import AttentionInterface
 from rl4text.models.cuda.varlen import VarlenBatch
 from rl4text.models.decoding.attention import AttentionOptions, spelled_out
 from rl4text.models.forward.inputs import Ids, Side, common_length
+from rl4text.models.forward.recurrent import EMPTY, UNUSED, RecurrentPass, Span
+from rl4text.models.forward.shortcuts import other_attention
 
 _NAME = "rl4text_packed"
 
@@ -58,12 +61,28 @@ class PackedRow:
                 self.stretches.append((places[:n_shared], own))
             last, places = sequence, np.concatenate([places[:n_shared], np.arange(own.start, own.stop)])
             self.states_BT[row, : len(sequence) - n_prompt + 1] = places[n_prompt - 1 :]
+        self._recurrent: RecurrentPass | None = None
         self.ids_N = np.concatenate(ids, dtype=np.int64)
         self.positions_N = np.concatenate([len(after) + np.arange(len(own)) for after, own in self.stretches])
 
     def varlen(self, device: torch.device) -> VarlenBatch:
         keys = [np.concatenate([after, np.arange(own.start, own.stop)]) for after, own in self.stretches]
         return VarlenBatch.of([len(own) for _, own in self.stretches], keys, device)
+
+    def recurrent(self, device: torch.device) -> RecurrentPass:
+        self._recurrent = self._recurrent or RecurrentPass.of(self._spans(), device)
+        return self._recurrent
+
+    def _spans(self) -> list[Span]:
+        """Cuts a stretch wherever another goes on from it, so that the recurrent state there is known."""
+        forks = sorted({int(after[-1]) + 1 for after, _ in self.stretches if len(after)})
+        states, spans = {fork: EMPTY + 1 + number for number, fork in enumerate(forks)}, []
+        for after, own in self.stretches:
+            start, source = own.start, states[after[-1] + 1] if len(after) else EMPTY
+            for stop in [*forks[bisect_right(forks, own.start) : bisect_left(forks, own.stop)], own.stop]:
+                spans.append(Span(stop - start, source, source := states.get(stop, UNUSED)))
+                start = stop
+        return spans
 
 
 def n_worth_sharing(sequence: np.ndarray, n_prompt: int, other: np.ndarray) -> int:
@@ -143,23 +162,17 @@ class _Block:
         return torch.full_like(seen, -torch.inf, dtype=dtype).masked_fill_(seen, 0)
 
 
-@contextlib.contextmanager
-def packed_attention(config: Any) -> Iterator[None]:
+def packed_attention(config: Any) -> AbstractContextManager[None]:
     """Inside the block, the model takes a `packing` in place of an attention mask."""
-    config = config.get_text_config()
-    own, config._attn_implementation = config._attn_implementation, _NAME
-    try:
-        yield
-    finally:
-        config._attn_implementation = own
+    return other_attention(config, _NAME)
 
 
 def _attention(
-    _: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, packing: PackedAttention, **given: Any
+    layer: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, packing: PackedAttention, **given: Any
 ) -> tuple[Tensor, None]:
     """From 1AND each, to 1NAD."""
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    return packing.attend(query, key, value, AttentionOptions.of(given))[None], None
+    return packing.attend(query, key, value, AttentionOptions.of(layer, given))[None], None
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: AttentionOptions) -> Tensor:

@@ -50,10 +50,13 @@ def trained_states(lm: LanguageModel, rollouts: Rollouts) -> Tensor:
     An episode with more segments than fit in a pass takes several, and all but the last are made again in the backward
     pass. So its memory is that of its longest segments, and not of their sum.
     """
-    segments = Segments.of(rollouts)
+    segments, record_BTLK = Segments.of(rollouts), rollouts.experts_BTLK
+    experts_NLK = record_BTLK[rollouts.trained_BT] if lm.replays and record_BTLK is not None else None
 
     def states(part: slice) -> Tensor:
-        return lm.states(segments.prompts[part], segments.tokens_ST[part], segments.trained_ST[part])
+        wanted_ST, first = segments.trained_ST[part], segments.trained_ST[: part.start or 0].sum()
+        own_NLK = None if experts_NLK is None else experts_NLK[first : first + wanted_ST.sum()]
+        return lm.states(segments.prompts[part], segments.tokens_ST[part], wanted_ST, own_NLK)
 
     if len(segments.rows) == len(rollouts) or lm.takes_one_pass:
         return states(slice(None))

@@ -98,6 +98,17 @@ def sparse_embedding_gradients(net: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def other_attention(config: Any, name: str) -> Iterator[None]:
+    """Inside the block, the layers that read text use the attention that is registered under this name."""
+    config = config.get_text_config()
+    own, config._attn_implementation = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation = own
+
+
+@contextlib.contextmanager
 def other_forward(modules: Iterable[nn.Module], make: Callable[..., Callable[..., object]]) -> Iterator[None]:
     """Inside the block, each module's `forward` is `make(module)`."""
     own = {module: vars(module).get("forward") for module in modules}

@@ -1,5 +1,6 @@
 """A few short rows, on which a shortcut must give what the plain pass gives."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from rl4text.models.decoding.own_cache import CachedDecoding
 from rl4text.models.forward.fallbacks import described
 from rl4text.models.forward.inputs import Ids
 from rl4text.models.forward.plain import PlainModel
+from rl4text.models.forward.recurrent import EMPTY
 
 _PROMPTS, _TOKENS = [[5, 6, 7, 8], [9, 4], [9, 4]], [[4, 5, 6], [7, 8, 9], [6, 5, 4]]
 
@@ -59,10 +61,16 @@ class Trial:
         except Exception as error:  # A model that it does not fit may fail in any way.
             return described(error)
 
-    def check_windows(self, asked: list[int | None]) -> None:
-        """Raises unless the layers asked our attention for the windows that transformers' own cache has."""
-        if asked != [getattr(layer, "sliding_window", None) for layer in self.cache.layers]:
+    def check_layers(self, windows: list[int | None], n_states: int) -> None:
+        """Raises unless our attention and our scans were asked for all that transformers' own cache holds."""
+        with_keys = [layer for layer in self.cache.layers if getattr(layer, "keys", None) is not None]
+        if windows != [getattr(layer, "sliding_window", None) for layer in with_keys]:
             raise NotImplementedError("not every layer hands its window to transformers' attention interface")
+        kinds = (
+            getattr(layer, kind, {}) for layer in self.cache.layers for kind in ("conv_states", "recurrent_states")
+        )
+        if n_states != sum(state is not None for states in kinds for state in states.values()):
+            raise NotImplementedError("it has recurrent layers other than Gated DeltaNet, Mamba 2 and convolutions")
 
     def decoded(self) -> Tensor:
         """A shortcut: a token at a time, with the KV cache."""
@@ -77,13 +85,19 @@ class Trial:
         decoder, device = Decoder(self.model, fuses=fuses), self.model.device
         slots_BK = 1 + np.arange(len(self.prompts) * 8).reshape(-1, 8)
         decoder.cache.size += slots_BK.size
-        rows = list(zip(slots_BK, map(len, self.prompts), strict=True))
+        decoder.cache.states.size += len(self.prompts)
+        rows = list(zip(slots_BK, map(len, self.prompts), itertools.count(EMPTY + 1)))
+        halves = [
+            Piece(slots[:stop], length // 2, 0, source, state)
+            for slots, length, state in rows
+            for stop, source in [(length // 2, EMPTY), (length, state)]
+        ]
         with decoder.running():
-            ids_N = torch.tensor([id for prompt in self.prompts for id in prompt], device=device)
-            decoder.prefill(ids_N, [Piece(slots[:length], length) for slots, length in rows])
-            self.check_windows(decoder.windows)
+            decoder.prefill(torch.tensor([id for prompt in self.prompts for id in prompt], device=device), halves)
+            self.check_layers(decoder.windows, len(decoder.cache.states.tables))
             for done, tokens_B in enumerate(self.tokens_BT.T[:-1], 1):
-                hidden_BH, _ = decoder.decode(tokens_B, [Piece(slots[: length + done], 1) for slots, length in rows])
+                pieces = [Piece(slots[: length + done], 1, 0, state, state) for slots, length, state in rows]
+                hidden_BH, _ = decoder.decode(tokens_B, pieces)
         return hidden_BH
 
     def sees_ahead(self) -> bool:

@@ -96,8 +96,9 @@ def prefill_bytes(model: Footprint, dtype: torch.dtype, n_tokens: int = PREFILL_
 
 
 def sampling_limits(model: Footprint, dtype: torch.dtype, free: float, n_models: int) -> SamplingLimits:
-    """`free` is what is left beside all weights. Drawing tokens gets up to a fifth, and the KV caches the rest."""
+    """`free` is what is left beside all weights. Drawing tokens gets up to a fifth, and the caches the rest."""
     usable, row_bytes = USABLE * free, DRAW_BYTES * model.vocabulary_size
-    rows = max((rows for rows in _ROWS if rows * row_bytes <= usable / 5), default=_ROWS[0])
+    states_bytes = 2 * n_models * model.recurrent_bytes  # A row's own, and one that is kept for later rows.
+    rows = max((n for n in _ROWS if n * row_bytes <= usable / 5 and n * states_bytes <= usable / 3), default=_ROWS[0])
     for_caches = max(0, usable - rows * row_bytes - prefill_bytes(model, dtype))
     return SamplingLimits(rows, int(for_caches / max(1, n_models * model.cached * dtype.itemsize)))

@@ -1,5 +1,6 @@
 """The sizes that decide a model's memory. They follow from its shapes alone."""
 
+import math
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,9 +8,11 @@ from typing import Any, Self
 
 import torch
 from torch import nn
+from transformers import DynamicCache, DynamicLayer
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from rl4text.models.forward import recurrent
 from rl4text.models.forward.heads import Float32Linear, use_float32_head
 from rl4text.models.memory.checkpointing import feed_forwards
 from rl4text.models.settings import ModelSettings
@@ -40,6 +43,8 @@ class Footprint:
     """Those in the narrower tensors that adapters make for one token, and free at once."""
     cached: int
     """Those that the KV cache holds for one token."""
+    recurrent_bytes: int
+    """Of one row's recurrent states."""
     gathered_bytes: float
     """What a sharded pass holds unsharded: two layers and all that is outside the layers, with their gradients."""
     state_bytes: int
@@ -100,7 +105,8 @@ class Footprint:
             feed_forward_activations=sum(kept_in_mlps) + per_expert * n_chosen,
             widest=sum(width for width in kept + unkept + temporary if width == greatest),
             narrow_temporaries=sum(width for width in temporary if width < greatest),
-            cached=sum(map(_cached, configs)) // len(configs),
+            cached=_cached_in_all_layers(net.config.get_text_config()),
+            recurrent_bytes=recurrent.state_bytes(net, products),
             gathered_bytes=with_gradients(outside) + sum(largest_layers),
             state_bytes=head.weight.shape[1] * net.get_input_embeddings().weight.itemsize,
             logit_bytes=head.weight.shape[0] * (4 if has_float32_head else products.itemsize),
@@ -108,6 +114,10 @@ class Footprint:
             hidden_size=head.weight.shape[1],
             vocabulary_size=head.weight.shape[0],
         )
+
+    def state_cost(self, dtype: torch.dtype) -> int:
+        """Returns how many tokens of the KV cache take the memory of one row's recurrent states."""
+        return math.ceil(self.recurrent_bytes / max(1, self.cached * dtype.itemsize))
 
 
 def _shapes(settings: ModelSettings, products: torch.dtype, trained: bool) -> Any:
@@ -148,10 +158,19 @@ def _layer_configs(config: Any) -> list[Any]:
     return list(config.per_layer_config) if getattr(config, "is_heterogeneous", False) else [config]
 
 
+def _cached_in_all_layers(config: Any) -> int:
+    """transformers' own cache says which layers have keys of their own."""
+    configs, n_layers = _layer_configs(config), getattr(config, "num_hidden_layers", 0)
+    if not any(map(_cached, configs)):
+        return 0
+    has_keys = [isinstance(layer, DynamicLayer) for layer in DynamicCache(config=config).layers] or [True] * n_layers
+    return sum(_cached(configs[number % len(configs)]) for number, has in enumerate(has_keys) if has)
+
+
 def _cached(config: Any) -> int:
-    """Counts one token's keys and values as if all layers had this config."""
+    """Counts one token's keys and values in a layer with this config."""
     heads = getattr(config, "num_attention_heads", None)
     if not isinstance(heads, int):  # A recurrent model's state does not grow with its tokens.
         return 0
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * size
+    return 2 * (getattr(config, "num_key_value_heads", None) or heads) * size

@@ -10,9 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rl4text.data.encoding.images import Pictured, arrays_of, part_of
 from rl4text.models.cuda import runtime
+from rl4text.models.decoding.decoder import prefill_images
 from rl4text.models.decoding.layout import Piece
 from rl4text.models.decoding.paged import KVCache
+from rl4text.models.forward.inputs import image_positions, upload
 from rl4text.models.memory.budgets import SamplingLimits, sampling_limits
 from rl4text.models.memory.footprint import Footprint
 from rl4text.models.model import Model
@@ -31,11 +34,16 @@ class Prefill(NamedTuple):
     starts_B: np.ndarray
     """The position of each row's first token here."""
     counts_B: np.ndarray
+    sources_B: np.ndarray
+    targets_B: np.ndarray
+    offsets_B: np.ndarray
+    """`Piece` explains these three."""
     slots_RL: np.ndarray
 
     def pieces(self) -> list[Piece]:
-        spans = zip(self.rows_B, self.starts_B, self.counts_B.tolist(), strict=True)
-        return [Piece(self.slots_RL[row, : start + count], count) for row, start, count in spans]
+        columns = self.rows_B, self.starts_B, self.counts_B, self.sources_B, self.targets_B, self.offsets_B
+        spans = np.stack(columns, 1).tolist()
+        return [Piece(self.slots_RL[row, : start + count], count, 0, *rest) for row, start, count, *rest in spans]
 
 
 class Decode(NamedTuple):
@@ -49,6 +57,9 @@ class Decode(NamedTuple):
     slots_RL: np.ndarray
     n_shared_B: np.ndarray
     """So many of a row's first slots hold its prompt, which other rows may have too."""
+    states_B: np.ndarray
+    """Each row's recurrent state. It moves on as far as the row's count of tokens, or its EOS."""
+    offsets_B: np.ndarray
     n_too_short_B: np.ndarray
     """So many of its next tokens may not be EOS."""
     uniform_TB: np.ndarray
@@ -64,6 +75,8 @@ class Backend:
     """The most tokens of one row, and of all rows, that a pass prefills."""
     fewest_joining = 1 / 8
     """A pass of prefill costs as much as many steps, so rows wait until this share of the batch is free."""
+    state_cost = 0
+    """A row's recurrent states take the memory of so many slots."""
 
     def __init__(self, model: Model, mask_model: Model | None) -> None:
         self.model, self.device = model, model.lm.device
@@ -71,12 +84,15 @@ class Backend:
         self.caches: list[KVCache] = []
         self.limits = SamplingLimits(MAX_BATCH)
         """As of the last `wake`."""
-        self._footprint = Footprint.of_net(model.lm.net, model.lm.dtype) if runtime.is_gpu(self.device) else None
+        self._footprint = None
+        if runtime.is_gpu(self.device) or model.lm.recurrent:
+            self._footprint = Footprint.of_net(model.lm.net, model.lm.dtype)
+            self.state_cost = self._footprint.state_cost(model.lm.dtype)
 
     def wake(self) -> None:
         """Reads the weights as they are now, and starts with empty caches."""
         self.caches = [KVCache(lm.dtype) for lm in self.lms]
-        if self._footprint is not None:
+        if self._footprint is not None and runtime.is_gpu(self.device):
             free = runtime.free_memory(self.device)
             self.limits = sampling_limits(self._footprint, self.model.lm.dtype, free, len(self.lms))
 
@@ -84,10 +100,24 @@ class Backend:
         """Frees all that `wake` and the steps since have taken."""
         self.caches = []
 
-    def reserve(self, n_slots: int) -> None:
-        """The next steps may use the slots below this number. Those in use keep what they hold."""
+    def reserve(self, n_slots: int, n_states: int) -> None:
+        """The next steps may use the slots and states below these numbers. Those in use keep what they hold."""
         for cache in self.caches:
-            cache.size = n_slots
+            cache.size, cache.states.size = n_slots, n_states
+
+    def copy_states(self, sources: np.ndarray, targets: np.ndarray) -> None:
+        for cache in self.caches:
+            cache.states.copy(upload(sources, self.device), upload(targets, self.device))
+
+    def image_shifts(self, prompt: Sequence[int]) -> list[int]:
+        """Returns how many more positions than tokens each entry of the prompt's images takes. In Qwen it is fewer."""
+        parts = (part_of(prompt, one.start, one.stop) for one in arrays_of(prompt))
+        return [int(image_positions(self.model.lm.net, part).max()) + 1 - len(part) for part in parts]
+
+    def prefill_images(self, ids: Pictured, step: Prefill) -> None:
+        """Prefills a step of one row, whose ids have images."""
+        for lm, cache in zip(self.lms, self.caches, strict=True):
+            prefill_images(lm, cache, ids, *step.pieces())
 
     def forget_sizes(self) -> None:
         """After running out of memory, it should not take as much again."""

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 
 import torch
 
+from rl4text.data.encoding.images import arrays_of
 from rl4text.models.cuda import runtime
 from rl4text.models.cuda.decoding_copy import DecodingCopy
 from rl4text.models.forward.attention_limits import shortened
@@ -31,6 +32,9 @@ _TRIAL_ROWS = (0, 5, 3), (0, 5, 10), (1, 2, 2), (2, 4, 9)
 _copies = weakref.WeakKeyDictionary[LanguageModel, DecodingCopy | None]()
 """One for each model, whichever sampler asks. None where it has failed its trial."""
 
+_IMAGE_TRIAL_TOKENS = 8
+_image_problems = weakref.WeakKeyDictionary[LanguageModel, str | None]()
+
 
 def backend_for(model: Model, mask_model: Model | None) -> Backend:
     lms = [model.lm, mask_model.lm] if mask_model else [model.lm]
@@ -45,6 +49,19 @@ def use_compiler(backend: Backend) -> None:
             with copy.compiler.starting():
                 if (problem := _problem(lm, copy, n_first=TUNED_ROWS)) is not None:
                     copy.compiler.give_up(problem)
+
+
+def takes_images(model: Model, prompt: Sequence[int]) -> bool:
+    """Whether the scheduler can take the images that this prompt has. A model's first such prompt is its trial."""
+    if not (arrays := arrays_of(prompt)):
+        return True
+    lm, problem = model.lm, "a prompt ends with an image" if arrays[-1].stop == len(prompt) else None
+    if problem is None and lm not in _image_problems:
+        requests = [Request(prompt, _IMAGE_TRIAL_TOKENS, 0, _params(lm, None))]
+        _image_problems[lm] = _disagreement(backend_for(Model(lm), None), [], requests)
+    if (problem := problem or _image_problems[lm]) is not None:
+        report(f"{lm.name} samples prompts with images in whole batches, and so slower", problem)
+    return problem is None
 
 
 def report_without_graphs(lm: LanguageModel, problem: str) -> None:
@@ -80,11 +97,21 @@ def _problem(lm: LanguageModel, copy: DecodingCopy, n_first: int = 0) -> str | N
     """Why the CUDA backend cannot be used, if so. Before the trial's rows, `n_first` others get two tokens."""
     backend = CudaBackend(Model(lm), None, [copy])
     backend.refuses_waits = True
-    vocabulary = Vocabulary(None, lm.vocabulary_size, 0, frozenset(), frozenset(), image_ids=tuple(lm.image_ids))
-    few, many = (SamplingParams(Sampling(max_batch=rows), vocabulary) for rows in (3, None))
+    few, many = _params(lm, 3), _params(lm, None)
     requests = [Request(random_ids(lm, n, p), t, seed, few) for seed, (p, n, t) in enumerate(_TRIAL_ROWS)]
+    return _disagreement(backend, [Request(random_ids(lm, 1, 0), 2, 0, many)] * n_first, requests)
+
+
+def _params(lm: LanguageModel, max_batch: int | None) -> SamplingParams:
+    vocabulary = Vocabulary(None, lm.vocabulary_size, 0, frozenset(), frozenset(), image_ids=tuple(lm.image_ids))
+    return SamplingParams(Sampling(max_batch=max_batch), vocabulary)
+
+
+def _disagreement(backend: Backend, first: Sequence[Request], requests: Sequence[Request]) -> str | None:
+    """How the requests' turns differ from the plain pass's, if they do. The `first` are sampled and not compared."""
+    lm = backend.model.lm
     try:
-        _sample(backend, [Request(random_ids(lm, 1, 0), 2, 0, many)] * n_first)
+        _sample(backend, first)
         turns = _sample(backend, requests)
         with torch.no_grad():
             rows = (
@@ -98,7 +125,7 @@ def _problem(lm: LanguageModel, copy: DecodingCopy, n_first: int = 0) -> str | N
 
 
 def _sample(backend: Backend, requests: Sequence[Request]) -> list[Turn]:
-    scheduler = Scheduler(backend, RowLimit("The trial of CUDA graphs", "sampling.max_batch", ""))
+    scheduler = Scheduler(backend, RowLimit("The trial of the sampler", "sampling.max_batch", ""))
     futures = [Future[Turn]() for _ in requests]
     try:
         for request, future in zip(requests, futures, strict=True):

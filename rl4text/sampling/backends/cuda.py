@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -13,8 +13,10 @@ from rl4text.models.cuda.decoding_copy import DecodingCopy
 from rl4text.models.cuda.passes import KernelPass, OpaqueAttention, VarlenPass
 from rl4text.models.decoding import paged
 from rl4text.models.decoding.layout import SCRATCH
+from rl4text.models.forward import recurrent
 from rl4text.models.forward.inputs import upload
 from rl4text.models.forward.plain import no_states
+from rl4text.models.forward.recurrent import RecurrentPass
 from rl4text.models.memory import budgets
 from rl4text.models.model import Model
 from rl4text.sampling.backends.base import Backend, Decode, Drawn, Prefill, download
@@ -30,8 +32,8 @@ class _GraphState:
     """What one graph reads and writes, at fixed addresses. Padding stays at position 0, in the scratch slot."""
 
     def __init__(self, size: int, width: int, n_steps: int, device: torch.device) -> None:
-        self.numbers_4B = torch.zeros(4, size, dtype=torch.long, device=device)
-        self.ids_B, self.positions_B, self.counts_B, self.n_too_short_B = self.numbers_4B
+        self.numbers_6B = torch.zeros(6, size, dtype=torch.long, device=device)
+        self.ids_B, self.positions_B, self.counts_B, self.n_too_short_B, self.states_B, self.offsets_B = self.numbers_6B
         self.slots_BL = torch.zeros(size, width, dtype=torch.int32, device=device)
         self.uniform_TB = torch.ones(n_steps, size, device=device)
         self.done_1 = torch.zeros(1, dtype=torch.long, device=device)
@@ -40,27 +42,32 @@ class _GraphState:
 
     def load(self, step: Decode) -> None:
         (n_steps, n_rows), size = step.uniform_TB.shape, len(self.ids_B)
-        numbers_4B, uniform_TB = np.zeros((4, size), np.int64), np.ones(self.uniform_TB.shape, np.float32)
-        numbers_4B[:, :n_rows] = step.ids_B, step.positions_B, step.counts_B, step.n_too_short_B
+        numbers_6B, uniform_TB = np.zeros((6, size), np.int64), np.ones(self.uniform_TB.shape, np.float32)
+        numbers_6B[:4, :n_rows] = step.ids_B, step.positions_B, step.counts_B, step.n_too_short_B
+        numbers_6B[4:, :n_rows] = step.states_B, step.offsets_B
         uniform_TB[:n_steps, :n_rows] = step.uniform_TB
         slots_BL = np.full((size, (step.positions_B + step.counts_B).max()), SCRATCH, np.int32)
         slots_BL[:n_rows] = step.slots_RL[step.rows_B, : slots_BL.shape[1]]
         device = self.ids_B.device
-        self.numbers_4B.copy_(upload(numbers_4B, device))
+        self.numbers_6B.copy_(upload(numbers_6B, device))
         self.uniform_TB.copy_(upload(uniform_TB, device))
         self.slots_BL[:, : slots_BL.shape[1]] = upload(slots_BL, device)
         self.done_1.zero_()
 
-    def advance(self, drawn: dict[str, Tensor]) -> None:
-        """A row that has had its count of tokens stays where it is, and so writes the same keys to the same slot."""
+    def advance(self, drawn: dict[str, Tensor], eos_ids: Iterable[int]) -> None:
+        """A row that has had its count of tokens, or an EOS, becomes padding, so its keys and its state stay."""
         for name, column in drawn.items():
             if name not in self.drawn:
                 self.drawn[name] = column.new_zeros(len(self.uniform_TB), *column.shape)
             self.drawn[name].index_copy_(0, self.done_1, column[None])
         self.done_1 += 1
         goes_on_B = self.done_1 < self.counts_B
-        self.ids_B.copy_(torch.where(goes_on_B, drawn["token"], self.ids_B))
-        self.positions_B += goes_on_B
+        for id in eos_ids:
+            goes_on_B &= drawn["token"] != id
+        self.ids_B.copy_(drawn["token"])
+        self.positions_B += 1
+        self.numbers_6B *= goes_on_B  # Padding is all zeros, as are the scratch slot and the unused state.
+        self.slots_BL[:, 0] *= goes_on_B
 
 
 class CudaBackend(Backend):
@@ -71,7 +78,7 @@ class CudaBackend(Backend):
         self.refuses_waits = False
         """Whether a capture raises before any wait for the device. That affects all threads: for trials only."""
         self._graphs: dict[tuple[DrawRule, int, int], _GraphState] = {}
-        self._most_slots = 0
+        self._most_slots = self._most_states = 0
         """That any iteration has needed. The caches start so large, as graphs are lost when a cache moves."""
 
     def wake(self) -> None:
@@ -88,20 +95,24 @@ class CudaBackend(Backend):
             copy.rest()
         super().rest()
 
-    def reserve(self, n_slots: int) -> None:
-        if n_slots > self.caches[0].size:
+    def reserve(self, n_slots: int, n_states: int) -> None:
+        cache = self.caches[0]
+        if n_slots > cache.size or n_states > cache.states.size:
             self._graphs.clear()
-            self._most_slots = max(n_slots, min(self._most_slots, self.limits.slots or 0))
-            super().reserve(self._most_slots)
+            self._most_states = max(n_states, self._most_states)
+            room = (self.limits.slots or 0) - self._most_states * self.state_cost
+            self._most_slots = max(n_slots, cache.size, min(self._most_slots, room))
+            super().reserve(self._most_slots, self._most_states)
 
     def forget_sizes(self) -> None:
-        self._most_slots = 0
+        self._most_slots = self._most_states = 0
 
     def prefill(self, step: Prefill) -> None:
         ids_N, pieces = upload(step.ids_N, self.device), step.pieces()
         with torch.no_grad(), runtime.selected(self.device):
             for copy, cache in zip(self.copies, self.caches, strict=True):
-                with _ATTENTION.by(attention := VarlenPass(pieces, cache, self.device)):
+                attention = VarlenPass(pieces, cache, self.device)
+                with _ATTENTION.by(attention), recurrent.by(copy.lm.recurrent, attention.recurrent):
                     copy.run(no_states, paged.model_inputs(ids_N, attention.positions_N, _ATTENTION))
 
     def decode(self, step: Decode) -> Drawn:
@@ -125,11 +136,15 @@ class CudaBackend(Backend):
             return download(list(state.drawn), [column[:n_steps, :n_rows] for column in state.drawn.values()])
 
     def _step(self, state: _GraphState, rule: DrawRule) -> None:
-        outputs, inputs = [], paged.model_inputs(state.ids_B, state.positions_B, _ATTENTION)
+        outputs, inputs = [], paged.model_inputs(state.ids_B, state.positions_B + state.offsets_B, _ATTENTION)
         for copy, cache in zip(self.copies, self.caches, strict=True):
-            with _ATTENTION.by(KernelPass(cache, state.slots_BL, state.positions_B)):
+            layers = recurrent.by(
+                copy.lm.recurrent, functools.partial(RecurrentPass.of_step, state.states_B, cache.states)
+            )
+            with _ATTENTION.by(KernelPass(cache, state.slots_BL, state.positions_B)), layers:
                 outputs.append(copy.run(lambda states: states, inputs, captured=True))
         (hidden_BH, logits_BV), *masks = outputs
         too_short_B, uniform_B = state.done_1 < state.n_too_short_B, state.uniform_TB.index_select(0, state.done_1)[0]
         of_mask_BV, call = masks[0][1] if masks else None, self.copies[0].compiler.by_rows
-        state.advance(rule.draw(self.model, hidden_BH, logits_BV, of_mask_BV, too_short_B, uniform_B, call))
+        columns = rule.draw(self.model, hidden_BH, logits_BV, of_mask_BV, too_short_B, uniform_B, call)
+        state.advance(columns | self.copies[0].lm.chosen_experts(), rule.eos_ids)

@@ -22,6 +22,8 @@ class PlainBackend(Backend):
         self._decoders: list[Decoder] = []
         if self.device.type == "cpu":  # Looking at a token costs nothing there, and a prefill only what its tokens do.
             self.steps, self.chunk, self.prefill_tokens, self.fewest_joining = 1, CPU_CHUNK, 4 * CPU_CHUNK, 0
+        if self.state_cost:  # A row's state must not move past its EOS.
+            self.steps = 1
 
     def wake(self) -> None:
         self._decoders = [lm.decoder() for lm in self.lms]
@@ -41,17 +43,19 @@ class PlainBackend(Backend):
     def decode(self, step: Decode) -> Drawn:
         too_short_TB = np.arange(len(step.uniform_TB))[:, None] < step.n_too_short_B
         ids_B, *by_step = (upload(array, self.device) for array in (step.ids_B, too_short_TB, step.uniform_TB))
-        rows = list(zip(step.rows_B, step.positions_B, step.counts_B, step.n_shared_B, strict=True))
+        where = step.rows_B, step.positions_B, step.counts_B
+        rows = np.stack([*where, step.n_shared_B, step.states_B, step.states_B, step.offsets_B], 1).tolist()
         drawn: list[dict[str, Tensor]] = []
         with self._running():
             for done, (too_short_B, uniform_B) in enumerate(zip(*by_step, strict=True)):
                 pieces = [
-                    Piece(step.slots_RL[row, : position + done + 1], 1, n_shared) if done < count else PADDING
-                    for row, position, count, n_shared in rows
+                    Piece(step.slots_RL[row, : position + done + 1], 1, *rest) if done < count else PADDING
+                    for row, position, count, *rest in rows
                 ]
                 (hidden_BH, logits_BV), *masks = (decoder.decode(ids_B, pieces) for decoder in self._decoders)
                 of_mask_BV = masks[0][1] if masks else None
-                drawn.append(step.rule.draw(self.model, hidden_BH, logits_BV, of_mask_BV, too_short_B, uniform_B))
+                columns = step.rule.draw(self.model, hidden_BH, logits_BV, of_mask_BV, too_short_B, uniform_B)
+                drawn.append(columns | self.model.lm.chosen_experts())
                 ids_B = drawn[-1]["token"]
         return download(list(drawn[0]), [torch.stack([columns[name] for columns in drawn]) for name in drawn[0]])
 
