@@ -57,6 +57,7 @@ _BUILT_IN_GROUPS = (
     "segments",
     "tools",
     "sampler",
+    "sources",
 )
 
 

@@ -46,3 +46,8 @@ def test_a_last_turn_that_calls_a_tool_becomes_the_ground_truth_whole(load):
 def test_a_prompt_of_which_nothing_would_be_left_is_refused(load):
     with pytest.raises(UsageError, match="sample 1 has no prompt left"):
         load(train=[ANSWERED[-1:]], last_turn="drop", system="Be brief.")
+
+
+def test_a_developers_message_alone_is_no_prompt_either(load):
+    with pytest.raises(UsageError, match="sample 1 has no prompt left"):
+        load(train=[[{"role": "developer", "content": "Be brief."}, ANSWERED[-1]]], last_turn="drop")

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rl4text.data.chats.reasoning import reasoning_of
-from rl4text.data.samples.messages import is_learnt
+from rl4text.data.samples.messages import SYSTEM_ROLES, is_learnt
 from rl4text.data.samples.transcripts import Transcript
 from rl4text.data.settings import DataSettings, Form
 from rl4text.errors import UsageError
@@ -36,7 +36,7 @@ def _ends_with_assistant(sample: Sample) -> bool:
 def _without_last_turn(sample: Sample, settings: DataSettings, form: Form, label: str) -> Sample:
     chat: Sequence[Any] = sample.prompt
     *prompt, last = chat
-    if all(message["role"] == "system" for message in prompt):
+    if all(message["role"] in SYSTEM_ROLES for message in prompt):
         raise UsageError(
             f"{label}: sample {sample.id} has no prompt left once data.last_turn removes its last message."
         )

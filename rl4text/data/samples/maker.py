@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rl4text.data.encoding.fields import Filled
 from rl4text.data.encoding.images import in_cell
-from rl4text.data.samples.messages import is_image, read_cell, read_ground_truth
+from rl4text.data.samples.messages import SYSTEM_ROLES, is_image, read_cell, read_ground_truth
 from rl4text.data.samples.prompt_template import Template, placeholders
 from rl4text.data.samples.template_columns import TEMPLATE_COLUMNS, template_options
 from rl4text.data.settings import DataSettings, Form
@@ -23,8 +23,6 @@ USUAL_ANSWERS = ("answer", "solution")
 """A reward written for TRL reads these columns itself, so no setting names them."""
 USUAL_COLUMNS = ("id", "data_source", "extra_info", "categories")
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
-
-_SYSTEM_ROLES = ("system", "developer")
 
 
 def ground_truth_columns(settings: DataSettings) -> Sequence[str]:
@@ -209,14 +207,14 @@ def as_messages(prompt: Prompt) -> Sequence[Message]:
 
 
 def _has_system(messages: Sequence[Message]) -> bool:
-    return len(messages) > 0 and messages[0]["role"] in _SYSTEM_ROLES
+    return len(messages) > 0 and messages[0]["role"] in SYSTEM_ROLES
 
 
 def _is_empty(prompt: Prompt) -> bool:
     """Whether the row gives the model nothing to answer: no text, no template field, or an empty last message."""
     if isinstance(prompt, str):
         return not (any(map(str.strip, prompt.fields)) if isinstance(prompt, Filled) else prompt.strip())
-    if prompt[-1]["role"] not in ("user", "system"):
+    if prompt[-1]["role"] not in ("user", *SYSTEM_ROLES):
         return False
     content = prompt[-1].get("content")
     if isinstance(content, str):

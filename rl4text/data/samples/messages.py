@@ -14,7 +14,8 @@ from rl4text.data.sources.rows import CONTENT_KEYS, Row, holds_messages
 from rl4text.errors import UsageError
 from rl4text.types import Message, Prompt, content_text
 
-USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
+SYSTEM_ROLES = ("system", "developer")
+USUAL_ROLES = {*SYSTEM_ROLES, "user", "assistant", "tool", "ipython"}
 WEIGHT_KEYS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "train", "training")
 """The keys by which data sets say whether a turn is trained on."""
 

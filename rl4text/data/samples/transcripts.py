@@ -6,7 +6,7 @@ from itertools import pairwise, tee
 from typing import Any
 
 from rl4text.data.samples.maker import USUAL_GROUND_TRUTHS, SampleMaker, StoredSample, missing
-from rl4text.data.samples.messages import USUAL_ROLES, is_learnt, read_cell
+from rl4text.data.samples.messages import SYSTEM_ROLES, USUAL_ROLES, is_learnt, read_cell
 from rl4text.data.settings import DataSettings
 from rl4text.data.sources.cells import spelt_out
 from rl4text.data.sources.rows import Row, fold
@@ -33,9 +33,7 @@ class TranscriptMaker(SampleMaker):
             raise UsageError(f"{row.where}: {column} should be a list of messages, not {reprlib.repr(cell)}.")
         roles = [message["role"] for message in chat]
         # An opening greeting from the assistant answers nothing, so it belongs to the prompt.
-        start = next(
-            (n for n, role in enumerate(roles) if role not in ("system", "developer", "assistant")), len(roles)
-        )
+        start = next((n for n, role in enumerate(roles) if role not in (*SYSTEM_ROLES, "assistant")), len(roles))
         turns = [n for n in range(start, len(roles)) if roles[n] == "assistant"]
         if any(later == turn + 1 for turn, later in pairwise(turns)):
             raise UsageError(f"{row.where}: two assistant messages are in a row. Join them in data.map.")

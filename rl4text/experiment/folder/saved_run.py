@@ -7,6 +7,7 @@ from typing import Any
 
 from rl4text.algorithms.registry import BUILT_IN, DEFAULT_ID
 from rl4text.data.encoding.classifier_input import READS_CHATS
+from rl4text.data.samples.messages import SYSTEM_ROLES
 from rl4text.errors import UsageError
 from rl4text.experiment.folder.origin import Stored
 from rl4text.experiment.folder.run_folder import RunFolder
@@ -96,4 +97,6 @@ def prompt_form(samples: Sequence[Sample]) -> dict[str, Any]:
 
 def _system_of(sample: Sample) -> str | None:
     first = sample.prompt[0] if sample.prompt else None
-    return content_text(first.get("content")) if isinstance(first, Mapping) and first.get("role") == "system" else None
+    return (
+        content_text(first.get("content")) if isinstance(first, Mapping) and first.get("role") in SYSTEM_ROLES else None
+    )
