@@ -14,7 +14,7 @@ def bare_number(completion, ground_truth):
 random.seed(0)
 algorithm = {"id": "sft", "learning_rate": 5e-5}
 with rl4text.Learner("HuggingFaceTB/SmolLM2-135M-Instruct", algorithm=algorithm) as learner:
-    for step in range(12):
+    for step in range(8):
         pairs = [(random.randint(1, 9), random.randint(1, 9)) for _ in range(4)]
         rows = [{"prompt": f"What is {a} + {b}?", "ground_truth": str(a + b)} for a, b in pairs]
         rollouts = learner.score(learner.sample(rows, n=16, max_new_tokens=12), rewards=[bare_number])

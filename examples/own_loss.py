@@ -16,7 +16,7 @@ def lenient(rollouts, logp_BT):
 
 
 with rl4text.Learner("distilbert/distilgpt2", algorithm={"id": "grpo", "learning_rate": 5e-5}) as learner:
-    for _ in range(20):
+    for _ in range(8):
         rollouts = learner.score(learner.sample(PROMPTS, n=16, max_new_tokens=12), rewards=[kindness])
         metrics = learner.backward(rollouts, loss=lenient) | learner.step()
         print(f"step {metrics['step']}: reward {metrics['reward/mean']:.3f}")

@@ -15,4 +15,4 @@ def test_an_example_is_short_and_learns(example, tmp_path, monkeypatch, capsys):
     runpy.run_path(str(example))
     rewards = [float(found) for found in re.findall(r"reward ([\d.]+)", capsys.readouterr().out)]
     assert len(example.read_text().splitlines()) < 30
-    assert statistics.fmean(rewards[-3:]) > 2 * statistics.fmean(rewards[:3])
+    assert statistics.fmean(rewards[-3:]) > 3 * rewards[0] > 0
