@@ -14,6 +14,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from rl4text import PPO, Reply, Rollouts, RunError, Sample, TextGenEnv, TextVecEnv, UsageError
 from tests import tiny
+from tests.agents.endpoint import plain
 from tests.experiment.conftest import Project
 from tests.experiment.test_torchrun import TRAIN, torchrun
 from tests.sampling import servers
@@ -105,6 +106,14 @@ def test_a_run_learns_through_the_server_and_leaves_nothing_behind(project, serv
     status, output, errors = project.run("eval", project.out, "sampling.engine=vllm")
     assert (status, json.loads(output)["eval/reward"]) == (0, steps[-1]["eval/reward"]), errors
     assert server.ask("/weight_info").json() != {"weight_version": "default"}
+
+
+def test_the_users_own_agent_trains_through_the_server(project):
+    limits = "env.max_prompt_length=40", "env.max_episode_length=40"
+    project.train(f"env.agent={plain.__file__}:summarising", "algorithm.id=grpo", "run.iterations=2", *limits)
+    for line in project.read("metrics.jsonl")[1:]:
+        assert (line["turns/mean"], line["segments/mean"], line["reward/failed"]) == (3, 2, 0)
+        assert abs(line["sampler/kl"]) < 1e-6 < line["entropy"]
 
 
 @both_ways
