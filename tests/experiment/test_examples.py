@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests import tiny
+
 ROOT = Path(__file__).parents[2]
 SST2 = ["data.train={data}/sst2/dev.tsv", 'data.columns=["sentence", "label"]']
 E2E = ["data.train={data}/e2e/devset.csv"]
@@ -33,6 +35,8 @@ CHAIN = {
     "reviews-ppo": ["model=reviews-sft/model", "rewards.0.args.model=reviews-reward-model/model"],
     "reviews-dpo": ["model=reviews-sft/model"],
 }
+AGENTS = {"parcels": 1, "stories": 3}
+"""The fewest conversations in an episode of each."""
 SMALL = ["env.n_envs=8", "env.n_workers=0", "env.max_prompt_length=56", "env.max_episode_length=5", "eval.limit=2"]
 
 
@@ -42,6 +46,7 @@ def test_every_config_is_tried():
         "rl4lms-increasing-numbers",
         "image-questions",
         *CHAIN,
+        *AGENTS,
     }
 
 
@@ -58,6 +63,22 @@ def test_a_config_takes_a_local_file_and_trains(name, project, tiny_folder, shar
     last = project.read("metrics.jsonl")[-1]
     assert (last["step"], last["reward/failed"], last["eval/failed"]) == (1, 0, 0)
     assert last["eval/reward"] is not None
+
+
+@pytest.mark.cluster
+@pytest.mark.slow
+@pytest.mark.parametrize("name", AGENTS)
+def test_an_agents_config_trains(name, project):
+    subprocess.check_call([sys.executable, ROOT / "envs/agent_rows.py", "."])
+    tiny.model(n_positions=2048).save_pretrained("model")
+    tiny.tokenizer().save_pretrained("model")
+    keys = ["model=model", f"data.train={name}.jsonl", "data.eval_size=null", f"run.output={project.out}"]
+    sizes = ["env.n_envs=2", "algorithm.group_size=2", "env.n_workers=1", "run.iterations=1"]
+    status, _, errors = project.run("train", ROOT / f"configs/{name}.yaml", *keys, *sizes)
+    assert status == 0, errors
+    last = project.read("metrics.jsonl")[-1]
+    assert (last["step"], last["reward/failed"]) == (1, 0) and last["segments/mean"] >= AGENTS[name]
+    assert all(isinstance(row["result"], str) for row in project.read("rollouts/1.jsonl"))
 
 
 def test_each_stage_of_the_chains_starts_from_those_before(project, tiny_folder):

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from rl4text.support.user_code import load_object
 from tests.agents.endpoint.test_history import TOOLS
 from tests.data.test_chats import user
 from tests.envs.talk import add, call
+from tests.envs.test_example_envs import ENVS
 from tests.test_docs import last_metrics, manual, models, shell  # noqa: F401
 
 pytestmark = pytest.mark.cluster
@@ -200,6 +202,14 @@ def test_langgraph(serve, use_responses_api, streams):
     graph.add_edge(START, "model").add_conditional_edges("model", tools_condition).add_edge("tools", "model")
     assert graph.compile().invoke({"messages": [user("Hi")]})["messages"][-1].text == "Three."
     assert_one_conversation(served)
+
+
+@pytest.mark.slow
+def test_the_example_on_the_agents_sdk_calls_its_mcp_tool(serve):
+    answer, track = load_object(f"{ENVS}/parcel_agent.py:answer"), load_object(f"{ENVS}/parcel_server.py:track")
+    served = serve(call("track", number=4821), "There.")
+    assert asyncio.run(answer("Where is my parcel 4821?", f"{served.url}/v1", served.key, "any")) == "There."
+    assert served.segments == [[0, 1]] and f"<tool_response>{track(4821)}</tool_response>" in served.prompts[1]
 
 
 @pytest.mark.slow
