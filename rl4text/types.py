@@ -33,7 +33,7 @@ class Sample:
     images: Sequence[Any] = ()
     """For a vision-language model: paths, bytes or PIL images, in the order in which the prompt shows them."""
     source: str | None = field(default=None, repr=False, compare=False)
-    """Where `data.train` has several sources, the name of its own."""
+    """The name of its source, if `data.train` has several or any source has keys of its own."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.images, list | tuple):

@@ -258,3 +258,16 @@ def test_the_recipes_for_large_models_pass_a_dry_run_and_start_their_servers_as_
         needed -= {"--gpu-memory-utilization", "0.3"}  # These servers have GPUs of their own.
         assert needed <= {word for words in server for word in words}
     assert len(recipes) == 3
+
+
+def test_several_tasks_pass_a_dry_run(manual, capsys):
+    tiny.byte_tokenizer().save_pretrained("bytes")
+    tiny.model(n_positions=2048, vocab_size=320).save_pretrained("bytes")
+    shutil.copy(talk.__file__, "my_tools.py")
+    for number, ending in enumerate(["", "-test"]):
+        Path(f"sums{ending}.jsonl").write_text(f'{{"question": "{number} + 1?", "answer": {number + 1}}}\n')
+        Path(f"reviews{ending}.csv").write_text(f"title,stars\nFilm {number},3\n")
+    Path("tasks.yaml").write_text("model: bytes\n" + manual.example("data", "yaml", "sums-test.jsonl"))
+    shell("rl4text train tasks.yaml --dry-run env.n_workers=0")
+    reviews, sums = capsys.readouterr().out.split("The source sums:")
+    assert "Review Film 0." in reviews and "diversity" in reviews and "A dry run calls no tool" in sums

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from rl4text.agents.base import Agent, AskForTurn, Coming, Episode
 from rl4text.agents.environment import EnvironmentAgent
+from rl4text.agents.single_turn import SingleTurnAgent
 from rl4text.agents.trace import Trace
 from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.turns import Rules
@@ -28,9 +29,9 @@ class AgentOnDemand(Agent):
     def environments(self) -> PooledEnvironments:
         """For SB3's callbacks. They may change the environments, so an agent that had none plays these from here on.
 
-        The user's own agent goes on playing, and leaves them idle.
+        The user's own agent, and those of several sources, go on playing and leave them idle.
         """
-        plays_on = not self.current.takes_turns
+        plays_on = not isinstance(self.current, SingleTurnAgent)
         agent = next((agent for agent in self._started if isinstance(agent, EnvironmentAgent)), None)
         if agent is None:
             agent = EnvironmentAgent(self._make_environments())

@@ -3,7 +3,6 @@
 import gc
 import reprlib
 import traceback
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,6 +19,7 @@ from rl4text.data.samples.transcripts import Transcript, TranscriptMaker, find_t
 from rl4text.data.settings import HUB, REASONING_GYM, DataSettings, Form, Source, sources_in
 from rl4text.data.sources.files import is_table, read_rows
 from rl4text.data.sources.hub import dataset_rows, open_dataset
+from rl4text.data.sources.named import has_own_keys, named_sources
 from rl4text.data.sources.reasoning_gym import generate_rows
 from rl4text.data.sources.rows import Row, as_row, is_chat
 from rl4text.data.splits import prompt_key
@@ -59,16 +59,12 @@ def load_data(settings: DataSettings, *, form: Form = "prompts") -> Data:
     if form == "pairs" and settings.merge_references:
         raise SettingError(["data", "merge_references"], "{key} does not apply to pairs.")
     by_source = _load(settings, "train", form)
-    for name, samples in by_source.items() if len(by_source) > 1 else ():
-        for sample in samples:
-            sample.source = name
     train = [sample for samples in by_source.values() for sample in samples]
     # Beside prompts with ground truths, held-out messages that have none are prompts too.
     are_prompts = form == "answers" and train and not any(isinstance(sample, Transcript) for sample in train)
     held_out = _load(settings, "eval", "prompts" if are_prompts else form)
-    if settings.merge_references:
-        train = _merge_references(train, settings)
-        held_out = {name: _merge_references(samples, settings) for name, samples in held_out.items()}
+    if settings.merge_references and sources_in(settings.train) and not has_own_keys(settings):
+        train = _merge_references(train, settings)  # Across its files. All other samples have been merged.
     return Data(train, held_out)
 
 
@@ -93,7 +89,7 @@ def source_weights(settings: DataSettings) -> dict[str, float]:
     sources = sources_in(settings.train)
     if len(sources) < 2 or all(source.weight is None for source in sources):
         return {}
-    return {name: source.weight or 1.0 for name, source in zip(_short_names(sources), sources, strict=True)}
+    return {one.name: one.source.weight or 1.0 for one in named_sources(settings, "train")}
 
 
 def _load(settings: DataSettings, key: str, form: Form) -> dict[str, list[Sample]]:
@@ -102,29 +98,19 @@ def _load(settings: DataSettings, key: str, form: Form) -> dict[str, list[Sample
         return {}
     sources = sources_in(given)
     if not sources:
-        return {key: _samples(_rows_in_memory(given, f"data.{key}"), settings, form, f"data.{key}")}
+        samples = _samples(_rows_in_memory(given, f"data.{key}"), settings, form, f"data.{key}")
+        return {key: _merge_references(samples, settings) if settings.merge_references else samples}
     generated = iter(generate_rows([source for source in sources if _is_generated(source)], key))
-    by_name = {}
-    for name, source in zip(_short_names(sources), sources, strict=True):
-        rows = next(generated) if _is_generated(source) else _rows_of(source, settings, key, form)
-        by_name[name] = _samples(rows, settings, form, source.source, f"{name}:" if sources[1:] else "")
+    by_name, are_apart = {}, has_own_keys(settings)
+    for name, _, source, own in named_sources(settings, key):
+        rows = next(generated) if _is_generated(source) else _rows_of(source, own, key, form)
+        samples = _samples(rows, own, form, source.source, f"{name}:" if sources[1:] else "")
+        for sample in samples if are_apart or (key == "train" and sources[1:]) else ():
+            sample.source = name
+        by_name[name] = (
+            _merge_references(samples, own) if own.merge_references and (are_apart or key == "eval") else samples
+        )
     return by_name
-
-
-def _short_names(sources: Sequence[Source]) -> list[str]:
-    """File names without their endings. Those that clash get their split or folder, and then a number."""
-    paths = [PurePath(source.source.removeprefix(HUB).removeprefix(REASONING_GYM)) for source in sources]
-    names = [s.name or (path.name if _on_hub(s) else path.stem) for s, path in zip(sources, paths, strict=True)]
-    counts = Counter(names)
-    for index, (source, path) in enumerate(zip(sources, paths, strict=True)):
-        if counts[names[index]] > 1:
-            parts = (path.name, source.subset, source.split) if _on_hub(source) else (path.parent.name, path.stem)
-            names[index] = "-".join(filter(None, parts))
-    return [f"{name}-{index}" if names.count(name) > 1 else name for index, name in enumerate(names, 1)]
-
-
-def _on_hub(source: Source) -> bool:
-    return source.source.startswith(HUB)
 
 
 def _is_generated(source: Source) -> bool:
@@ -132,7 +118,7 @@ def _is_generated(source: Source) -> bool:
 
 
 def _rows_of(source: Source, settings: DataSettings, key: str, form: Form) -> Iterator[Row]:
-    if _on_hub(source):
+    if source.source.startswith(HUB):
         defaults = {"subset": source.subset or settings.subset, "split": source.split or settings.split}
         return dataset_rows(open_dataset(source.model_copy(update=defaults), USUAL_SPLITS[key]), source.source)
     if settings.strict and source.split not in (None, "train"):

@@ -26,6 +26,14 @@ _COLUMN_NAME = re.compile(r"[\w.-]*", re.ASCII)
 _SHORT_LIST = 50
 """A longer list is data, unless it is plainly one of sources."""
 
+COLUMN_KEYS = (
+    *("columns", "map", "map_args", "prompt", "ground_truth", "messages", "chosen", "rejected", "images"),
+    *("system", "last_turn"),
+)
+"""The keys of `data` that a source may have of its own."""
+SECTION_KEYS = ("env", "rewards", "metrics")
+"""The sections of a config that a source may have of its own."""
+
 Side = Literal["left", "right"]
 Overlong = Literal["truncate", "drop", "error"]
 Form = Literal["prompts", "answers", "pairs"]
@@ -55,6 +63,28 @@ class Source(Section):
     args: dict[str, Any] | None = None
     """The settings of a task of reasoning-gym, with its `size` and `seed`."""
 
+    # Each of these takes the place of `data`'s key of that name, and is checked as that is.
+    columns: Any = None
+    map: Any = None
+    map_args: Any = None
+    prompt: Any = None
+    ground_truth: Any = None
+    messages: Any = None
+    chosen: Any = None
+    rejected: Any = None
+    images: Any = None
+    system: Any = None
+    last_turn: Any = None
+
+    # The config checks these, as it does its sections of the same names.
+    env: Any = None
+    rewards: Any = None
+    metrics: Any = None
+
+    def given(self, *keys: str) -> dict[str, Any]:
+        """Returns those of these keys that it sets."""
+        return {key: value for key in keys if (value := getattr(self, key)) is not None}
+
     @model_validator(mode="after")
     def _check_keys_apply(self) -> Self:
         if not self.source.startswith(REASONING_GYM):
@@ -82,7 +112,12 @@ def _names_source(item: Any) -> bool:
     if isinstance(item, Mapping):
         source = item.get("source")
         only_our_keys = item.keys() <= Source.model_fields.keys()
-        return str(source).startswith(PREFIXES) or (only_our_keys and _may_name_source(source))
+        # Rows too have columns such as `prompt`, `system` and `env`, but there the last is a text.
+        is_task = any(isinstance(item.get(key), Mapping | list) for key in SECTION_KEYS) and not _holds_prose(item)
+        is_plain = all(item.get(key) is None for key in (*COLUMN_KEYS, *SECTION_KEYS))
+        return str(source).startswith(PREFIXES) or (
+            only_our_keys and (is_plain or is_task) and _may_name_source(source)
+        )
     if isinstance(item, str):
         return is_source(item) or ("${env:" in item and _WITH_VARIABLE.fullmatch(item) is not None)
     return isinstance(item, Source | PurePath)
@@ -115,7 +150,8 @@ def _holds_settings(item: Mapping[str, Any]) -> bool:
 
 def _holds_prose(item: Mapping[str, Any]) -> bool:
     """Whether it has messages, or a text that is neither the name of a column nor a template."""
-    values = [value for key, value in item.items() if key not in Source.model_fields or key == "args"]
+    ours = Source.model_fields.keys() - {"args", *COLUMN_KEYS} | {"system", "map"}
+    values = [value for key, value in item.items() if key not in ours]
     texts = (value for value in values if isinstance(value, str))
     return any(map(is_chat, values)) or any(not (_COLUMN_NAME.fullmatch(text) or placeholders(text)) for text in texts)
 
@@ -228,7 +264,16 @@ class DataSettings(Section):
                 for index, item in enumerate(given):
                     if _is_mistaken_source(item, columns):
                         Source.parse(item, key, index)  # Says which key is unknown.
+                        problem = "names a file, and is read as a row. Give the sources names, as a mapping."
+                        raise SettingError([key, index], f"{{key}} {problem}")
         return self
+
+    def of_source(self, source: Source, *where: str | int) -> "DataSettings":
+        """Returns the settings by which the rows of a source, which stands at `where`, become samples."""
+        if not (own := source.given(*COLUMN_KEYS)):
+            return self
+        left_out = {"train", "eval", "eval_size", "eval_seed", *(["map_args"] if "map" in own else [])}
+        return self.parse({key: value for key, value in self if key not in left_out} | own, *where)
 
 
 def sources_in(given: Any) -> list[Source]:

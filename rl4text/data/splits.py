@@ -17,6 +17,7 @@ import numpy as np
 from rl4text.data.encoding.images import digest
 from rl4text.data.samples.prompt_template import placeholders
 from rl4text.data.settings import DataSettings
+from rl4text.data.sources.named import all_sources
 from rl4text.errors import UsageError
 from rl4text.support.settings import SettingError
 from rl4text.types import Sample, content_text
@@ -50,6 +51,9 @@ class Splitter:
     ) -> None:
         self.settings, self.samples, self.eval = settings, train, eval
         self._columns = sorted(set(placeholders(settings.prompt)))
+        self._own_columns = {
+            one.name: sorted(set(placeholders(one.settings.prompt))) for one in all_sources(settings)[::-1]
+        }
         evaluated = [sample for samples in eval.values() for sample in samples]
         # Where a few prompts serve for all, as in a game, the other columns make the task. It may even have none.
         for identify in self._question, self._row, self._episode:
@@ -130,8 +134,9 @@ class Splitter:
 
     def _question(self, sample: Sample) -> str:
         """Returns what the sample asks, which no template, system message or spacing changes."""
-        if self._columns and all(column in sample.meta for column in self._columns):
-            texts = [str(sample.meta[column]) for column in self._columns]
+        columns = self._own_columns.get(sample.source or "", self._columns)
+        if columns and all(column in sample.meta for column in columns):
+            texts = [str(sample.meta[column]) for column in columns]
         elif isinstance(sample.prompt, str):
             texts = [sample.prompt]
         else:

@@ -28,6 +28,22 @@ def _as_agent(value: Any) -> Any:
     return Program.parse(value) if isinstance(value, Mapping) else value
 
 
+class SourceEnv(Section):
+    """The keys of `env` that a data source may have of its own. They are checked once they are in `EnvSettings`."""
+
+    id: Any = None
+    args: Any = None
+    tools: Any = None
+    agent: Any = None
+    max_turns: Any = None
+    max_turn_length: Any = None
+    max_tool_output: Any = None
+    tool_timeout: Any = None
+    tool_concurrency: Any = None
+    timeout: Any = None
+    n_workers: Any = None
+
+
 class EnvSettings(WorkerSettings):
     id: Any = None
     """A subclass of `TextGenEnv`, `file.py:Class`, or any game that `GameEnv` takes."""
@@ -68,6 +84,13 @@ class EnvSettings(WorkerSettings):
         """The two length limits, once they have been worked out."""
         assert self.max_prompt_length is not None and self.max_episode_length is not None
         return self.max_prompt_length, self.max_episode_length
+
+    def of_source(self, own: SourceEnv | None, *where: str | int) -> "EnvSettings":
+        """Returns these with a source's own keys, which stand at `where`, and without what those take the place of."""
+        given = {key: value for key, value in own or () if value is not None}
+        rivals = {"agent": ("id", "args", "tools"), "id": ("args", "agent"), "tools": ("agent",)}
+        kept = self.model_fields_set.difference(*(rivals.get(key, ()) for key in given))
+        return self.parse({key: getattr(self, key) for key in kept} | given, *where)
 
     def with_limits(self, max_prompt_length: int, max_episode_length: int) -> "EnvSettings":
         return self.model_copy(

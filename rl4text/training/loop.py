@@ -116,6 +116,7 @@ class Loop:
         metrics |= summary.describe(sampled, grouped=algorithm.rows_per_prompt > 1)
         if algorithm.is_sampled:
             metrics |= summary.describe_episodes(sampled, done)
+            metrics |= summary.describe_sources(sampled, done, grouped=algorithm.rows_per_prompt > 1)
         if self.tasks.filter_metric:
             metrics["filter/kept"] = len(batch.kept.group_B.unique()) / len(sampled.group_B.unique())
         return rollouts, metrics | logged

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from rl4text.data.encoding.prompts import PromptEncoder
 from rl4text.data.samples.maker import chat_columns
+from rl4text.data.sources.named import all_settings
 from rl4text.envs.games import nothing_more
 from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.settings import SAMPLED_TOKENS, UNSEEN_TOKENS, EnvSettings
@@ -72,7 +73,11 @@ class Setup(Generic[C]):
             raise SettingError(["model", "name"], f"{{key}} is a reward model, which writes no text. {advice}")
         self.check_limits(config.env.max_prompt_length or 1, config.env.max_episode_length or 1)
         check_routers(config, self.model_config)
-        check_one_turn(config, self.env_class, self.model_config)
+        self.check_episodes()
+
+    def check_episodes(self) -> None:
+        """Refuses an environment or an agent that the model cannot play."""
+        check_one_turn(self.config, self.env_class, self.model_config)
         if self.user_agent and not self.tokenizer.chat_template:
             raise SettingError(["env", "agent"], "{key} needs a chat template. Give one in model.chat_template.")
 
@@ -89,7 +94,7 @@ class Setup(Generic[C]):
             side=config.data.truncation_side,
             chat_template_kwargs=kwargs,
             load_processor=functools.partial(load_processor, config.model),
-            row_columns=chat_columns(config.data),
+            row_columns=self._chat_columns,
         )
         self.presets = self.presets._replace(texts_are_chats=config.data.chat is not False)
 
@@ -185,6 +190,12 @@ class Setup(Generic[C]):
         if is_trial:
             return PooledEnvironments(env_fns, int(env.n_workers != 0), env.timeout)
         return PooledEnvironments(env_fns, self._n_workers, env.timeout, env)
+
+    @property
+    def _chat_columns(self) -> list[str]:
+        """A column that any source uses for something else, such as its ground truth, adds to no prompt."""
+        each = [chat_columns(settings) for settings in all_settings(self.config.data)]
+        return [column for column in each[0] if all(column in columns for columns in each)]
 
     @property
     def _n_workers(self) -> int:

@@ -87,6 +87,18 @@ def describe_episodes(rollouts: Rollouts, step: int) -> Metrics:
     }
 
 
+def describe_sources(rollouts: Rollouts, step: int, *, grouped: bool) -> Metrics:
+    """Returns the figures of the rewards and the episodes again for each source, as `sources/NAME/...`."""
+    rows, metrics = defaultdict[str | None, list[int]](list), Metrics()
+    for row, completion in enumerate(rollouts.completions):
+        rows[completion.sample.source].append(row)
+    for name in filter(None, rows):
+        own = rollouts.select(rows[name])
+        found = {"episodes": len(own), **describe(own, grouped=grouped), **describe_episodes(own, step)}
+        metrics |= {f"sources/{name}/{key}": value for key, value in found.items() if not key.startswith("sampler/")}
+    return metrics
+
+
 def mean(values: Iterable[float]) -> float | None:
     values = list(values)
     return fmean(values) if values else None

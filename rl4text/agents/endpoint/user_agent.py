@@ -7,6 +7,7 @@ from typing import Any
 from rl4text.data.chats.by_default import as_text
 from rl4text.data.samples.maker import USUAL_ANSWERS, ground_truth_columns
 from rl4text.data.settings import DataSettings
+from rl4text.data.sources.named import all_settings
 from rl4text.envs.settings import Program
 from rl4text.errors import UsageError, suggestion
 from rl4text.rewards.conventions import Signature
@@ -25,7 +26,8 @@ _UNASKED = ("prompt", "id", "meta")
 class UserAgent:
     def __init__(self, source: str | Callable[..., Any] | Program, data: DataSettings) -> None:
         self.source = source
-        self._answers = {name.rpartition(".")[2].lower() for name in (*ground_truth_columns(data), *USUAL_ANSWERS)}
+        truths = [name for settings in (data, *all_settings(data)) for name in ground_truth_columns(settings)]
+        self._answers = {name.rpartition(".")[2].lower() for name in (*truths, *USUAL_ANSWERS)}
         if isinstance(source, Program):
             self._required, self._names = source.fields, [*_UNASKED, *source.fields]
             return

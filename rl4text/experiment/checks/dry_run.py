@@ -52,7 +52,10 @@ def describe(source: ConfigSource, *, resume: bool) -> Iterator[str]:
         deck.try_out()
     yield from _data(plan)
     with at_step(0, plan.iterations, plan.iterations_per_epoch):
-        yield from _agent(plan) if plan.user_agent else _environments(plan)
+        for name in plan.setups:
+            own = plan.only(name) if [*plan.setups] != [None] else plan
+            yield from [] if own is plan else [f"\nThe source {name}:" if name else "\nThe other sources:"]
+            yield from _agent(own) if own.user_agent else _environments(own)
     yield from _sizes(plan)
     yield from _servers(plan)
     yield from peak_memory.describe(config.model_copy(update={"env": settings.with_limits(*plan.longest)}))
@@ -103,7 +106,9 @@ def _data(plan: Plan) -> Iterator[str]:
 
 
 def _first_task(plan: Plan) -> Task:
-    sample = next((sample for sample in plan.train if sample.references), plan.train[0] if plan.train else None)
+    """A source that is only evaluated is tried with a held-out sample."""
+    samples = plan.train or [sample for own in plan.eval.values() for sample in own if sample.source]
+    sample = next((sample for sample in samples if sample.references), samples[0] if samples else None)
     return Task(plan.config.run.seed, sample, plan.encoder(sample).ids if sample else None)
 
 

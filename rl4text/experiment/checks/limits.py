@@ -29,24 +29,24 @@ class Ruler:
     A token takes at least a byte. So only the samples with the most bytes are tokenised, and bytes bound the others.
     """
 
-    def __init__(self, config: Config, encoder: PromptEncoder, model_configs: Sequence[Any]) -> None:
+    def __init__(self, config: Config, model_configs: Sequence[Any]) -> None:
         """`model_configs` are those of the policy and of any teacher."""
         self._algorithm, self._overlong = config.algorithm, config.data.overlong
         self._prompt_limit, self._episode_limit = config.env.max_prompt_length, config.env.max_episode_length
         self.context = min(context_of(each) or _NO_LIMIT for each in model_configs)
         self._apart = model_configs[0].is_encoder_decoder
-        self._encoder = encoder.with_limit(self._prompt_limit or self.context, encoder.side)
-        self._stored = StoredEncoder(self._encoder, _NO_LIMIT, apart=self._apart, cuts_answers=False)
         self.longest_prompt = self.longest_answer = 0
         """These are in tokens, and cover only the samples that were tokenised."""
         self.longest_sample: Sample | None = None
         self._prompt_bound = self._answer_bound = 0
         self._has_images = False
 
-    def fit(self, samples: list[Sample], *, is_held_out: bool) -> list[Sample]:
+    def fit(self, samples: list[Sample], encoder: PromptEncoder, *, is_held_out: bool) -> list[Sample]:
         """Refuses a sample that the model's context cannot hold or, if `data.overlong` is drop, leaves it out."""
         if not samples or (self._prompt_limit and (self._episode_limit or self._algorithm.is_sampled)):
             return samples
+        self._encoder = encoder.with_limit(self._prompt_limit or self.context, encoder.side)
+        self._stored = StoredEncoder(self._encoder, _NO_LIMIT, apart=self._apart, cuts_answers=False)
         prompts_N = np.fromiter(map(self._encoder.most_tokens, samples), np.int64, len(samples))
         answers_N = np.zeros_like(prompts_N)
         if not self._algorithm.is_sampled:

@@ -1,11 +1,14 @@
 """All that can be checked and prepared before any weights load."""
 
+import contextlib
+import copy
 import functools
 import hashlib
+import itertools
 import logging
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,10 +16,12 @@ from rl4text.data.chats.by_default import as_text
 from rl4text.data.encoding.completeness import check_samples
 from rl4text.data.encoding.images import named
 from rl4text.data.encoding.overlong import fit
+from rl4text.data.encoding.prompts import EncodedPrompt, PromptEncoder
 from rl4text.data.encoding.stored import StoredEncoder
 from rl4text.data.load import load_data, texts_to_chats
 from rl4text.data.samples.references import count_cuts
 from rl4text.data.samples.transcripts import Transcript
+from rl4text.data.sources.named import all_sources, named_sources
 from rl4text.data.splits import ALLOW, Splitter
 from rl4text.envs.games import GameEnv
 from rl4text.envs.settings import MOST_EPISODES, SAMPLED_TOKENS
@@ -24,12 +29,11 @@ from rl4text.errors import printable
 from rl4text.experiment.checks.limits import Ruler
 from rl4text.experiment.checks.overlong import fit_whole, limit_in_words
 from rl4text.experiment.checks.refusals import check_code, check_curriculum, check_pass_at_k
+from rl4text.experiment.checks.sources import REFERENCE_PERPLEXITY, SourceSetup, mixture_of
 from rl4text.experiment.config.schema import Config
 from rl4text.experiment.folder.origin import Past, samples_digest, sources_digest
 from rl4text.experiment.run.display import say
 from rl4text.models.tokenizer import load_config
-from rl4text.rewards.base import Reward
-from rl4text.rewards.mixture import Mixture, RewardSettings
 from rl4text.support.imports import require
 from rl4text.support.settings import SettingError, at_key
 from rl4text.training.checks import check_engine, check_images
@@ -37,13 +41,14 @@ from rl4text.training.config import default_learning_rate
 from rl4text.training.setup import Setup
 from rl4text.types import Sample
 
+if TYPE_CHECKING:
+    from rl4text.agents.base import Agent
+
 logger = logging.getLogger("rl4text")
 
 DEFAULT_ITERATIONS = 20
 OWN_SAMPLES = 64
 """An evaluation has so many episodes where the environment makes its samples, unless `eval.limit` is given."""
-REFERENCE_PERPLEXITY = "reference_perplexity"
-"""The one metric that needs the policy, and so is no reward."""
 
 
 class Plan(Setup[Config]):
@@ -58,32 +63,42 @@ class Plan(Setup[Config]):
         self._splitter = Splitter(config.data, loaded.train, loaded.eval, sources_digest(config.data.train))
         data = self.past.split(self._splitter, allow_trained=config.eval.allow_trained)
         self.trained = data.trained
-        self.rewards, self.metrics = _mixture(config.rewards, "rewards"), _mixture(config.metrics, "metrics")
+        self.rewards, self.metrics = mixture_of(config.rewards, "rewards"), mixture_of(config.metrics, "metrics")
         super().__init__(config, self.rewards if config.rewards else None)
+        self._set_up_sources()
         check_code(config)
         check_curriculum(config)
-        check_pass_at_k(config, [part.reward.name for part in self.rewards._parts])
+        check_pass_at_k(config, [part.reward.name for setup in self.setups.values() for part in setup.rewards._parts])
 
         self.read_model()
-        if self.agent_makes_prompts:
+        if any(setup.agent_makes_prompts for setup in self.setups.values()):
             self.settle("env", **{key: self._kept.get(f"env.{key}", n) for key, n in self.agent_limits().items()})
         model_config = self.model_config
         sampled = [data.train if config.algorithm.is_sampled else [], *data.eval.values()]
         check_engine(config, sampled, model_config, len(self.tokenizer))
         check_images([data.train, *data.eval.values()], model_config)
-        self.make_encoder(data.train)
+        self.make_encoder(self._samples_of(self, data.train))
+        for own in self._own.values():
+            own.follow(self)
+            with own.naming_its_keys():
+                own.check_episodes()
+                own.make_encoder(self._samples_of(own, data.train))
         self._choose_chat([sample for samples in (data.train, *data.eval.values()) for sample in samples])
         strict, form, writes_text = config.data.strict, config.algorithm.learns_from, config.algorithm.writes_text
-        for samples in data.train, *data.eval.values():
-            check_samples(samples, self.encoder, form, model_config, strict=strict, writes_text=writes_text)
-            if self.user_agent:
+        for samples, setup in itertools.product([data.train, *data.eval.values()], self.setups.values()):
+            samples = self._samples_of(setup, samples)
+            check_samples(samples, setup.encoder, form, model_config, strict=strict, writes_text=writes_text)
+            if setup.user_agent:
                 with at_key("env", "agent"):
-                    self.user_agent.check(samples)
+                    setup.user_agent.check(samples)
         self.cuts: list[str] = []
         self.train, self.eval = config.algorithm.usable_samples(data.train), data.eval
         self._choose_limits()
-        self.train = self._fit(self.train, "training")
-        self.eval = {name: self._fit(samples, name)[: config.eval.limit] for name, samples in self.eval.items()}
+        self.train = self._by_encoder(self._fit, self.train, name="training")
+        self.eval = {
+            name: self._by_encoder(self._fit, samples, name=name)[: config.eval.limit]
+            for name, samples in self.eval.items()
+        }
 
         if config.run.iterations is None and config.run.epochs is None:
             has_epochs = self.train and not config.algorithm.is_sampled
@@ -100,13 +115,20 @@ class Plan(Setup[Config]):
             sample.images or not isinstance(sample.prompt, str) for sample in firsts
         ):
             for sample in firsts:
-                self.encoder(sample)  # A processor may bring the template.
-            self.stop_at_turn_end()
+                self.encode(sample)  # A processor may bring the template.
+            for each in self, *self._own.values():
+                each.stop_at_turn_end()
         if config.algorithm.learns_from == "answers" and config.env.max_episode_length:
             self._count_cut_references()
         check_when = self.past.own_old_split is None  # A run of an old format may have begun with any `when`.
         train, held_out = list(map(as_text, self.train)), list(map(as_text, held_out))
-        self.rewards.prepare(train or held_out, others=held_out, check_when=check_when)
+        for setup in self.setups.values():
+            own_train, own_held_out = self._samples_of(setup, train), self._samples_of(setup, held_out)
+            setup.rewards.prepare(own_train or own_held_out, others=own_held_out, check_when=check_when)
+        for own in self._own.values():
+            own.follow(self)
+        for name, metrics in self.source_metrics.items():
+            metrics.prepare([sample for sample in held_out if sample.source == name])
         self.metrics.prepare(held_out, others=train, check_when=check_when)
         if self.wants_reference_perplexity and held_out and not any(sample.references for sample in held_out):
             raise SettingError(["metrics"], f"{REFERENCE_PERPLEXITY} needs references. Name them in data.ground_truth.")
@@ -139,6 +161,30 @@ class Plan(Setup[Config]):
         questions = hashlib.sha256(np.sort(self._splitter.hashes(held_out)).tobytes()).hexdigest()
         return {"train": samples_digest(self.train), "eval": samples_digest(held_out), "questions": questions}
 
+    def encode(self, sample: Sample) -> EncodedPrompt:
+        """Encodes a prompt with the tools of its source."""
+        return self._setup_of(sample).encoder(sample)
+
+    def start_agent(self) -> "Agent":
+        from rl4text.agents.by_source import AgentBySource
+
+        if not self._own:
+            return super().start_agent()
+        with contextlib.ExitStack() as stack:
+            agents = {
+                name: stack.enter_context(contextlib.closing(Setup.start_agent(setup)))
+                for name, setup in self.setups.items()
+            }
+            stack.pop_all()
+        return AgentBySource(agents)
+
+    def only(self, name: str | None) -> "Plan":
+        """Returns the plan of a run with only one of `setups`, and its samples."""
+        plan, setup = copy.copy(self), self.setups[name]
+        vars(plan).update(vars(setup), _own={}, setups={None: plan}, train=self._samples_of(setup, self.train))
+        plan.eval = {name: own for name, samples in self.eval.items() if (own := self._samples_of(setup, samples))}
+        return plan
+
     def settle(self, section: str, **keys: Any) -> None:
         """Sets defaults that had to be worked out here. `config.yaml` gets them, and a resumed run keeps them."""
         self.complete(section, **keys)
@@ -159,6 +205,31 @@ class Plan(Setup[Config]):
         for tracker in self.config.run.trackers:
             require(tracker.id, tracker.id)
 
+    def _set_up_sources(self) -> None:
+        """Sets `setups` by the name of a source. Under None is the plan itself, if any sample is left to it."""
+        data = self.config.data
+        named = {one.name: one for one in reversed(all_sources(data)) if one.source.given("env", "rewards")}
+        self._own = {name: SourceSetup(self.config, one) for name, one in reversed(named.items())}
+        samples = itertools.chain(self._splitter.samples, *self._splitter.eval.values())
+        is_used = (data.train is None and self.env_makes_samples) or any(one.source not in named for one in samples)
+        self.setups: dict[str | None, Plan | SourceSetup] = {None: self} if is_used or not named else {}
+        self.setups.update(self._own.items())
+        evaluated = named_sources(data, "train" if data.eval_size else "eval")
+        self.source_metrics = {
+            one.name: mixture_of(one.source.metrics, *one.key, "metrics") for one in evaluated if one.source.metrics
+        }
+
+    def _setup_of(self, sample: Sample) -> "Plan | SourceSetup":
+        return self._own.get(sample.source or "", self)
+
+    def _samples_of(self, setup: "Plan | SourceSetup", samples: list[Sample]) -> list[Sample]:
+        return [sample for sample in samples if self._setup_of(sample) is setup] if self._own else samples
+
+    def _by_encoder(self, fit: Callable[..., list[Sample]], samples: list[Sample], **keys: Any) -> list[Sample]:
+        """Returns what `fit` keeps of the samples, if it is given each source's with their encoder."""
+        runs = itertools.groupby(samples, self._setup_of) if self._own else [(self, samples)]
+        return [kept for setup, own in runs for kept in fit(list(own), setup.encoder, **keys)]
+
     def _choose_chat(self, samples: list[Sample]) -> None:
         """Where `data.chat` is unset, text prompts go through the chat template, unless an earlier stage's did not."""
         config = self.config
@@ -178,13 +249,16 @@ class Plan(Setup[Config]):
         """Works out the length limits that are unset. Only that of sampling is stored, so other data is not cut."""
         config, given = self.config, self.config.env
         teacher = getattr(config.algorithm, "teacher", None)
-        ruler = Ruler(config, self.encoder, [self.model_config, *([load_config(teacher)] if teacher else [])])
+        ruler = Ruler(config, [self.model_config, *([load_config(teacher)] if teacher else [])])
         n_samples = len(self.train) + sum(map(len, self.eval.values()))
-        self.train = ruler.fit(self.train, is_held_out=False)
-        self.eval = {name: ruler.fit(samples, is_held_out=True) for name, samples in self.eval.items()}
+        self.train = self._by_encoder(ruler.fit, self.train, is_held_out=False)
+        self.eval = {
+            name: self._by_encoder(ruler.fit, samples, is_held_out=True) for name, samples in self.eval.items()
+        }
         if n_dropped := n_samples - len(self.train) - sum(map(len, self.eval.values())):
             self._note_cut(f"{n_dropped} of the {n_samples} samples are too long for the context, and are dropped.")
-        prompt, episode = ruler.limits(env_makes_prompts=self.env_makes_samples or bool(self.user_agent))
+        env_makes_prompts = any(setup.env_makes_samples or setup.user_agent for setup in self.setups.values())
+        prompt, episode = ruler.limits(env_makes_prompts=env_makes_prompts)
         self.config = config.model_copy(update={"env": given.with_limits(prompt, episode)})
         if not (given.max_prompt_length and given.max_episode_length):
             self.check_limits(prompt, episode)
@@ -197,7 +271,8 @@ class Plan(Setup[Config]):
                 say(printable(f"The model's context leaves {episode} tokens for a completion.{longest}"))
         if given.max_prompt_length is None:
             self.presets = self.presets._replace(uncut_limit=prompt)
-            self.encoder = self.encoder.with_limit(prompt, None)
+            for setup in self, *self._own.values():
+                setup.encoder = setup.encoder.with_limit(prompt, None)
         cuts_answers = given.max_episode_length is not None
         self.stored = StoredEncoder(self.encoder, episode, apart=self.is_encoder_decoder, cuts_answers=cuts_answers)
         self.longest = (
@@ -220,30 +295,20 @@ class Plan(Setup[Config]):
         self.cuts.append(message)
         logger.warning(message)
 
-    def _fit(self, samples: list[Sample], name: str) -> list[Sample]:
+    def _fit(self, samples: list[Sample], encoder: PromptEncoder, name: str) -> list[Sample]:
         """Applies `data.overlong` to the samples that are over a limit which the user set."""
         algorithm, data, is_whole = self.config.algorithm, self.config.data, self.is_whole(samples)
-        if self.encoder.side is None and not (is_whole and self.stored.answer_limit):
+        if encoder.side is None and not (is_whole and self.stored.answer_limit):
             return samples
         if is_whole:
             kept, n_cut, n_checked = fit_whole(samples, algorithm, self.stored, data.overlong)
             kind = "pairs" if algorithm.learns_from == "pairs" else "transcripts"
             limit, cut = limit_in_words(algorithm, self.stored), "cut"
         else:
-            kept, n_cut, n_checked = fit(samples, self.encoder, data.overlong)
-            kind, limit, cut = "prompts", f"{self.encoder.max_length} tokens", f"cut on the {data.truncation_side}"
+            kept, n_cut, n_checked = fit(samples, encoder, data.overlong)
+            kind, limit, cut = "prompts", f"{encoder.max_length} tokens", f"cut on the {data.truncation_side}"
         if n_cut:
             among = f"{n_checked} {name} {kind}{' checked' if n_checked < len(samples) else ''}"
             fate = "dropped" if data.overlong == "drop" else cut
             self._note_cut(f"{n_cut} of the {among} are over {limit}, and are {fate}.")
         return kept
-
-
-def _mixture(entries: list[RewardSettings], section: str) -> Mixture:
-    parts = []
-    for index, entry in enumerate(entries):
-        if section == "rewards" or entry.id != REFERENCE_PERPLEXITY:
-            with at_key(section, index):
-                reward: Reward = entry.load()
-            parts.append({"id": reward, "name": entry.name, "weight": entry.weight, "when": entry.when})
-    return Mixture(parts)

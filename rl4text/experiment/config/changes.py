@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rl4text.algorithms.base import Algorithm
+from rl4text.data.settings import lists_sources
+from rl4text.experiment.config.paths import built_in_taking, names_in
 from rl4text.experiment.config.schema import Config, plain
 from rl4text.experiment.config.shareable import hidden
 from rl4text.models.settings import EvalSampling
-from rl4text.rewards.builtin import BUILT_IN
-from rl4text.support.settings import Key, Section, SettingError
+from rl4text.support.settings import Key, Section, SettingError, listed
 
 _HARMLESS = {
     "run": "iterations epochs patience output eval_every save_every dump_rollouts max_failure_rate "
@@ -53,7 +54,7 @@ def allowed(saved: Mapping[str, Any], resolved: Mapping[str, Any], config: Confi
         if may_change_freely(change.key):
             continue
         key, before, now = change = shown(change, saved, resolved)
-        if not _is_remedy(key, config):
+        if not _is_remedy(key, resolved):
             problem = f"was {before!r} in the run at {where}, and cannot become {now!r} on resume."
             advice = f"For a new run from its weights, set model.name={where} and another run.output."
             raise SettingError(key, f"{{key}} {problem} {advice}")
@@ -62,7 +63,18 @@ def allowed(saved: Mapping[str, Any], resolved: Mapping[str, Any], config: Confi
 
 
 def all_of(saved: Mapping[str, Any], resolved: Mapping[str, Any], config: Config) -> Iterator[Change]:
-    return differences(_with_newer_keys(saved, config), resolved)
+    for change in differences(_with_newer_keys(saved, config), resolved):
+        yield change
+        # Where the list of sources has another length, nothing has looked inside it.
+        for section in ("env", "rewards") if change.key in (("data", "train"), ("data", "eval")) else ():
+            before, now = (sections_of_sources(given, section) for given in change[1:])
+            yield from [Change((*change.key, section), before, now)] if before != now else []
+
+
+def sections_of_sources(given: Any, section: str) -> list[Any]:
+    """Lists what the sources in a saved `data.train` or `data.eval` have of their own for one of its sections."""
+    sources = listed(given) if isinstance(given, Mapping) or (isinstance(given, list) and lists_sources(given)) else []
+    return [source[section] for source in sources if isinstance(source, Mapping) and section in source]
 
 
 def shown(change: Change, before: Mapping[str, Any], now: Mapping[str, Any]) -> Change:
@@ -108,7 +120,7 @@ def _with_newer_keys(saved: Any, section: Any) -> Any:
 
 
 def _names(key: Key) -> list[str]:
-    return [*(part for part in key if isinstance(part, str)), "", ""]
+    return [*names_in(key), "", ""]
 
 
 def _is_weight(key: Key) -> bool:
@@ -126,11 +138,10 @@ def may_change_freely(key: Key) -> bool:
     return section == "metrics" or name in _HARMLESS.get(section, "").split()
 
 
-def _is_remedy(key: Key, config: Config) -> bool:
+def _is_remedy(key: Key, resolved: Mapping[str, Any]) -> bool:
     section, name, argument, *_ = _names(key)
     if (section, name) == ("rewards", "args"):
-        id = config.rewards[int(key[1])].id
-        return not (isinstance(id, str) and id.lower() in BUILT_IN) or argument in _HOW_BUILT_INS_RUN
+        return not built_in_taking(key, resolved) or argument in _HOW_BUILT_INS_RUN
     if _is_weight(key) or (section, name, argument) == ("data", "curriculum", "args"):
         return True
     if section == "algorithm":

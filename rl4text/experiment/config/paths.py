@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl4text.data.settings import HUB, REASONING_GYM, Source, lists_sources
+from rl4text.data.settings import COLUMN_KEYS, HUB, REASONING_GYM, SECTION_KEYS, Source, lists_sources
 from rl4text.errors import UsageError
 from rl4text.experiment.config.yaml_file import MAX_DEPTH
 from rl4text.models.weights.folders import moved
@@ -97,16 +97,19 @@ def too_deep(key: Sequence[str | int]) -> SettingError:
     return SettingError(key[:2], f"{{key}} is nested too deeply: a config may have at most {MAX_DEPTH} levels.")
 
 
-def _dotted(key: Key) -> str:
-    """Leaves out the positions in lists, and the names under which sources stand."""
+def names_in(key: Key) -> list[str]:
+    """Leaves out the positions in lists and the names of sources. A source's own key becomes the one it stands for."""
     parts = [part for part in key if isinstance(part, str)]
-    is_named = (
-        parts[:1] == ["data"]
-        and parts[1:2] in (["train"], ["eval"])
-        and parts[2:3] != []
-        and parts[2] not in Source.model_fields
-    )
-    return ".".join(parts[:2] + parts[3:] if is_named else parts)
+    if parts[:2] not in (["data", "train"], ["data", "eval"]) or not parts[2:]:
+        return parts
+    own = parts[2:] if parts[2] in Source.model_fields else parts[3:]
+    if own and own[0] in SECTION_KEYS:
+        return own
+    return ["data", *own] if own and own[0] in COLUMN_KEYS else [*parts[:2], *own]
+
+
+def _dotted(key: Key) -> str:
+    return ".".join(names_in(key))
 
 
 def _expanded(text: str) -> str:
@@ -117,7 +120,7 @@ def _expanded(text: str) -> str:
 
 def built_in_taking(key: Key, tree: Any) -> str | None:
     """Returns the built-in reward that has `key` among its `args`."""
-    if key[0] not in ("rewards", "metrics") or "args" not in key:
+    if "args" not in key or names_in(key)[0] not in ("rewards", "metrics"):
         return None
     name = functools.reduce(operator.getitem, key[: key.index("args")], tree).get("id")
     id = _expanded(name).lower() if isinstance(name, str) else None

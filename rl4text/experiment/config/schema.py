@@ -5,9 +5,11 @@ from enum import Enum
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
-from rl4text.envs.settings import SAMPLED_TOKENS
+from rl4text.data.settings import DataSettings, Source, sources_in
+from rl4text.data.sources.named import all_sources
+from rl4text.envs.settings import SAMPLED_TOKENS, SourceEnv
 from rl4text.models.settings import SERVER_KEYS, EvalSampling
 from rl4text.rewards.mixture import RewardSettings
 from rl4text.sampling.vllm.limits import check_sampling
@@ -84,7 +86,26 @@ class RunSettings(Section):
         return self
 
 
+def _with_checked_sections(data: DataSettings) -> DataSettings:
+    """Parses each source's own `env`, `rewards` and `metrics`, which the package `data` knows nothing of."""
+
+    def checked(source: Source, *where: str | int) -> Source:
+        own = {key: SourceEnv.parse(env, *where, key) for key, env in source.given("env").items()} | {
+            key: [RewardSettings.parse(entry, *where, key, index) for index, entry in enumerate(listed(entries))]
+            for key, entries in source.given("rewards", "metrics").items()
+        }
+        return source.model_copy(update=own)
+
+    for side in "train", "eval":
+        if isinstance(given := getattr(data, side), Source):
+            data = data.model_copy(update={side: checked(given, side)})
+        elif isinstance(given, list) and sources_in(given):
+            data = data.model_copy(update={side: [checked(one, side, one.name or n) for n, one in enumerate(given)]})
+    return data
+
+
 class Config(LearnerConfig):
+    data: Annotated[DataSettings, AfterValidator(_with_checked_sections)] = DataSettings()
     rewards: Annotated[list[RewardSettings], BeforeValidator(listed)] = []
     metrics: Annotated[list[RewardSettings], BeforeValidator(listed)] = []
     eval: EvalSettings = EvalSettings()
@@ -95,8 +116,7 @@ class Config(LearnerConfig):
         algorithm, own_env = self.algorithm, self.env.id is not None
         if self.data.train is None and self.data.eval is None and not own_env:
             raise SettingError(["data", "train"], "{key} is required, unless env.id makes its own samples.")
-        if not self.rewards and algorithm.needs_rewards and not own_env and self.env.agent is None:
-            raise SettingError(["rewards"], "{key} is required: a list of at least one.")
+        self._check_rewards()
         if not algorithm.writes_text and (self.rewards or self.metrics or self.model.critic):
             key = ["rewards"] if self.rewards else ["metrics"] if self.metrics else ["model", "critic"]
             raise SettingError(key, f"{{key}} does not apply to {algorithm.display_name}, which writes no text.")
@@ -113,10 +133,29 @@ class Config(LearnerConfig):
         algorithm.check_sizes(self.env.n_envs, self.env.max_episode_length or SAMPLED_TOKENS)
         return self
 
+    def _check_rewards(self) -> None:
+        """Checks that every sample has a way to be scored, and that sources have only sections that will be used."""
+        algorithm, sources = self.algorithm, all_sources(self.data)
+        are_rows = any(given is not None and not sources_in(given) for given in (self.data.train, self.data.eval))
+        has_own = any(one.source.given("env", "rewards") for one in sources)
+        for key, source in [((), None)] * (are_rows or not sources) + [one[1:3] for one in sources]:
+            if source and source.env and not algorithm.is_sampled:
+                problem = f"does not apply to {algorithm.display_name}. Describe its tools in a column tools."
+                raise SettingError([*key, "env"], f"{{key}} {problem}")
+            for section in source.given("rewards", "metrics") if source and not algorithm.writes_text else ():
+                raise SettingError([*key, section], f"{{key}} does not apply to {algorithm.display_name}.")
+            env = self.env.of_source(source.env if source else None, *key, "env")
+            is_scored = self.rewards or (source and source.rewards) or env.id is not None or env.agent is not None
+            if algorithm.needs_rewards and not is_scored:
+                raise SettingError([*key * has_own, "rewards"], "{key} is required: a list of at least one.")
+
     @property
     def pass_ks(self) -> list[int]:
         """The k of each pass@k. The total of several rewards tells no pass, as one may pay for a wrong answer."""
-        return [] if len(self.rewards) > 1 and self.eval.pass_on is None else self.eval.ks
+        most = max(
+            (len(one.source.rewards or self.rewards) for one in all_sources(self.data)), default=len(self.rewards)
+        )
+        return [] if most > 1 and self.eval.pass_on is None else self.eval.ks
 
     @property
     def eval_sampling(self) -> EvalSampling:

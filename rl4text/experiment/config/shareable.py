@@ -8,7 +8,7 @@ from typing import Any
 
 from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
 from rl4text.data.settings import lists_sources
-from rl4text.experiment.config.paths import built_in_taking, edit_texts, is_path_key, texts_in
+from rl4text.experiment.config.paths import built_in_taking, edit_texts, is_path_key, names_in, texts_in
 from rl4text.models.settings import SERVER_KEYS
 from rl4text.support.environ import VARIABLE
 from rl4text.support.settings import Key
@@ -60,7 +60,7 @@ def secrets_in(config: Mapping[str, Any]) -> Iterator[str]:
 def _is_private(key: Key, text: str, config: Mapping[str, Any]) -> bool:
     if not text or VARIABLE.fullmatch(text) or _is_file(text):
         return False
-    names = [part for part in key if isinstance(part, str)]
+    names = names_in(key)
     if built_in_taking(key, config):
         return names[2] in _PRIVATE_IN_BUILT_INS
     if names[0] == "algorithm" and names[1:] and not any(names[1] in cls.model_fields for cls in ALGORITHMS.values()):

@@ -13,7 +13,8 @@ from rl4text.data.encoding.stored import StoredRow
 from rl4text.data.samples.references import answers_of
 from rl4text.envs.games import FIRST_HELD_OUT_SEED, GameEnv, game_sample
 from rl4text.errors import UsageError, printable
-from rl4text.experiment.checks.plan import REFERENCE_PERPLEXITY, Plan
+from rl4text.experiment.checks.plan import Plan
+from rl4text.experiment.checks.sources import REFERENCE_PERPLEXITY
 from rl4text.experiment.evaluation.losses import loss_figures, with_losses
 from rl4text.experiment.evaluation.pass_at_k import pass_figures, warn_if_absent
 from rl4text.experiment.evaluation.standard_error import STDERR, mean_and_error
@@ -73,19 +74,30 @@ class Evaluation:
         self._by_prompt = plan.config.algorithm.rows_per_prompt > 1
         self.files = [name for name, samples in plan.eval.items() for _ in samples]
         samples = [sample for samples in plan.eval.values() for sample in samples]
-        tasks = Tasks(self.config.run.seed, "eval", decks_of(samples, {}, False, None), plan.encoder)
+        tasks = Tasks(self.config.run.seed, "eval", decks_of(samples, {}, False, None), plan.encode)
         self.tasks = [tasks.next() for _ in range(plan.n_held_out)]
         if issubclass(plan.env_class, GameEnv) and not samples:
             seeded = enumerate(self.tasks, FIRST_HELD_OUT_SEED)
             self.tasks = [replace(task, sample=game_sample(seed)) for seed, task in seeded]
-        self.metrics = [(part, Scorer.of(pool, part.reward, self.config.env.timeout)) for part in plan.metrics._parts]
-        for _, scorer in self.metrics if self.tasks and ranks.is_first() else ():
+        self.metrics = [
+            (source, part, Scorer.of(pool, part.reward, self.config.env.timeout))
+            for source, metrics in [(None, plan.metrics), *plan.source_metrics.items()]
+            for part in metrics._parts
+        ]
+        """Each with the name of the source that has it, unless it is the run's."""
+        for _, _, scorer in self.metrics if self.tasks and ranks.is_first() else ():
             scorer.load()
 
     @property
     def samples_completions(self) -> bool:
         """Pairs are judged as they are, unless there is something to score completions with."""
-        return self.config.algorithm.learns_from != "pairs" or bool(self.config.rewards or self.config.metrics)
+        return self.config.algorithm.learns_from != "pairs" or bool(
+            self._has_rewards or self.config.metrics or self.plan.source_metrics
+        )
+
+    @property
+    def _has_rewards(self) -> bool:
+        return any(setup.config.rewards for setup in self.plan.setups.values())
 
     def __call__(self, collector: Collector, passes: Passes, step: int) -> tuple[Metrics, Rollouts | None]:
         """The figures, and the rows to dump."""
@@ -118,7 +130,7 @@ class Evaluation:
             rollouts, _ = distributed.begin(collector, self.tasks, self.config.eval.n, params)(Clock())
             for prefix, rows in self._subsets(rollouts).items():
                 subset = rollouts.select(rows)
-                found = self._rewards(subset) | ranks.from_first(functools.partial(self.metric_figures, subset))
+                found = self._rewards(subset) | ranks.from_first(functools.partial(self.metric_figures, subset, prefix))
                 if self.plan.wants_reference_perplexity:
                     found[REFERENCE_PERPLEXITY] = self._reference_perplexity(passes, subset)
                 figures |= {f"{prefix}/{name}": value for name, value in found.items()}
@@ -130,17 +142,20 @@ class Evaluation:
         return figures, rollouts
 
     def _subsets(self, rollouts: Rollouts) -> dict[str, list[int]]:
-        """By the prefix of their figures: all rows, each file's where there are several, and each data source's."""
+        """By the prefix of their figures: all rows, each source's where there are several, and each `data_source`'s."""
         subsets = defaultdict(list)
         for row, (group, completion) in enumerate(zip(rollouts.group_B.tolist(), rollouts.completions, strict=True)):
-            names = {self.files[group] if len(self.plan.eval) > 1 else None, completion.sample.meta.get("data_source")}
+            sample, file = completion.sample, self.files[group] if len(self.plan.eval) > 1 else None
+            names = {file, sample.source, sample.meta.get("data_source")}
             for prefix in ["eval", *sorted(f"eval/{name}" for name in names if name)]:
                 subsets[prefix].append(row)
         return subsets
 
     def _rewards(self, rollouts: Rollouts) -> Metrics:
         prompts, totals = rollouts.group_B.tolist(), zip(rollouts.return_B.tolist(), rollouts.scores, strict=True)
-        has_reward = self.config.rewards or self.plan.env_makes_samples or self.plan.user_agent
+        has_reward = self._has_rewards or any(
+            one.env_makes_samples or one.user_agent for one in self.plan.setups.values()
+        )
         is_trusted = not Failures(rollouts).exceed(self.config.run.max_failure_rate)
         returns = [None if score.value is None else total for total, score in totals if has_reward and is_trusted]
         figures: Metrics = {
@@ -154,10 +169,15 @@ class Evaluation:
         passes = pass_figures(rollouts, self.config)
         return figures | (passes if is_trusted else dict.fromkeys(passes))
 
-    def metric_figures(self, rollouts: Rollouts) -> Metrics:
-        """A metric's figure for the corpus, or else the mean of its scores. One that fails is null, with a warning."""
-        figures: Metrics = {}
-        for part, scorer in self.metrics:
+    def metric_figures(self, rollouts: Rollouts, prefix: str | None = None) -> Metrics:
+        """A metric's figure for the corpus, or else the mean of its scores. One that fails is null, with a warning.
+
+        A source's own metrics stand only under its `prefix`, which by default is that of the first row.
+        """
+        figures, prefix = Metrics(), prefix or f"eval/{rollouts.completions[0].sample.source}"
+        for source, part, scorer in self.metrics:
+            if source is not None and prefix != f"eval/{source}":
+                continue
             rows = [row for row, completion in enumerate(rollouts.completions) if part.applies(completion.sample)]
             completions = [rollouts.completions[row] for row in rows]
             scores = [scorer.corpus(completions)] if completions else []

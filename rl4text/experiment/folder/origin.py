@@ -18,7 +18,7 @@ from rl4text.data.settings import DataSettings, sources_in
 from rl4text.data.splits import NO_HASHES, Split, Splitter
 from rl4text.errors import UsageError
 from rl4text.experiment.config import yaml_file
-from rl4text.experiment.config.paths import edit_texts, model_paths
+from rl4text.experiment.config.paths import edit_texts, model_paths, names_in
 from rl4text.experiment.config.schema import plain
 from rl4text.models.weights.folders import moved, run_of, weights_digest
 from rl4text.support.environ import expand
@@ -153,7 +153,7 @@ def weights_of(config: Mapping[str, Any]) -> dict[str, str]:
     for key, name in model_paths(config).items():
         section: Any = functools.reduce(operator.getitem, key[:-1], config)  # type: ignore[arg-type]
         digest = weights_digest(expand(name), section.get("args") if key[-1] == "name" else None)
-        if digest and key[0] != "metrics" and key[-1] != "tokenizer":
+        if digest and names_in(key)[0] != "metrics" and key[-1] != "tokenizer":
             digests[".".join(map(str, key))] = digest
     return digests
 
@@ -165,9 +165,8 @@ def data_files(settings: DataSettings) -> dict[str, str]:
 
 def sources_digest(given: Any) -> str | None:
     """Identifies the rows of these sources, wherever their files are. Rows that a config holds itself have none."""
-    parts = [
-        file_digest(source.source) or source.model_dump_json(exclude={"name", "weight"}) for source in sources_in(given)
-    ]
+    keys = {"source", "subset", "split", "revision", "args"}
+    parts = [file_digest(source.source) or source.model_dump_json(include=keys) for source in sources_in(given)]
     return hashlib.sha256(repr(parts).encode()).hexdigest() if parts else None
 
 

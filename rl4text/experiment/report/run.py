@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rl4text.errors import UsageError
+from rl4text.experiment.config.changes import sections_of_sources
 from rl4text.experiment.config.paths import edit_texts
 from rl4text.experiment.config.shareable import secrets_in
 from rl4text.experiment.report.curves import read_curves
@@ -63,7 +64,16 @@ class Run:
     @property
     def _rewards(self) -> list[Any]:
         """Without the folders of their files, as each run has its own copy of a reward model."""
-        entries = listed(edit_texts(self._config.get("rewards") or [], lambda _, text: re.sub("^/.*/", "", text)))
+        data = self._config.get("data") or {}
+        own = [
+            entry
+            for side in ("train", "eval")
+            for some in sections_of_sources(data.get(side), "rewards")
+            for entry in some
+        ]
+        entries = edit_texts(
+            [*listed(self._config.get("rewards") or []), *own], lambda _, text: re.sub("^/.*/", "", text)
+        )
         keys = "id", "args", "weight", "when"
         return [[entry.get(key) for key in keys] if isinstance(entry, dict) else entry for entry in entries]
 

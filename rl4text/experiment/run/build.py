@@ -35,7 +35,7 @@ def started_agent(plan: Plan) -> Iterator[AgentOnDemand]:
 def make_loop(plan: Plan) -> Loop:
     run = plan.config.run
     loop = Loop(Learner.from_setup(plan, run.seed), plan.config.env.n_envs, run.max_failure_rate)
-    loop.tasks.decks, loop.tasks.encode, loop.tasks.stored = make_decks(plan), plan.encoder, plan.stored
+    loop.tasks.decks, loop.tasks.encode, loop.tasks.stored = make_decks(plan), plan.encode, plan.stored
     return loop
 
 

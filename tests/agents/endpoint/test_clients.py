@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -206,9 +208,10 @@ def test_langgraph(serve, use_responses_api, streams):
 
 @pytest.mark.slow
 def test_the_example_on_the_agents_sdk_calls_its_mcp_tool(serve):
-    answer, track = load_object(f"{ENVS}/parcel_agent.py:answer"), load_object(f"{ENVS}/parcel_server.py:track")
-    served = serve(call("track", number=4821), "There.")
-    assert asyncio.run(answer("Where is my parcel 4821?", f"{served.url}/v1", served.key, "any")) == "There."
+    served, track = serve(call("track", number=4821), "There."), load_object(f"{ENVS}/parcel_server.py:track")
+    code = "import asyncio, sys, parcel_agent; print(asyncio.run(parcel_agent.answer(*sys.argv[1:])))"
+    command = [sys.executable, "-c", code, "Where is my parcel 4821?", f"{served.url}/v1", served.key, "any"]
+    assert subprocess.check_output(command, cwd=ENVS, text=True) == "There.\n"
     assert served.segments == [[0, 1]] and f"<tool_response>{track(4821)}</tool_response>" in served.prompts[1]
 
 
