@@ -30,9 +30,19 @@ _GRADE = regex.compile(
 
 
 def read_grade(reply: str) -> tuple[float, float | None] | None:
-    """The last grade outside the reasoning, and what it is out of if that is said. None for a range, or no number."""
+    """Returns the last grade outside the reasoning, and what it is out of if that is said. A range is no grade."""
+    return _last_grade(reply, _LABEL_PATTERNS)
+
+
+def read_grade_of(id: str, reply: str) -> tuple[float, float | None] | None:
+    """Does as `read_grade`, for one attempt of a group. The judge may write `Grade K17:` or only `K17:`."""
+    labels = [rf"\bgrade\ (?:for\ |of\ )?(?:attempt\ )?{id}\ ?[:=]", rf"\b{id}\ ?[:=](?=\ ?{_VALUE}\ ?(?:[,.]|$))"]
+    return _last_grade(reply, [regex.compile(label, _FLAGS, cache_pattern=False) for label in labels])
+
+
+def _last_grade(reply: str, patterns: list[regex.Pattern[str]]) -> tuple[float, float | None] | None:
     text = _MARKUP.sub("", normalized(without_reasoning(reply))).strip()
-    labels = next(filter(None, (list(label.finditer(text)) for label in _LABEL_PATTERNS)), None)
+    labels = next(filter(None, (list(label.finditer(text)) for label in patterns)), None)
     found = labels and _GRADE.match(text, labels[-1].end())
     if not found:
         return None
