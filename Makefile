@@ -15,7 +15,12 @@ override RL4TEXT_VLLM := $(abspath $(RL4TEXT_VLLM))
 export RL4TEXT_VLLM
 BUILD_VLLM := ../shared/tools/vllm-on-cpu
 
-.PHONY: demo test test-slow vllm local-tests cluster-tests lint bench gpu-check
+# The tests' OpenEnv servers run in an environment of their own, as that package needs another version of mcp.
+RL4TEXT_OPENENV ?= .venv-openenv
+override RL4TEXT_OPENENV := $(abspath $(RL4TEXT_OPENENV))
+export RL4TEXT_OPENENV
+
+.PHONY: demo test test-slow vllm openenv local-tests cluster-tests lint bench gpu-check
 
 demo: .venv/core
 	$(BIN)/rl4text demo
@@ -25,7 +30,7 @@ test: .venv/dev
 	$(MAKE) --jobs 2 --keep-going --output-sync local-tests cluster-tests WHICH='not slow'
 
 # Real models, and most of the tests on clusters.
-test-slow: .venv/dev vllm
+test-slow: .venv/dev vllm openenv
 	$(MAKE) --jobs 2 --keep-going --output-sync local-tests cluster-tests WHICH=slow
 
 # Where it cannot be built, the tests that need it say so, and the others still run.
@@ -33,6 +38,10 @@ test-slow: .venv/dev vllm
 vllm:
 	-if [ -x $(BUILD_VLLM) ]; then $(BUILD_VLLM) "$(RL4TEXT_VLLM)" && \
 	cd "$(RL4TEXT_VLLM)"/env/lib/python*/site-packages/vllm && ln -sf _C_AVX2.abi3.so _C.abi3.so; fi
+
+openenv: .venv/core
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python "$(RL4TEXT_OPENENV)"
+	$(BIN)/uv pip install --quiet --python "$(RL4TEXT_OPENENV)/bin/python" 'openenv==0.10.*'
 
 local-tests:
 	$(PYTEST) -n 2 --dist worksteal -m '$(WHICH) and not cluster'

@@ -129,6 +129,19 @@ def test_the_environments_with_replies_and_state_play(manual):
     assert talk.play(env, talk.call("order", item="tea"), "Done.", sample=Sample(talk.CHAT, ["tea"])).rewards[-1] == 1
 
 
+def test_trls_environment_and_the_tool_with_a_schema_pass_a_dry_run(manual, capsys):
+    tiny.byte_tokenizer().save_pretrained("bytes")
+    tiny.model(n_positions=2048, vocab_size=320).save_pretrained("bytes")
+    Path("counter.py").write_text(manual.example("games", "python", "class Counter"))
+    Path("counter.yaml").write_text(manual.example("games", "yaml", "counter.py"))
+    shell("rl4text train counter.yaml --dry-run model=bytes env.n_workers=0")
+    assert "Use the tool. Reach 7." in capsys.readouterr().out
+
+    Path("my_tools.py").write_text(manual.example("environments", "python", "def convert"))
+    section = manual.example("tools", "yaml", "euros_to") + "data: {train: [{prompt: Hi, tools: euros_to}]}"
+    assert '{"amount": 1, "currency": "USD"}' in dry_run(manual, section, capsys, "model=bytes", "env.n_workers=0")
+
+
 def test_the_script_for_trls_users_trains(manual):
     python(manual.example("moving", "python", "rl4text.train"))
     last = last_metrics("runs/run")

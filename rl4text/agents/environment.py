@@ -48,7 +48,7 @@ class EnvironmentAgent(Agent):
             prompt = await self.envs.start(env, task, derive_seed(episode.seed, "environment", 0), episode.now)
             if isinstance(prompt, Failure):
                 return _failed(episode, [], prompt)
-            return await self._play(env, episode, _shared_prompt(episode, prompt), sample)
+            return await self._play(env, episode, _shared_prompt(episode, prompt, self._rules), sample)
 
     async def score(self, completions: Coming, groups: Sequence[Hashable] | None, now: Progress) -> list[Score | None]:
         envs = [row % self.envs.n_envs for row in range(len(completions))]
@@ -96,14 +96,19 @@ class EnvironmentAgent(Agent):
                 raise RunError("The environment changed tokens that the model had seen. It may only append.")
             if result.info:
                 return Trace(calls, result.info["completion"], score, result.info)
-            after, ids = len(calls) - 1, array("i", result.ids[len(seen) :].tolist())
+            answer = result.ids[len(seen) :].tolist()
+            after, ids = len(calls) - 1, Pictured(answer, result.arrays) if result.arrays else array("i", answer)
 
 
-def _shared_prompt(episode: Episode, prompt: Sequence[int]) -> Sequence[int]:
+def _shared_prompt(episode: Episode, prompt: Sequence[int], rules: Rules) -> Sequence[int]:
     """A group's episodes get one object, so that its pixels are computed once."""
+    if rules.prompts_may_differ and isinstance(prompt, Pictured):
+        return prompt
     if isinstance(source := episode.task.prompt_ids or prompt, Pictured):
         prompt = Pictured(prompt, episode.shared.setdefault("pixels", source.arrays))
     if (shared := episode.shared.setdefault("prompt", prompt)) != prompt:
+        if rules.prompts_may_differ:
+            return prompt
         raise UsageError(
             "One seed gave a group different prompts. The environment must draw only from its rng, or from "
             "random or np.random, and not from a counter, the clock or a generator of its own."

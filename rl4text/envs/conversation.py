@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from rl4text.data.chats.calls import Parsed
 from rl4text.data.chats.encoder import ChatEncoder
 from rl4text.data.chats.template import text_of
+from rl4text.envs.tool_results import Content
 from rl4text.models.tokenizer import Vocabulary
 from rl4text.types import Message, Prompt
 
@@ -31,14 +32,14 @@ class Conversation:
         self.messages.append(message)
 
     def with_turn(self, ids: Sequence[int], text: str, plain_text: str) -> "Conversation":
-        """A copy that also has the turn under way."""
+        """Returns a copy that also has the turn under way."""
         longer = copy.copy(self)
         vars(longer).update({name: list(value) for name, value in vars(self).items() if isinstance(value, list)})
         longer.add_turn(ids, text, plain_text, {"role": "assistant", "content": text})
         return longer
 
     def begun(self, chats: ChatEncoder) -> str:
-        """What the prompt has already written of the turn under way."""
+        """Returns what the prompt has already written of the turn under way."""
         continued = self.is_chat and not self.texts and chats.template.continues(self.messages)
         return text_of(self.messages[-1]) if continued else ""
 
@@ -57,12 +58,25 @@ class Conversation:
         return parsed._replace(calls=calls) if any(calls) else Parsed(text, calls)
 
     def bridge(self, turn: Sequence[int], answers: Sequence[Message], chats: ChatEncoder) -> list[int]:
-        """The ids that close the last turn, show the answers to it, and open the next."""
+        """Returns the ids that close the last turn, show the answers to it, and open the next."""
         return chats.after_turn(self.messages, turn, answers) if self.is_chat else chats.after_text_turn(answers)
 
 
-def shortened(text: str, limit: int, chats: ChatEncoder, vocabulary: Vocabulary) -> str:
-    """At most `limit` tokens of `text`, and then an ellipsis if there were more."""
+def shortened(content: Content, limit: int, chats: ChatEncoder, vocabulary: Vocabulary) -> Content:
+    """Returns a result with at most `limit` tokens of text. An ellipsis marks the cut, and images are never cut."""
+    if isinstance(content, str):
+        return _shortened_text(content, limit, chats, vocabulary)
+    parts = []
+    for part in content:
+        if part["type"] == "image":
+            parts.append(part)
+        elif limit > 0:
+            parts.append({**part, "text": _shortened_text(part["text"], limit, chats, vocabulary)})
+            limit -= len(chats.as_text(parts[-1]["text"]))
+    return parts
+
+
+def _shortened_text(text: str, limit: int, chats: ChatEncoder, vocabulary: Vocabulary) -> str:
     # Tokenising megabytes would be slow, and a lone surrogate cannot be tokenised at all.
     start = text[: 64 * limit].encode(errors="replace").decode()
     ids = chats.as_text(start)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import gymnasium
 import numpy as np
 
+from rl4text.envs.connections import ConnectionLost, NotReady
 from rl4text.envs.history import History, Reset, Started, Style
 from rl4text.envs.text_gen import TextGenEnv
 from rl4text.envs.turns import Rules, Task, TurnResult
@@ -54,7 +55,7 @@ class Host:
                 self._catch_up(index, histories[index])
 
     def pickled_reward(self, index: int) -> bytes | None:
-        """The environment's reward, pickled. None where `step` must score by itself."""
+        """Returns the environment's reward, pickled, or None where `step` must score by itself."""
         if not ignores_rewards(self.envs[index]):
             return None
         reward = self._core(index).reward_function
@@ -67,25 +68,37 @@ class Host:
         return pickled
 
     def rules(self, item: tuple[int, Sequence[int], Sequence[str]]) -> Rules:
-        return replace(self._core(item[0])._rules(*item[1:]), can_be_copied=type(self.envs[item[0]]) is TextGenEnv)
+        core = self._core(item[0])
+        can_be_copied = type(self.envs[item[0]]) is TextGenEnv and not core._toolbox.on_servers
+        return replace(core._rules(*item[1:]), can_be_copied=can_be_copied)
 
-    def start(self, item: tuple[int, Task, int, Progress]) -> Started:
-        """The task's seed, which a group shares, seeds the global generators for `reset`."""
+    def start(self, item: tuple[int, Task, int, Progress]) -> Started | NotReady:
+        """Begins an episode. The task's seed, which a group shares, seeds the global generators for `reset`."""
         index, task, seed, now = item
         if index >= self.n_envs:
             self.envs[index] = copy.copy(self.envs[index % self.n_envs])
         self._lost.discard(index)
         self._episodes[index] = seed, now
         style, reset = self._style(index), functools.partial(task.reset, self.envs[index])
-        return Started(reset() if style.on == "side" else self._in_episode(index, reset, task.seed), style)
+        self._core(index)._may_block = False
+        try:
+            return Started(reset() if style.on == "side" else self._in_episode(index, reset, task.seed), style)
+        except NotReady:
+            self._lost.add(index)  # For a new worker that is rebuilding an episode, and so does not ask again.
+            return NotReady()
+        finally:
+            self._core(index)._may_block = True
 
     def play(self, item: tuple[int, Sequence[int]]) -> TurnResult | Interrupted:
         index, tokens = item
         if index in self._lost:
             return _LOST
         play = functools.partial(play_turn, self.envs[index], list(tokens))
-        with self._scoring_later(index, raises_failures=False):
-            return play() if self._style(index).on == "side" else self._in_episode(index, play)
+        try:
+            with self._scoring_later(index, raises_failures=False):
+                return play() if self._style(index).on == "side" else self._in_episode(index, play)
+        except ConnectionLost as error:
+            return Interrupted(str(error))
 
     async def play_async(self, item: tuple[int, Sequence[int]]) -> TurnResult | Interrupted:
         """Does as `play`, but other turns go on while this one awaits a tool or a reply."""
@@ -108,7 +121,10 @@ class Host:
             steps.wrapped_in(self._core(index)._surroundings.run),
             steps.wrapped_in(noting_waits),
         ):
-            played = await play_turn_async(self.envs[index], list(tokens))
+            try:
+                played = await play_turn_async(self.envs[index], list(tokens))
+            except ConnectionLost as error:
+                return Interrupted(str(error))
         return replace(played, blocked_seconds=sum(waits), lingers=self._core(index)._toolbox.has_left_a_thread)
 
     def reset(self, item: tuple[int, int | None, dict[str, Any], np.random.Generator | None]) -> Reset:
@@ -126,8 +142,12 @@ class Host:
         index, action = item
         if index in self._lost:
             return _LOST
-        with self._scoring_later(index):
-            observation, reward, terminated, truncated, info = self._apart(index, lambda: self.envs[index].step(action))
+        try:
+            with self._scoring_later(index):
+                step = functools.partial(self.envs[index].step, action)
+                observation, reward, terminated, truncated, info = self._apart(index, step)
+        except ConnectionLost as error:
+            return Interrupted(str(error))
         info["TimeLimit.truncated"] = truncated and not terminated
         if not (terminated or truncated):
             return observation, float(reward), info, None
@@ -188,7 +208,7 @@ class Host:
         return Style("main" if core._has_users_code or self._scores_in_step(index) else "side", True)
 
     def _apart(self, index: int, function: Callable[[], T]) -> T:
-        """Calls it with the environment's own context variables, working directory and random generators."""
+        """Calls `function` with the environment's own context variables, working directory and random generators."""
         return self._contexts[index].run(self._core(index)._surroundings.run, function)
 
     def _in_episode(self, index: int, function: Callable[[], T], seed: int | None = None) -> T:

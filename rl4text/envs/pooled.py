@@ -13,6 +13,7 @@ from typing import Any
 
 import gymnasium
 
+from rl4text.envs.connections import NotReady
 from rl4text.envs.history import History, Started, env_of
 from rl4text.envs.host import Host
 from rl4text.envs.turns import Replaced, Rules, Task, TurnResult
@@ -31,7 +32,9 @@ logger = logging.getLogger("rl4text")
 
 MOST_REPLACEMENTS = 10
 """An episode that is lost more often than this fails."""
-LOST_EPISODE = "An episode was lost with its worker, and a new one takes its place (%s)."
+LOST_EPISODE = "An episode was lost, and a new one takes its place (%s)."
+_LONGEST_PAUSE = 0.2
+"""The most seconds between two tries to begin an episode that waits for a server."""
 _NOTABLE_WAIT = 5.0
 """Seconds for which `def` calls must have kept a worker waiting before the user is told."""
 
@@ -164,7 +167,9 @@ class PooledEnvironments:
     async def _start(self, env: int) -> list[int] | Failure:
         playing, style = self._playing[env], self._histories[env % self.n_envs].style
         call = MethodCall("start", on="side" if style.on == "side" else "main")
-        [started] = await self._send(self.pool.submit, call, [(env, playing.task, playing.seed, playing.now)])
+        item, pause = (env, playing.task, playing.seed, playing.now), 0.005
+        while isinstance(started := (await self._send(self.pool.submit, call, [item]))[0], NotReady):
+            await asyncio.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
         return started.prompt if isinstance(started, Started) else started
 
     def _send(self, send: Callable[..., Any], call: MethodCall, items: Sequence[Any], **how: Any) -> Any:

@@ -16,14 +16,15 @@ from rl4text.support.user_code import load_object, make_portable
 
 
 def find_env(id: Any) -> Any:
-    """A class, a function or an `EnvSpec`, any of which a worker can use without Gymnasium's registry."""
+    """Returns a class, a function or an `EnvSpec`, any of which a worker can use without Gymnasium's registry."""
     found = _named(id) if isinstance(id, str) else id
     if isinstance(found, gymnasium.Env):
         name = type(found.unwrapped).__name__
         raise UsageError(f"Episodes cannot share one {name}. Give its class, or a function that makes one.")
-    is_other_class = isinstance(found, type) and not issubclass(found, gymnasium.Env)
+    is_other_class = isinstance(found, type) and not (issubclass(found, gymnasium.Env) or hasattr(found, "reset"))
     if is_other_class or not (callable(found) or isinstance(found, EnvSpec)):
-        raise UsageError(f"An environment should be a subclass of rl4text.TextGenEnv or gymnasium.Env, not {found!r}.")
+        kinds = "a subclass of rl4text.TextGenEnv or gymnasium.Env, or a class with a reset method as for TRL"
+        raise UsageError(f"An environment should be {kinds}, not {found!r}.")
     make_portable(found)
     return found
 
@@ -32,8 +33,20 @@ def is_game(found: Any) -> bool:
     return not (isinstance(found, type) and issubclass(found, TextGenEnv))
 
 
+def is_for_trl(found: Any, *, has_data: bool) -> bool:
+    """Returns whether it is a factory for TRL. A function that does not say what it returns is one if there is data."""
+    while isinstance(found, functools.partial):
+        found = found.func
+    if inspect.isfunction(found):
+        made = inspect.get_annotations(found).get("return")
+        found = found.__globals__.get(made) if isinstance(made, str) else made
+        if not isinstance(found, type):
+            return has_data
+    return isinstance(found, type) and not issubclass(found, gymnasium.Env)
+
+
 def game_maker(found: Any, args: Mapping[str, Any]) -> Callable[[], Any]:
-    """Refuses `args` that do not fit."""
+    """Returns what makes the environment with `args`, or refuses those if they do not fit."""
     is_spec = isinstance(found, EnvSpec)
     function, given = (found.entry_point, {**found.kwargs, **args}) if is_spec else (found, args)
     try:

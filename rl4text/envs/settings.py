@@ -8,6 +8,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from rl4text.support.settings import Count, Positive, Section, SettingError, Whole, listed
 from rl4text.workers.settings import WorkerSettings
 
+OPENENV = "openenv:"
+"""In `env.id`, what stands before the URL of an OpenEnv server."""
 MOST_EPISODES = 1_000_000
 """In one iteration, or in one evaluation."""
 SAMPLED_TOKENS = 512
@@ -46,7 +48,7 @@ class SourceEnv(Section):
 
 class EnvSettings(WorkerSettings):
     id: Any = None
-    """A subclass of `TextGenEnv`, `file.py:Class`, or any game that `GameEnv` takes."""
+    """A subclass of `TextGenEnv`, `file.py:Class`, any game that `GameEnv` takes, a class for TRL, or `openenv:URL`."""
     args: dict[str, Any] = {}
     n_envs: Annotated[Count, Field(le=MOST_EPISODES)] = 16
     n_workers: Whole | None = None
@@ -55,7 +57,7 @@ class EnvSettings(WorkerSettings):
     max_episode_length: Count | None = None
     """None cuts no stored answer, and samples up to `SAMPLED_TOKENS`."""
     tools: Annotated[list[Any], BeforeValidator(listed)] = []
-    """Each a function, `file.py:function`, or the name of a method of `id`."""
+    """Each is a function, `file.py:function`, the name of a method of `id`, an MCP server, or a schema and function."""
     agent: Annotated[Any, BeforeValidator(_as_agent)] = None
     """A function, `file.py:function` or a `Program`, which plays each episode by calling the endpoint."""
     endpoint_host: str = "127.0.0.1"

@@ -1,4 +1,4 @@
-"""The environment."""
+"""`TextGenEnv`, the Gymnasium environment in which a model writes an episode."""
 
 import contextlib
 import copy
@@ -18,11 +18,13 @@ from rl4text.data.encoding.completeness import check_messages
 from rl4text.data.encoding.images import Pictured
 from rl4text.data.encoding.overlong import fit
 from rl4text.data.encoding.prompts import PromptEncoder
+from rl4text.data.samples.template_columns import tool_names
 from rl4text.envs.completions import completion_of, trl_parses_thinking, turn_texts
 from rl4text.envs.conversation import Conversation, shortened
 from rl4text.envs.isolation import deep_copy, sample_copy
 from rl4text.envs.spaces import spaces_for
 from rl4text.envs.tokenizer import is_for_encoder_decoder, open_tokenizer
+from rl4text.envs.tool_results import images_in, without_pixels
 from rl4text.envs.tools import Toolbox, with_methods_of
 from rl4text.envs.turns import ONE_TURN_ONLY, PIXELS, Rules
 from rl4text.errors import UsageError
@@ -60,6 +62,8 @@ class Presets(NamedTuple):
     """Whether a text prompt that the environment makes is shown as a user's message."""
     uncut_limit: int | None = None
     """The `max_prompt_length` that was worked out, and that the user did not set. A longer prompt is refused."""
+    row_columns: Sequence[str] = ("tools",)
+    """The columns of a row that go to the chat template."""
 
     def make(self, env_class: type["TextGenEnv"], /, **kwargs: Any) -> "TextGenEnv":
         env = env_class.__new__(env_class)
@@ -89,6 +93,8 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
     """
 
     _presets = Presets()
+    _waits_to_start = _prompts_may_differ = False
+    """`Rules` explains these."""
 
     def __init__(
         self,
@@ -143,6 +149,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             side=None if max_prompt_length == self._presets.uncut_limit else prompt_truncation_side,
             chat_template_kwargs=kwargs,
             load_processor=functools.partial(processor_from, tokenizer, **processor_args or {}),
+            row_columns=[column for column in self._presets.row_columns if column != "tools" or self._toolbox.tools],
         )
         self.samples = [sample if isinstance(sample, Sample) else Sample(sample) for sample in samples]
         self._turns_checked = False
@@ -160,6 +167,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self.state: dict[str, Any] = {}
         self._scores_itself = self._copies_observations = True
         self._raises_failures = True  # Our trainers leave a failed completion out instead.
+        self._may_block = True  # Our trainers would rather get `NotReady` from `reset`, and ask again.
         self._over, self._is_begun = True, False
         self._scorer: tuple[Reward, Scorer] | None = None
         self._surroundings = Surroundings()
@@ -172,7 +180,8 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
 
     @property
     def _tool_schemas(self) -> list[dict[str, Any]]:
-        return self._toolbox.schemas
+        """The schemas of the tools that the episode's row has chosen."""
+        return self._chats.template.schemas if self._toolbox.tools else []
 
     def make_sample(self, rng: np.random.Generator) -> Sample:
         """The next episode's sample. It must draw only from `rng`, so that one seed gives one sample."""
@@ -222,6 +231,8 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         given = None if self._toolbox.tools and not self.sample.images else prompt_ids
         self._prompt: Sequence[int] = given or self._encode(as_chat(self.sample))
         self._transcript = self._new_transcript()
+        self._chats = (self._encoder.for_row(as_chat(self.sample)) if self._converses else self._encoder).chats
+        self._new_images: dict[str, Any] = {}  # For the `info` of the step that ends the turn.
         self._tokens: list[int] = []  # Of the turn under way.
         self._end = len(self._prompt)
         self._edges = [self._end]  # Where each turn so far starts and ends.
@@ -240,15 +251,16 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         if reward is None:
             self._take(action)
         if not (self._over or self._shaped):
-            return self._observe(), reward or 0.0, False, False, {}
+            return self._going_on(reward or 0.0)
         with self._ending_on_error():
             return self._apart(functools.partial(self._settle, reward))
 
     def close(self) -> None:
+        self._toolbox.end_sessions(wait=1)
         self._end_once()
 
     def _apart(self, function: Callable[[], T]) -> T:
-        """Calls it in the episode's own working directory."""
+        """Calls `function` in the episode's own working directory."""
         return self._surroundings.run(function) if self._has_users_code else function()
 
     def _take(self, action: int) -> None:
@@ -281,22 +293,27 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         if reward is None:
             reward = event_loop.run_inline(self._answer_turn(threads=False))
         if not (self._over or self._shaped):
-            return self._observe(), reward, False, False, {}
+            return self._going_on(reward)
         if self._over:
             self._end_once()
         completion = self._completion()
         reward += self._per_token(completion) if self._shaped else 0.0
         if not self._over:
-            return self._observe(), reward, False, False, {}
+            return self._going_on(reward)
         info = {"prompt": self.sample.prompt_text, "output": completion.text, "completion": completion}
         if self._failure is not None or self._scores_itself:
             score = info["score"] = self._failure or self._score(completion)
             reward += number(completion, score) if self._raises_failures else score.value or 0.0
         return self._observe(), reward, True, False, info
 
+    def _going_on(self, reward: float) -> Step:
+        info, self._new_images = self._new_images, {}
+        return self._observe(), reward, False, False, info
+
     def _end_once(self) -> None:
         def end() -> None:
             try:
+                self._toolbox.end_sessions()
                 _call_user(self.end_episode)
             finally:
                 self._surroundings.go_home()
@@ -315,7 +332,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             raise
 
     def _ended_early(self) -> Completion:
-        """The episode, which a wrapper has ended."""
+        """Ends the episode for a wrapper that has cut it short, and returns its completion."""
         completion = self._completion()
         self._end_once()
         return replace(completion, state=deep_copy(self.state))
@@ -338,7 +355,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         return True
 
     def _drop_tokens(self) -> None:
-        """Of an episode that is over. A worker may hold thousands of environments."""
+        """Frees the tokens of an episode that is over, as a worker may hold thousands of environments."""
         self._ids = self._mask = np.zeros(0, np.int64)
         self._tokens, self._transcript = [], Conversation("")
 
@@ -352,14 +369,15 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         """If a turn has ended, records it, appends the answer if the episode goes on, and returns the turn's reward."""
         if not (self._converses and (self._ended or self._is_cut)):
             return 0.0
-        transcript, chats, turn = self._transcript, self._encoder.chats, self._tokens
+        transcript, chats, turn = self._transcript, self._chats, self._tokens
         text, plain = self._turn_text()
         before, written = self._ids[: self._end - len(turn)].tolist(), turn[:-1] if self._closed() else turn
         parsed = transcript.parse(text, written, before, chats, is_cut=self._is_cut)
-        calls = parsed.calls if self._toolbox.tools else []
+        offered = tool_names(self._tool_schemas)
+        calls = parsed.calls if offered else []
         transcript.add_turn(turn, text, plain, parsed.message())
         self._tokens = []
-        last, reward, answers = len(transcript.texts) == self.max_turns, 0.0, []
+        last, reward, answers = len(transcript.texts) == self.max_turns, 0.0, list[Message]()
 
         if not calls:
             reply = _checked(await event_loop.call_user(self.reply, list(transcript.messages)))
@@ -368,16 +386,40 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         elif not last and self._end < self._limit:
             transcript.tool_calls += sum(call is not None for call in calls)
             advice = chats.parser.advice(in_chat=transcript.is_chat)
-            for answer in await self._toolbox.answer(calls, advice, threads=threads):
+            for answer in await self._toolbox.answer(calls, offered, advice, threads=threads):
                 content = shortened(answer["content"], self.max_tool_output, chats, self.vocabulary)
                 answers.append({**answer, "content": content})
+            last = self._tools_have_ended_it()
+        if images := images_in(answers):  # The processor may take seconds to load, so it runs as a call of its own.
+            answers, bridge = await event_loop.call_user(self._with_images, turn, answers, images)
+        else:
+            bridge = transcript.bridge(turn, answers, chats) if answers and not last else []
         if not last:
-            self._open_turn(transcript.bridge(turn, answers, chats) if answers else [])
+            self._open_turn(bridge)
         transcript.messages += answers
         return reward
 
+    def _tools_have_ended_it(self) -> bool:
+        """Returns whether the episode is over after the calls that were just run."""
+        return False
+
+    def _with_images(
+        self, turn: Sequence[int], results: Sequence[Message], images: Sequence[Any]
+    ) -> tuple[list[Message], list[int]]:
+        """Returns the results as the conversation keeps them, and the ids that lead to the next turn."""
+        try:
+            if not self._transcript.is_chat:
+                raise UsageError("The prompt is plain text, and only a chat can hold images.")
+            prepared, image_text = self._encoder.prepare_images(images)
+        except UsageError as error:  # The model may have asked for an image that is too small, so the run goes on.
+            warnings.warn(f"A tool answered with an image, and the model gets a note instead. {error}", stacklevel=1)
+            kept = [without_pixels(result, is_seen=False) for result in results]
+            return kept, self._transcript.bridge(turn, kept, self._chats)
+        kept = [without_pixels(result, is_seen=True) for result in results]
+        return kept, prepared.into(self._chats.after_turn(self._transcript.messages, turn, kept, image_text))
+
     def _open_turn(self, bridge: Sequence[int]) -> None:
-        """Where the bridge leaves no room for a token, the episode is over, and was cut by the limit."""
+        """Appends the ids that lead to the next turn. If they leave no room for a token, the episode is cut off."""
         end = self._end + len(bridge)
         self._ended, self._over = False, end >= self._limit
         if not self._over:
@@ -385,9 +427,10 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             self._mask[self._end : end] = 1
             self._edges += [self._end, end]
             self._end = end
+            self._new_images = {PIXELS: bridge.arrays} if isinstance(bridge, Pictured) else {}
 
     def _turn_text(self) -> tuple[str, str]:
-        """Of the turn under way: with special tokens, and without."""
+        """Returns the text of the turn under way, with special tokens and without."""
         start, written = self._end - len(self._tokens), self._tokens[:-1] if self._closed() else self._tokens
         before = () if self._transcript.is_chat else self._ids[start - 1 : start].tolist()
         return turn_texts(before, written, self.vocabulary)
@@ -396,7 +439,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         return self._over and bool(self._tokens) and self._tokens[-1] in self.vocabulary.eos_ids
 
     def _completion(self) -> Completion:
-        """The episode so far."""
+        """Returns the episode so far."""
         return completion_of(
             self.sample,
             self._transcript.with_turn(self._tokens, *self._turn_text()) if self._tokens else self._transcript,
@@ -411,7 +454,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         )
 
     def _per_token(self, completion: Completion) -> float:
-        """Once it has failed it pays nothing more, and that failure is the completion's score."""
+        """Returns the newest token's reward. A failure becomes the completion's score, and ends the payments."""
         if self._failure is not None:
             return 0.0
         score = self.reward_function._per_token(completion)
@@ -431,7 +474,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         """Prompts are encoded once, up to as many as the environment has samples of its own."""
         if sample.images:  # Their pixels would fill the memory.
             return self._encoder(sample).ids
-        key = repr(sample.prompt)
+        key = repr((sample.prompt, self._encoder.row_options(sample)))
         ids = self._encoded.get(key) or self._encoder(sample).ids
         if len(self._encoded) < len(self.samples):
             self._encoded[key] = ids
@@ -479,10 +522,11 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self.vocabulary = self.vocabulary.ending_on(eos_ids, stop)
         ends = self.vocabulary.eos_ids if self.terminate_on_eos else frozenset()
         limits = self.max_episode_length, self.max_turn_length or self.max_episode_length
-        return Rules(*limits, ends, self.vocabulary.stop, self._converses, can_be_copied=False)
+        rules = Rules(*limits, ends, self.vocabulary.stop, self._converses, can_be_copied=False)
+        return replace(rules, waits_to_start=self._waits_to_start, prompts_may_differ=self._prompts_may_differ)
 
     def _skip_tools(self) -> None:
-        """From now on a call is only checked, as a dry run makes up its arguments."""
+        """Has later calls checked and not run, as a dry run makes up their arguments."""
         self._toolbox.is_dry = True
 
     def __getstate__(self) -> dict[str, Any]:

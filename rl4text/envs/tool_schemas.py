@@ -1,19 +1,52 @@
-"""What the model is told about a tool: a JSON schema from the function's signature and docstring."""
+"""What the model is told about a tool: a JSON schema that was given, or one made from a function's signature."""
 
 import contextlib
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import PydanticUserError, TypeAdapter
 from pydantic.fields import FieldInfo
 
 from rl4text.errors import UsageError
 from rl4text.rewards.functions import name_of
+from rl4text.workers.deadlines import Timer
 
 _KNOWN_TO_TRANSFORMERS = (str, int, float, bool, type(None), list, tuple, dict, Any)
+_PARAMETER_KEYS = ("parameters", "input_schema", "inputSchema")
+"""OpenAI, Anthropic and MCP each have their own name for the schema of a tool's arguments."""
+
+
+class ServerTool(NamedTuple):
+    """A tool that a server runs, and whose arguments the server checks."""
+
+    schema: dict[str, Any]
+    call: Callable[[dict[str, Any], Timer], Awaitable[Any]]
+    """It gets the arguments and the call's timer. A `RunError` ends the episode, and the model sees any other error."""
+    end_session: Callable[[float], None] = lambda wait: None
+    """It is called when an episode ends, with the seconds for which it may block."""
+
+    @property
+    def name(self) -> str:
+        return self.schema["function"]["name"]
+
+
+def standard_schema(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns a tool's schema in the form that chat templates expect, from OpenAI's, Anthropic's or MCP's form."""
+    function = given["function"] if isinstance(given.get("function"), Mapping) else given
+    if not isinstance(name := function.get("name"), str):
+        raise UsageError("A tool's schema needs a name, beside its description and parameters.")
+    own: Any = next((function[key] for key in _PARAMETER_KEYS if function.get(key)), {})
+    if not isinstance(own, Mapping) or "properties" in function:
+        raise UsageError(f"The schema of {name} should have the JSON schema of its arguments under parameters.")
+    definitions = own.get("$defs", {})
+    parameters = _inlined({key: value for key, value in own.items() if key != "$defs"}, definitions, ())
+    parameters |= {"$defs": definitions} if "'$ref'" in repr(parameters) else {}
+    parameters = {"type": "object", "properties": {}} | parameters
+    described = {"name": name, "description": function.get("description") or name, "parameters": parameters}
+    return {"type": "function", "function": described}
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:

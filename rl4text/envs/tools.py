@@ -1,11 +1,10 @@
-"""Plain functions as tools: their schemas, and running the model's calls. No call ever raises."""
+"""An environment's tools, and the running of the model's calls. A call that fails gets an error as its result."""
 
 import asyncio
 import contextlib
 import functools
 import inspect
-import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import gymnasium
@@ -13,9 +12,11 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from rl4text.data.chats.calls import ToolCall
+from rl4text.envs.mcp_tools import McpServer
 from rl4text.envs.python import python_tool
-from rl4text.envs.tool_schemas import adapter_for, schema_of, signature_of
-from rl4text.errors import UsageError, suggestion
+from rl4text.envs.tool_results import Content, as_content
+from rl4text.envs.tool_schemas import ServerTool, adapter_for, schema_of, signature_of, standard_schema
+from rl4text.errors import RunError, UsageError, suggestion
 from rl4text.rewards.functions import name_of
 from rl4text.support import steps
 from rl4text.support.event_loop import on_caller, on_callers_loop
@@ -29,7 +30,7 @@ _ASYNC_CALLS = 64
 
 
 class Tool:
-    """A function, or `file.py:function`. Its type hints check and convert the arguments."""
+    """A tool that is a function, or `file.py:function`. Its type hints check and convert the arguments."""
 
     def __init__(self, source: Any) -> None:
         source = python_tool() if source == "python" else source
@@ -41,18 +42,22 @@ class Tool:
         self.name, self.signature = name_of(self.function), signature_of(self.function)
         self.types = {name: adapter_for(p) for name, p in self.signature.parameters.items()}
 
+    @functools.cached_property
+    def schema(self) -> dict[str, Any]:
+        return schema_of(self.function, self.name, self.signature)
+
     @property
     def takes_a_core(self) -> bool:
         return getattr(self.function, "_takes_a_core", False)
 
     @property
     def is_method(self) -> bool:
-        """Whether it is bound to an environment."""
+        """Whether the function is a bound method of an environment."""
         function = self.function.func if isinstance(self.function, functools.partial) else self.function
         return isinstance(getattr(function, "__self__", None), gymnasium.Env)
 
     def bind(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
-        """Raises TypeError for arguments that do not fit."""
+        """Returns the call, ready to run. It raises TypeError for arguments that do not fit."""
         bound = self.signature.bind(**arguments)
         for name in [name for name in bound.arguments if name in arguments]:
             value = bound.arguments[name]
@@ -69,8 +74,46 @@ class Tool:
         return functools.partial(self.function, *bound.args, **bound.kwargs)
 
 
+class SchemaTool(Tool):
+    """A function that a JSON schema names and describes. The schema checks the arguments before the hints do."""
+
+    def __init__(self, source: Mapping[str, Any]) -> None:
+        import jsonschema
+
+        if source.keys() != {"schema", "function"} or not isinstance(source["schema"], Mapping):
+            forms = "{mcp: URL}, {mcp: [command, ...]} or {schema: {name: ...}, function: file.py:function}"
+            raise UsageError(f"A tool with the keys {', '.join(map(str, source))} is not {forms}.")
+        super().__init__(source["function"])
+        self.schema = standard_schema(source["schema"])
+        self.name, self._parameters = (self.schema["function"][key] for key in ("name", "parameters"))
+        try:
+            jsonschema.validators.validator_for(self._parameters).check_schema(self._parameters)
+            self.signature.bind(**dict.fromkeys(self._parameters["properties"]))
+        except jsonschema.SchemaError as error:
+            raise UsageError(f"The schema of {self.name} is not valid at {error.json_path}: {error.message}.") from None
+        except TypeError as error:
+            raise UsageError(f"The function of {self.name} does not fit its schema: {error}.") from None
+
+    def bind(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
+        import jsonschema
+
+        validator = jsonschema.validators.validator_for(self._parameters)(self._parameters)
+        if error := jsonschema.exceptions.best_match(validator.iter_errors(arguments)):
+            raise TypeError(": ".join([*map(str, error.absolute_path), error.message]))
+        return super().bind(arguments)
+
+
+def load_tools(source: Any) -> Sequence[Tool | ServerTool]:
+    """Returns the tools that one entry of `env.tools` stands for."""
+    if isinstance(source, Tool | ServerTool):
+        return [source]
+    if isinstance(source, Mapping):
+        return McpServer(source).tools() if "mcp" in source else [SchemaTool(source)]
+    return [Tool(source)]
+
+
 def with_methods_of(env: gymnasium.Env, sources: Iterable[Any]) -> list[Any]:
-    """`sources`, where each that is a method of the environment's class, or the name of one, is bound to `env`."""
+    """Returns `sources`, with each method of the environment's class, or name of one, bound to `env`."""
     own = [
         base for base in reversed(type(env).__mro__) if not base.__module__.startswith(("rl4text.envs.", "gymnasium."))
     ]
@@ -78,6 +121,11 @@ def with_methods_of(env: gymnasium.Env, sources: Iterable[Any]) -> list[Any]:
     names = dict.fromkeys(name for name, _ in functions if not name.startswith("_"))
 
     def bound(source: Any) -> Any:
+        if isinstance(source, Mapping):
+            return {
+                key: bound(value) if key == "function" and "schema" in source else value
+                for key, value in source.items()
+            }
         if isinstance(source, str) and source.isidentifier():
             if source not in {*names, "python"} and names:
                 raise UsageError(
@@ -97,25 +145,34 @@ class Toolbox:
         """Whether calls are only checked, and get a made-up result."""
         self.has_left_a_thread = False
         """Whether a call on a thread has timed out, and may still be running."""
-        self.tools: dict[str, Tool] = {}
-        for tool in map(Tool, sources):
+        self.tools: dict[str, Tool | ServerTool] = {}
+        for tool in (tool for source in sources for tool in load_tools(source)):
             if self.tools.setdefault(tool.name, tool) is not tool:
                 raise UsageError(f"Two tools are called {tool.name}, and the model could not tell them apart.")
-        self.schemas = [schema_of(tool.function, tool.name, tool.signature) for tool in self.tools.values()]
+        self.schemas = [tool.schema for tool in self.tools.values()]
+        self.on_servers = [tool for tool in self.tools.values() if isinstance(tool, ServerTool)]
 
     def described_in(self, template_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
-        """A chat template's keyword arguments, with these tools among them."""
+        """Returns a chat template's keyword arguments, with these tools among them."""
         return {**(template_kwargs or {}), **({"tools": self.schemas} if self.schemas else {})}
 
-    async def answer(self, calls: Sequence[ToolCall | None], advice: str, *, threads: bool) -> list[Message]:
-        """Returns a message for each call. None starts once a timeout has passed, so a turn waits for two at most.
+    def end_sessions(self, wait: float = 0) -> None:
+        for tool in self.on_servers:
+            tool.end_session(wait)
 
-        Without `threads`, every `def` tool runs on the caller's thread.
+    async def answer(
+        self, calls: Sequence[ToolCall | None], offered: Collection[str], advice: str, *, threads: bool
+    ) -> list[Message]:
+        """Returns a message for each call. No call starts after one timeout's time, so a turn takes at most two.
+
+        Only the `offered` tools may be called. Without `threads`, every `def` tool runs on the caller's thread.
         """
         messages, seconds = list[Message](), 0.0
         for call in calls:
             if call is None:
                 messages.append({"role": "tool", "name": "error", "content": f"Error: malformed call.{advice}"})
+            elif call.name not in offered:
+                messages.append(call.result(f"Error: there is no tool {call.name}. Choose from: {', '.join(offered)}."))
             elif seconds >= self.timeout:
                 messages.append(call.result("Error: not run, as earlier calls took too long."))
             else:
@@ -124,29 +181,33 @@ class Toolbox:
                 seconds += self.timeout - timer.left
         return messages
 
-    async def _run(self, call: ToolCall, timer: Timer, threads: bool) -> str:
-        if (tool := self.tools.get(call.name)) is None:
-            return f"Error: there is no tool {call.name}. Choose from: {', '.join(self.tools)}."
+    async def _run(self, call: ToolCall, timer: Timer, threads: bool) -> Content:
+        tool = self.tools[call.name]
         try:
-            bound = functools.partial(_result_of, call.name, tool.bind(call.arguments))
+            if isinstance(tool, Tool):
+                bound = functools.partial(_result_of, call.name, tool.bind(call.arguments))
         except Exception as error:  # A hint's own validator may raise anything.
             return f"Error: bad arguments for {call.name}: {error}."
         if self.is_dry:
             return "(A dry run calls no tool.)"
         try:
+            if isinstance(tool, ServerTool):
+                return await on_callers_loop(self._on_server, tool, call.arguments, timer)
             if threads and (limit := self._most_threads(tool)):
                 result = await self._on_thread(bound, timer, limit)
             else:
                 result = await on_caller(steps.step, functools.partial(timer.call, bound))
-            return result if isinstance(result, str) else await on_callers_loop(self._on_loop, result, timer)
+            return await on_callers_loop(self._on_loop, result, timer) if inspect.isawaitable(result) else result
         except Overdue:
             timer.left = 0
             return f"Error: {call.name} timed out after {self.timeout:g} s."
         except Exception as error:
+            if isinstance(error, RunError) and isinstance(tool, ServerTool):
+                raise
             return _error(call.name, error)
 
     def _most_threads(self, tool: Tool) -> int:
-        """Returns 0 for a tool that stays on the main thread. The `python` tool is ours, and is safe on threads."""
+        """Returns how many calls of the tool may run on threads at once, or 0 if it stays on the main thread."""
         if self.concurrency == 1 or inspect.iscoroutinefunction(tool.function):
             return 0
         return min(self.concurrency or own_cores(), own_cores()) if tool.takes_a_core else self.concurrency or 0
@@ -159,9 +220,13 @@ class Toolbox:
                 self.has_left_a_thread = True
                 raise
 
-    async def _on_loop(self, awaitable: Awaitable[Any], timer: Timer) -> str:
+    async def _on_loop(self, awaitable: Awaitable[Any], timer: Timer) -> Content:
         async with _one_of(self.concurrency or _ASYNC_CALLS):
-            return _as_text(await timer.wait(awaitable))
+            return as_content(await timer.wait(awaitable))
+
+    async def _on_server(self, tool: ServerTool, arguments: dict[str, Any], timer: Timer) -> Content:
+        async with _one_of(self.concurrency or _ASYNC_CALLS):
+            return as_content(await tool.call(arguments, timer))
 
 
 @contextlib.asynccontextmanager
@@ -181,10 +246,10 @@ def _semaphore(loop: asyncio.AbstractEventLoop, limit: int) -> asyncio.Semaphore
     return asyncio.Semaphore(limit)
 
 
-def _result_of(name: str, function: Callable[[], Any]) -> str | Awaitable[Any]:
+def _result_of(name: str, function: Callable[[], Any]) -> Content | Awaitable[Any]:
     try:
         result = function()
-        return result if inspect.isawaitable(result) else _as_text(result)
+        return result if inspect.isawaitable(result) else as_content(result)
     except (KeyboardInterrupt, Overdue):
         raise
     except BaseException as error:
@@ -193,11 +258,3 @@ def _result_of(name: str, function: Callable[[], Any]) -> str | Awaitable[Any]:
 
 def _error(name: str, error: BaseException) -> str:
     return f"Error: {name} raised {type(error).__name__}: {error}"
-
-
-def _as_text(result: Any) -> str:
-    if isinstance(result, str):
-        return result
-    with contextlib.suppress(TypeError, ValueError):
-        return json.dumps(result, ensure_ascii=False)
-    return str(result)

@@ -1,4 +1,4 @@
-"""An environment at the grain of a whole turn."""
+"""What a trainer and its environments say to each other, a whole turn at a time."""
 
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +13,7 @@ from rl4text.types import Completion, Sample, Score
 from rl4text.workers.jobs import Failure
 
 PIXELS = "_pixels"
-"""Where `reset`'s info has what the processor made of the prompt's images."""
+"""The key of `info` that holds what the processor made of the images in a prompt, or in the answer to a turn."""
 
 ONE_TURN_ONLY = "{name} is an encoder-decoder model, which cannot have tools or replies. Use a causal model."
 
@@ -28,11 +28,20 @@ class Rules:
     """Whether a turn may be followed by another."""
     can_be_copied: bool
     """Whether an episode may be played in a copy of the environment, as it has no wrapper and is of no subclass."""
+    waits_to_start: bool = False
+    """Whether an episode may have to wait for another to end, as on a server with few sessions."""
+    prompts_may_differ: bool = False
+    """Whether one seed may give different prompts, as the environment was not written to follow our seeds."""
 
     @classmethod
     def of_all(cls, each: Sequence[Self]) -> Self:
-        converses, can_be_copied = any(one.converses for one in each), all(one.can_be_copied for one in each)
-        return replace(each[0], converses=converses, can_be_copied=can_be_copied)
+        return replace(
+            each[0],
+            converses=any(one.converses for one in each),
+            can_be_copied=all(one.can_be_copied for one in each),
+            waits_to_start=any(one.waits_to_start for one in each),
+            prompts_may_differ=any(one.prompts_may_differ for one in each),
+        )
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,8 @@ class TurnResult:
     """How long the turn kept its worker's main thread waiting, as a `def` tool does that asks a server."""
     lingers: bool = False
     """Whether a tool that timed out may still be running, so that the worker must be replaced once it is idle."""
+    arrays: Any = ()
+    """What the processor made of the images in the answer to the turn. Positions count from the answer's first id."""
 
 
 @dataclass(frozen=True)
@@ -100,16 +111,16 @@ class Environments(Protocol):
         groups: Sequence[Hashable] | None,
         now: Progress,
     ) -> list[Score | None]:
-        """Each by the reward of its environment, once the reward's scope is complete. None needs no score."""
+        """Scores each completion by its environment's reward, once that reward's scope is complete."""
 
     def scorers(self) -> Sequence[Scorer | None]:
-        """Each environment's, or None where it scores by itself."""
+        """Returns each environment's scorer, or None where it scores by itself."""
 
     def close(self) -> None: ...
 
 
 def replay(step: Callable[[int], Any], completion: Callable[[], Completion], tokens: Sequence[int]) -> TurnResult:
-    """A turn through the outermost `step`, so that wrappers and subclasses act as they do a token at a time."""
+    """Plays a turn through the outermost `step`, so that wrappers and subclasses see each token."""
     rewards = []
     for token in tokens:
         observation, reward, terminated, truncated, info = step(token)
@@ -118,7 +129,7 @@ def replay(step: Callable[[int], Any], completion: Callable[[], Completion], tok
             if "completion" not in info:  # A wrapper ended the episode, and what it paid is all there is.
                 info = {**info, "completion": completion(), "score": Score(0.0)}
             return TurnResult(np.array(rewards), _ids_in(observation), info)
-    return TurnResult(np.array(rewards), _ids_in(observation), None)
+    return TurnResult(np.array(rewards), _ids_in(observation), None, arrays=info.get(PIXELS, ()))
 
 
 def add_score(info: dict[str, Any], score: Score) -> None:

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from rl4text.errors import UsageError, suggestion
-from rl4text.rewards import trl_chats, verl
+from rl4text.rewards import trl_chats, verifiers, verl
 from rl4text.types import Completion
 
 Getter = Callable[[Completion], Any]
@@ -67,6 +67,7 @@ TRL = Convention(
     takes_lists=True,
     if_named={**TRANSCRIPT, "environments": lambda completion: SimpleNamespace(**completion.state)},
 )
+VERIFIERS = Convention(verifiers.GETTERS, if_named={**TRANSCRIPT, **verifiers.IF_NAMED})
 TRL_HOOKS = ("trainer_state", "log_metric", "log_extra")
 
 
@@ -108,6 +109,8 @@ def recognise(signature: Signature, given: Collection[str], owner: str) -> Conve
     # TRL's other parameters are columns, which may bear any name, another convention's too.
     if trl_names & (names if "completions" in names else set(required)):
         return TRL
+    if {"answer", "info", "task", "trace"} & {*required} and VERIFIERS.names >= {*required}:
+        return VERIFIERS
     nearest = max((OURS, VERL, VERL_BATCHED), key=lambda c: (len(c.names & {*required}), len(c.names & names)))
     unknown = [name for name in required if name not in nearest.names]
     if names & nearest.getters.keys() and not unknown:
@@ -115,13 +118,15 @@ def recognise(signature: Signature, given: Collection[str], owner: str) -> Conve
     if names & trl_names:
         return TRL
     problem = "none of its parameters has a known name."
-    if unknown:
+    if "parser" in unknown:
+        problem = "verifiers' parser is not supplied. Bind the environment's own with functools.partial."
+    elif unknown:
         known = nearest.getters if names & nearest.getters.keys() else [*OURS.getters, *VERL.getters, *TRL.getters]
         problem = (
             f"{unknown[0]} is not a known name. {suggestion(unknown[0], known)} If it is a setting, give it in args."
         )
     raise UsageError(
         f"The reward {owner}({', '.join(signature.names)}) has an unsupported signature: {problem}\n"
-        "A reward function takes completion, verl's solution_str or solution_strs, or TRL's completions. "
-        "If this function returns the reward function, set factory to true."
+        "A reward function takes completion, verl's solution_str or solution_strs, TRL's completions, "
+        "or verifiers' trace. If this function returns the reward function, set factory to true."
     )

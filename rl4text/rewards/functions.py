@@ -11,21 +11,21 @@ from rl4text.errors import UsageError, suggestion
 from rl4text.rewards import trl
 from rl4text.rewards.asynchronous import AsyncReward
 from rl4text.rewards.base import Reward, Scope, as_score, as_scores
-from rl4text.rewards.conventions import GROUND_TRUTH_PARAMETERS, TRL, TRL_HOOKS, Signature, recognise
+from rl4text.rewards.conventions import GROUND_TRUTH_PARAMETERS, TRL, TRL_HOOKS, VERIFIERS, Signature, recognise
 from rl4text.support.environ import expand
 from rl4text.support.user_code import load_object, make_portable
 from rl4text.types import Completion, Sample, Score
 
 
 def name_of(function: Any) -> str:
-    """What to call a function, a partial, a class or a callable object."""
+    """Returns the name of a function, a partial, a class or a callable object."""
     function = _unwrap(function)
     names = (getattr(function, "name", None), getattr(function, "__name__", None), type(function).__name__)
     return next(name for name in names if isinstance(name, str)).strip("<>")
 
 
 def function_reward(function: Callable[..., Any], args: Mapping[str, Any], name: str, spec: str | None) -> Reward:
-    """`function` as a reward. With a `spec`, each process loads it from there."""
+    """Returns `function` as a reward. With a `spec`, each process loads it from there."""
     bound = BoundFunction(function, args, name, spec or _way_round_pickling(function))
     inner = _unwrap(function)
     waits = inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
@@ -41,7 +41,7 @@ def _unwrap(function: Any) -> Any:
 
 
 def _way_round_pickling(function: Callable[..., Any]) -> str | None:
-    """A spec for a function that cannot be copied, but that stands at the top of a file other than the script."""
+    """Returns a spec for a function that cannot be copied, if it stands at the top of a file other than the script."""
     if make_portable(function) or not inspect.isfunction(function) or function.__module__ == "__main__":
         return None
     file, name = function.__globals__.get("__file__"), function.__name__
@@ -102,6 +102,13 @@ class SingleFunction(_Function):
     def __call__(self, completions: Sequence[Completion]) -> list[Score]:
         return [as_score(self._invoke(completion), self) for completion in completions]
 
+    def prepare(self, samples: Sequence[Sample]) -> None:
+        super().prepare(samples)
+        for key in {"answer", "info"} & {*self.bound.required} if self.bound.convention is VERIFIERS else ():
+            has_it = (key in one.meta or (key == "answer" and one.ground_truth is not None) for one in samples)
+            if samples and not any(has_it):
+                raise UsageError(f"The reward {self.name} needs {key}, which is neither a column nor in its args.")
+
     def _invoke(self, completion: Completion) -> Any:
         return self.bound.call(**{key: get(completion) for key, get in self.bound.getters})
 
@@ -144,6 +151,8 @@ class ListFunction(_Function):
         values = {key: [get(completion) for completion in completions] for key, get in self.bound.getters}
         if self.bound.convention is TRL:
             values |= self._from_the_data([completion.sample for completion in completions])
+            if self.bound.takes("environments") and (instances := trl.environments(completions)):
+                values["environments"] = instances
             values |= {key: hook for key, hook in log.hooks().items() if self.bound.takes(key)}
         return self.bound.call(**values)
 
@@ -155,7 +164,7 @@ class ListFunction(_Function):
         return [replace(score, value=None) if math.isnan(score.value or 0) else score for score in scores]
 
     def _from_the_data(self, samples: Sequence[Sample]) -> dict[str, list[Any]]:
-        """A column replaces none of TRL's own three lists, and anything else of its name."""
+        """Returns the data's columns. One may replace any parameter of its name but TRL's own three lists."""
         columns = {*self._columns, *trl.column_names(samples)}
         names = (columns | {*self.bound.required} - TRL.names) - TRL.getters.keys()
         has_images = self._has_images or any(sample.images for sample in samples)

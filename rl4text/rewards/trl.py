@@ -2,21 +2,52 @@
 
 import io
 import math
+import pickle
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from rl4text.rewards.base import Progress
 from rl4text.rewards.progress import of_this_call
 from rl4text.rewards.trl_chats import prompt_with_images
-from rl4text.types import Sample, Score
+from rl4text.types import Completion, Sample, Score
+
+ENVIRONMENT = "environment"
+"""The key of a completion's `state` that holds its `SavedInstance`."""
+
+
+@dataclass(frozen=True)
+class SavedInstance:
+    """An instance of a class written for `environment_factory`, as its episode left it."""
+
+    cls: type
+    attributes: Mapping[str, bytes] = field(repr=False)
+    """Each is pickled, so that only a reward that asks for it pays for loading it. They may hold secrets."""
+
+    def load(self) -> Any:
+        """Returns a copy of the instance. It has no finaliser, which might remove what the real one still uses."""
+        cls = self.cls
+        if hasattr(cls, "__del__"):
+            cls = type(cls.__name__, (cls,), {"__del__": lambda self: None})
+        instance: Any = object.__new__(cls)
+        for name, pickled in self.attributes.items():
+            object.__setattr__(instance, name, pickle.loads(pickled))
+        return instance
+
+
+def environments(completions: Sequence[Completion]) -> list[Any]:
+    """Returns each episode's instance, or nothing unless the episodes were played in TRL's kind of environment."""
+    saved = [completion.state.get(ENVIRONMENT) for completion in completions]
+    if not any(isinstance(one, SavedInstance) for one in saved):
+        return []
+    return [one.load() if isinstance(one, SavedInstance) else None for one in saved]
 
 
 def column_names(samples: Iterable[Sample]) -> set[str]:
-    """The columns that any of the samples has. A sample does not say which of TRL's two names its images had."""
+    """Returns the columns that any sample has. A sample does not say which of TRL's two names its images had."""
     names: set[str] = set()
     for sample in samples:
         names.update(key for key in sample.meta if isinstance(key, str))
@@ -28,7 +59,7 @@ def column_names(samples: Iterable[Sample]) -> set[str]:
 
 
 def columns(names: Collection[str], samples: Sequence[Sample], has_images: bool) -> dict[str, list[Any]]:
-    """For each name, a value for each sample: None where it lacks the column. With images, `prompts` is one."""
+    """Returns each column's value for each sample, or None where it lacks one. With images, `prompts` is a column."""
     rows: dict[int, dict[str, Any]] = {}  # A group shares its sample, whose images are opened once.
     for sample in samples:
         if id(sample) not in rows:
@@ -43,7 +74,7 @@ def _images(sample: Sample) -> dict[str, Any]:
 
 
 def _as_datasets_gives(image: Any) -> Any:
-    """A stored image as a PIL image, which decodes its pixels only if they are read. A bare path stays a path."""
+    """Returns a stored image as a PIL image, which decodes its pixels only if they are read. A path stays a path."""
     if not isinstance(image, bytes | Mapping):
         return image
     from PIL import Image, ImageOps
@@ -86,7 +117,7 @@ class Log:
         }
 
     def attach(self, scores: list[Score]) -> list[Score]:
-        """A column that has not one value for each score goes to each whole."""
+        """Adds what was logged to the scores' extras. A column of another length goes whole to each score."""
         if not self.metrics and not self.columns:
             return scores
         means = {name: _mean(values) for name, values in self.metrics.items()}
@@ -100,7 +131,7 @@ class Log:
 
 
 def _mean(values: list[Any]) -> Any:
-    """As in TRL, NaN is left out. What has no mean is kept as the last value."""
+    """Returns the mean without NaN, as TRL does, or the last value where they are not numbers."""
     try:
         return statistics.fmean([number for number in map(float, values) if not math.isnan(number)])
     except Exception:

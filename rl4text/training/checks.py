@@ -6,10 +6,13 @@ from typing import Any
 from rl4text.agents.endpoint.user_agent import UserAgent
 from rl4text.data.encoding.images import chat_with_images, open_images
 from rl4text.envs.games import GameEnv
-from rl4text.envs.registry import find_env, game_maker, is_game
+from rl4text.envs.openenv import OpenEnvAdapter, OpenEnvSettings, find_server
+from rl4text.envs.registry import find_env, game_maker, is_for_trl, is_game
+from rl4text.envs.settings import OPENENV
 from rl4text.envs.text_gen import TextGenEnv, has_replies
 from rl4text.envs.textarena import TEXTARENA
-from rl4text.envs.tools import Tool, with_methods_of
+from rl4text.envs.tools import load_tools, with_methods_of
+from rl4text.envs.trl import TrlEnv
 from rl4text.envs.turns import ONE_TURN_ONLY
 from rl4text.models.tokenizer import sees_images
 from rl4text.sampling.vllm import limits
@@ -22,12 +25,19 @@ from rl4text.types import Sample
 
 def checked_env(config: LearnerConfig) -> tuple[type[TextGenEnv], dict[str, Any]]:
     """The environment's class, and the arguments that it gets beside the usual ones."""
-    settings = config.env
+    settings, system = config.env, {"system": config.data.system}
+    if isinstance(settings.id, str) and settings.id.startswith(OPENENV):
+        args = OpenEnvSettings.parse(expand(settings.args), "env", "args")
+        with at_key("env", "id"):
+            return OpenEnvAdapter, {"server": find_server(settings.id.removeprefix(OPENENV), args), **system}
     with at_key("env", "id"):
         found = find_env(TextGenEnv if settings.id is None else settings.id)
+    if is_for_trl(found, has_data=config.data.train is not None or config.data.eval is not None):
+        with at_key("env", "args"):
+            return TrlEnv, {"factory": game_maker(found, expand(settings.args)), **system}
     if is_game(found):
         _check_game(config, found)
-        return GameEnv, {"game": found, "game_args": expand(settings.args), "system": config.data.system}
+        return GameEnv, {"game": found, "game_args": expand(settings.args), **system}
     constructors = [vars(base)["__init__"] for base in found.__mro__[:-1] if "__init__" in vars(base)]
     known = {name for constructor in constructors for name in inspect.signature(constructor).parameters}
     if "tools" in settings.args and found is TextGenEnv:
@@ -59,10 +69,10 @@ def checked_agent(config: LearnerConfig) -> UserAgent | None:
 
 def checked_tools(config: LearnerConfig, env_class: type[TextGenEnv]) -> list[Any]:
     """To describe the tools, and not to run them: methods are bound to an environment that was never set up."""
-    stand_in, tools = object.__new__(env_class), []
+    stand_in, tools = object.__new__(env_class), list[Any]()
     for index, source in enumerate(config.env.tools):
         with at_key("env", "tools", index):
-            tools += [Tool(tool).function for tool in with_methods_of(stand_in, [source])]
+            tools += load_tools(*with_methods_of(stand_in, [source]))
     return tools
 
 

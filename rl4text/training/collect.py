@@ -103,7 +103,7 @@ class Collector:
                 round.episodes.append(Episode(task, seed, len(round.episodes), params, round.now, shared))
         # A round that overlaps another cannot repeat exactly, so it gains nothing from waves.
         needs_waves = not self.rules.converses or self.sampler.needs_waves
-        in_waves = self.agent.takes_turns and needs_waves and not self._rounds
+        in_waves = self.agent.takes_turns and needs_waves and not (self._rounds or self.rules.waits_to_start)
         n_at_once = self.agent.n_at_once(self.sampler.max_batch(params)) or len(round.episodes)
         round.ended = self._caller.spawn(self._play_round(round, max(1, n_at_once), in_waves, score))
         self._rounds.append(round)

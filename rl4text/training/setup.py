@@ -84,6 +84,7 @@ class Setup(Generic[C]):
     def make_encoder(self, samples: Sequence[Sample]) -> None:
         """The chat template gets the description of the environment's tools."""
         config = self.config
+        self.presets = self.presets._replace(row_columns=self._chat_columns)
         with at_key("env", "tools"):
             toolbox = Toolbox(self._tools, config.env.tool_timeout)
         kwargs = self._subclass_kwargs(samples) or toolbox.described_in(config.data.chat_template_kwargs)
@@ -222,7 +223,7 @@ class Setup(Generic[C]):
         """A subclass may have tools of its own. It is asked only where it does not encode the prompts itself."""
         config = self.config
         is_own = self.env_class.__init__ is not TextGenEnv.__init__ or (self.env_makes_samples and config.env.args)
-        if not is_own or (config.algorithm.is_sampled and not any(sample.images for sample in samples)):
+        if not is_own or (config.algorithm.is_sampled and not any(s.images or "tools" in s.meta for s in samples)):
             return None
         with contextlib.closing(self.environments(1, is_trial=True)) as envs:
             return envs.ask("get", [(0, "chat_template_kwargs")])[0]

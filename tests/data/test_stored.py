@@ -71,7 +71,7 @@ def test_a_pair_is_a_prompt_and_two_answers(row, keys, expected):
         ("pairs", {"chosen": [ASK, YES], "rejected": "N"}, "should begin with the same prompt"),
         ("pairs", {"chosen": [ASK, YES, ASK], "rejected": [ASK, NO]}, "start and end with the assistant"),
         ("pairs", {"chosen": "Y", "rejected": "N", "margin": "0,5"}, "row 1: margin should be a number"),
-        ("pairs", {"chosen": "Y", "rejected": "N", "tools": "add"}, "row 1: tools should be a list"),
+        ("pairs", {"chosen": "Y", "rejected": "N", "tools": "Any tool!"}, "row 1: tools should be a list"),
         ("answers", {"messages": [ASK, YES], "chat_template_kwargs": 1}, "chat_template_kwargs should be a mapping"),
         ("answers", {"messages": "Hello"}, "messages should be a list of messages"),
         ("answers", {"messages": [ASK, YES, NO]}, "two assistant messages are in a row"),

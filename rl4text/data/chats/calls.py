@@ -20,11 +20,11 @@ class ToolCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
     id: str | None = None
-    """Where the model wrote one."""
+    """The call's id, if the model wrote one."""
 
     @classmethod
     def read(cls, value: Any) -> "ToolCall | None":
-        """From what a parser made of the model's text. None where that is no call."""
+        """Returns the call in what a parser made of the model's text, or None if that is no call."""
         if not isinstance(value, Mapping) or not isinstance(value.get("name"), str):
             return None
         arguments, id = value.get("arguments", value.get("parameters")), value.get("id")
@@ -41,7 +41,7 @@ class ToolCall(NamedTuple):
         function = {"name": self.name, "arguments": self.arguments}
         return {"type": "function", "function": function} | ({"id": self.id} if self.id else {})
 
-    def result(self, content: str) -> Message:
+    def result(self, content: Any) -> Message:
         return {"role": "tool", "name": self.name, "content": content} | ({"tool_call_id": self.id} if self.id else {})
 
 

@@ -11,9 +11,9 @@ from rl4text.data.chats.responses import ResponseParser
 from rl4text.data.chats.template import CALLING, QUESTION, RESULT, ChatTemplate
 from rl4text.data.chats.text import shared_length
 from rl4text.data.chats.turns import SAYING, Turns
-from rl4text.data.samples.messages import is_learnt
+from rl4text.data.samples.messages import is_image, is_learnt
 from rl4text.errors import UsageError
-from rl4text.types import Message
+from rl4text.types import Message, content_text
 
 _LONGEST_CLOSING = 8
 """The most tokens of the template's that a turn may have written itself."""
@@ -87,10 +87,15 @@ class ChatEncoder:
         else:
             self.turns.between([QUESTION], SAYING, [QUESTION])
 
-    def after_turn(self, chat: Sequence[Message], turn: Sequence[int], answers: Sequence[Message]) -> list[int]:
-        """The ids that close a chat's last turn, which was sampled as `turn`, show the answers, and open the next."""
-        *before, last = self._escaped(chat)
-        text = self.turns.between(before, last, self._escaped(answers))
+    def after_turn(
+        self, chat: Sequence[Message], turn: Sequence[int], answers: Sequence[Message], image_text: str = ""
+    ) -> list[int]:
+        """Returns the ids that close the chat's last turn, sampled as `turn`, show the answers, and open the next.
+
+        `image_text` is written for each image in a tool's result, since few templates show one there by themselves.
+        """
+        *before, last = (_result_as_text(message, "") for message in self._escaped(chat))
+        text = self.turns.between(before, last, [_result_as_text(one, image_text) for one in self._escaped(answers)])
         end = self.turns.end_before(answers)
         if end and end in text and turn[-1] == self.template.text.added_ids[end]:
             return self.template.text([text[text.index(end) :]])[0][1:]
@@ -170,6 +175,12 @@ class ChatEncoder:
             if closing and written.endswith(closing.lstrip() or closing):
                 return count
         return 0
+
+
+def _result_as_text(message: Message, image_text: str) -> Message:
+    if message["role"] != "tool" or not isinstance(parts := message.get("content"), list):
+        return message
+    return {**message, "content": "".join(image_text if is_image(part) else content_text([part]) for part in parts)}
 
 
 def _by_turn(answer: Sequence[Message]) -> list[tuple[Message, Sequence[Message]]]:

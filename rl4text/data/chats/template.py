@@ -90,6 +90,12 @@ class ChatTemplate:
         """What the template itself makes of a chat: nothing, if it refuses it."""
         return self._shows(self._in_own_form(chat), **options)
 
+    def image_text(self, placeholder: str) -> str:
+        """Returns what the template writes for an image between two texts, or else the processor's bare placeholder."""
+        parts = [{"type": "text", "text": PROBE}, {"type": "image"}, {"type": "text", "text": PROBE}]
+        between = self.trial([{"role": "user", "content": parts}]).partition(PROBE)[2].partition(PROBE)[0]
+        return between if between.count(placeholder) == 1 else placeholder
+
     @cached_property
     def schemas(self) -> list[dict[str, Any]]:
         from transformers.utils import get_json_schema

@@ -14,7 +14,7 @@ from rl4text.data.encoding.fields import Filled, fields_of, with_fields
 from rl4text.data.encoding.images import Prepared, chat_with_images, followed_by, named, with_new_end
 from rl4text.data.samples.maker import StoredSample
 from rl4text.data.samples.template_columns import TEMPLATE_COLUMNS, template_options, tool_names
-from rl4text.errors import UsageError
+from rl4text.errors import UsageError, suggestion
 from rl4text.types import Message, Prompt, Sample
 
 if TYPE_CHECKING:
@@ -82,16 +82,36 @@ class PromptEncoder:
         """Returns the template options in a sample's row. A transcript or pair (`is_stored`) always uses them."""
         columns = TEMPLATE_COLUMNS if is_stored else self.row_columns
         values = {column: sample.meta[column] for column in columns if column in sample.meta}
-        return template_options(values, named(sample)) if values else {}
+        options = template_options(values, named(sample)) if values else {}
+        if "tools" in options:
+            options["tools"] = [self._schema_of(tool, sample) for tool in options["tools"]]
+        return options
+
+    def _schema_of(self, tool: Any, sample: Sample) -> Any:
+        """Returns the schema of one of a row's tools, which may be the bare name of one of the environment's."""
+        if not isinstance(tool, str):
+            return tool
+        if tool not in (own := self._own_tools):
+            advice = suggestion(tool, own) if own else "Give its JSON schema, or set data.chat_columns to false."
+            raise UsageError(f"The column tools of {named(sample)} has {tool}, which is not among env.tools. {advice}")
+        return own[tool]
+
+    @property
+    def _own_tools(self) -> dict[str, Any]:
+        return dict(zip(tool_names(self.chats.template.schemas), self.chats.template.schemas, strict=True))
 
     def for_row(self, sample: Sample, *, is_stored: bool = False) -> "PromptEncoder":
-        """Returns an encoder with the row's options. A prompt's tools give way to any that it shows without them."""
+        """Returns an encoder with the row's options. Where there are `env.tools`, a prompt's row chooses among them."""
         self.find_template(sample)
         options = self.row_options(sample, is_stored=is_stored)
         if "tools" in options and not is_stored:
-            text, names = sample.prompt_text, tool_names(options["tools"])
-            if self.chats.template.tools or all(f'"{name}"' in text or f"'{name}'" in text for name in names):
+            text, names, own = sample.prompt_text, tool_names(options["tools"]), self._own_tools
+            if own and own.keys() >= set(names):
+                options["tools"] = [schema for name, schema in own.items() if name in names] or None
+            elif own or all(f'"{name}"' in text or f"'{name}'" in text for name in names):
                 del options["tools"]
+        elif options.get("tools") == []:
+            del options["tools"]
         if not options:
             return self
         encoder = copy.copy(self)
@@ -113,6 +133,11 @@ class PromptEncoder:
         if list(prompt_ids[start:]) != alone[n_same:]:
             return shown._replace(prompt_ids=followed_by(prompt_ids, ()))
         return shown._replace(prompt_ids=with_new_end(prompt_ids, start, shown.prompt_ids[n_same:]))
+
+    def prepare_images(self, images: Sequence[Any]) -> tuple[Prepared, str]:
+        """Returns the images of a tool's result as the model takes them, and the text that stands for each."""
+        prepared = Prepared.of(Sample("a tool's result", images=images), self._processor)
+        return prepared, self.chats.template.image_text(self._processor.image_token)
 
     def find_template(self, sample: Sample) -> None:
         """Adopts the image processor's chat template, if the sample has images and the tokenizer has none."""

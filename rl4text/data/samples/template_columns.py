@@ -1,6 +1,7 @@
 """The columns of a row that go to the chat template, as in TRL."""
 
 import json
+import re
 import reprlib
 from collections.abc import Mapping
 from typing import Any
@@ -9,25 +10,33 @@ from rl4text.data.sources.cells import plain, spelt_out, without_nulls
 from rl4text.errors import UsageError
 
 TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs")
+_NAMES = re.compile(r"\[?[\w./,;'\s-]+\]?")
+"""Matches the names of tools as a table's cell has them, such as `search, open` or pandas' `['search', 'open']`."""
 
 
 def template_options(values: Mapping[str, Any], where: str) -> dict[str, Any]:
-    """Returns a row's keyword arguments for `apply_chat_template`. Either column may be JSON."""
+    """Returns a row's keyword arguments for `apply_chat_template`. Either column may be JSON.
+
+    A tool may be a bare name, which `PromptEncoder` looks up. An empty list stays, as it means that there are no tools.
+    """
     tools, options = (_parsed(values.get(column)) for column in TEMPLATE_COLUMNS)
-    if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
-        raise UsageError(f"{where}: tools should be a list of JSON schemas, not {reprlib.repr(tools)}.")
+    if isinstance(tools, str) and _NAMES.fullmatch(tools):
+        tools = re.findall(r"[\w./-]+", tools)
+    if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping | str) for tool in tools)):
+        raise UsageError(f"{where}: tools should be a list of JSON schemas or names, not {reprlib.repr(tools)}.")
     if options and not isinstance(options, Mapping):
         raise UsageError(f"{where}: chat_template_kwargs should be a mapping, not {reprlib.repr(options)}.")
-    return ({"tools": list(map(_as_schema, tools))} if tools else {}) | without_nulls(options or {})
+    listed = {"tools": list(map(_as_schema, tools))} if isinstance(tools, list | tuple) else {}
+    return listed | without_nulls(options or {})
 
 
 def tool_names(schemas: Any) -> list[str]:
-    return [str(schema.get("function", schema).get("name")) for schema in schemas or ()]
+    return [each if isinstance(each, str) else str(each.get("function", each).get("name")) for each in schemas or ()]
 
 
-def _as_schema(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+def _as_schema(tool: Mapping[str, Any] | str) -> Mapping[str, Any] | str:
     """ShareGPT's and Anthropic's tools lack the wrapping that chat templates expect."""
-    if isinstance(tool.get("function"), Mapping):
+    if isinstance(tool, str) or isinstance(tool.get("function"), Mapping):
         return tool
     return {"type": "function", "function": {"parameters" if k == "input_schema" else k: v for k, v in tool.items()}}
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rl4text.data.settings import COLUMN_KEYS, HUB, REASONING_GYM, SECTION_KEYS, Source, lists_sources
+from rl4text.envs.settings import OPENENV
 from rl4text.errors import UsageError
 from rl4text.experiment.config.yaml_file import MAX_DEPTH
 from rl4text.models.weights.folders import moved
@@ -21,7 +22,7 @@ from rl4text.support.user_code import absolute_spec
 _CODE = (
     *("rewards", "rewards.id", "metrics", "metrics.id", "env.id", "run.callbacks", "run.callbacks.id"),
     *("data.map", "env.tools", "env.agent", "algorithm", "algorithm.id", "algorithm.advantage", "algorithm.loss"),
-    *("algorithm.optimizer", "algorithm.optimizer.id"),
+    *("algorithm.optimizer", "algorithm.optimizer.id", "env.tools.function"),
     *("data.curriculum", "data.curriculum.id"),
 )
 _DATA = ("data.train", "data.train.source", "data.eval", "data.eval.source")
@@ -38,7 +39,7 @@ def absolute(key: Key, text: str, tree: Mapping[str, Any], folder: Path) -> str:
     """`text`, which stands at `key` in `tree`, with any path in it made absolute. `${env:NAME}` stays in it."""
     meant = _expanded(text)
     dotted = _dotted(key)
-    if not meant or meant.startswith(("/", REASONING_GYM)):
+    if not meant or meant.startswith(("/", REASONING_GYM, OPENENV)):
         return moved(text, folder) if dotted in _NAME_OR_PATH else text
     if (reward := built_in_taking(key, tree)) and (dotted not in _NAME_OR_PATH or reward in _SERVED):
         return text
@@ -133,7 +134,7 @@ def _is_path(dotted: str, text: str, *, exists: bool) -> bool:
         return True
     if dotted in _DATA or dotted in _NAME_OR_PATH:
         return exists or looks_like_one
-    is_argument = ".args." in dotted or dotted.startswith(("data.map_args.", "env.agent.command"))
+    is_argument = ".args." in dotted or dotted.startswith(("data.map_args.", "env.agent.command", "env.tools.mcp"))
     return is_argument and exists and (looks_like_one or bool(Path(text).suffix))
 
 

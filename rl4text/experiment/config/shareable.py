@@ -8,6 +8,7 @@ from typing import Any
 
 from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
 from rl4text.data.settings import lists_sources
+from rl4text.envs.settings import OPENENV
 from rl4text.experiment.config.paths import built_in_taking, edit_texts, is_path_key, names_in, texts_in
 from rl4text.models.settings import SERVER_KEYS
 from rl4text.support.environ import VARIABLE
@@ -23,6 +24,7 @@ _HARMLESS = re.compile(
     r"|(data\.curriculum|run\.callbacks|run\.trackers)\.id|(data\.chat_template_kwargs|(rewards|metrics)\.when)\..*"
     r"|(model|algorithm\.teacher)\.(\w+|(lora|response_template)\..*|args\.(dtype|revision|subfolder|variant))"
     r"|(model|algorithm\.teacher)\.args\.attn_implementation"
+    r"|env\.tools\.(function|only|schema\..*)|env\.args\.observation"
 )
 _PRIVATE_IN_BUILT_INS = ("api_key", "base_url", "request")
 
@@ -60,6 +62,8 @@ def secrets_in(config: Mapping[str, Any]) -> Iterator[str]:
 def _is_private(key: Key, text: str, config: Mapping[str, Any]) -> bool:
     if not text or VARIABLE.fullmatch(text) or _is_file(text):
         return False
+    if text.startswith(OPENENV):
+        return True
     names = names_in(key)
     if built_in_taking(key, config):
         return names[2] in _PRIVATE_IN_BUILT_INS
@@ -83,7 +87,9 @@ def shareable(config: Mapping[str, Any]) -> dict[str, Any]:
 
     def shortened(key: Key, text: str) -> str:
         found = _PATH.fullmatch(text)
-        if not found or not (is_path_key(key) or (("args" in str(key) or "command" in key) and _is_file(found[2]))):
+        if not found or not (
+            is_path_key(key) or (("args" in str(key) or {"command", "mcp"} & {*key}) and _is_file(found[2]))
+        ):
             return text
         prefix, path, name = found.groups("")
         parts = PurePosixPath(path).parts[1:]

@@ -1,0 +1,115 @@
+"""Real MCP servers, written with the `mcp` package."""
+
+import contextlib
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from rl4text import Sample, UsageError
+from rl4text.cli import main
+from rl4text.envs.tools import Toolbox
+from rl4text.experiment.config.shareable import shareable
+from tests import tiny
+from tests.envs import scripted, talk
+from tests.envs.scripted import answers, playing
+from tests.envs.talk import CHAT, call
+from tests.processes import alive, wait_until
+
+pytestmark = pytest.mark.cluster
+
+COMMAND = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
+TEA, JAM = (call("put", item={"name": name}) for name in ("tea", "jam"))
+ROOMY = {"max_prompt_length": 3000, "max_episode_length": 3000}
+
+
+@pytest.fixture(scope="module")
+def server():
+    with contextlib.closing(scripted.Server(*COMMAND)) as server:
+        yield server
+
+
+def test_each_episode_has_a_process_of_its_own_that_ends_with_it():
+    with playing(tools=[{"mcp": COMMAND, "env": {"SHOP_KEY": 17}}], n_workers=0, **ROOMY) as play:
+        traces = play(TEA, JAM + call("about"), "Done.", sample=Sample(CHAT))
+        assert [answers(trace)[:2] for trace in traces] == [["tea", "tea+jam"]] * 2
+        pids, keys, _ = zip(*(answers(trace)[2].split() for trace in traces), strict=True)
+        assert len(set(pids)) == 2 and keys == ("17", "17")
+        wait_until(lambda: not any(alive(int(pid)) for pid in pids))
+
+
+def test_a_servers_tools_are_described_as_it_lists_them(server):
+    [schema] = Toolbox([{"mcp": f"{server.url}/mcp", "only": "put"}], 1).schemas
+    assert (schema["function"]["name"], schema["function"]["description"]) == ("put", "Puts an item in the cart.")
+    assert schema["function"]["parameters"]["properties"]["item"]["properties"]["name"]["type"] == "string"
+
+
+@pytest.mark.parametrize(("shared", "second"), [(False, "jam"), (True, "tea+jam")])
+def test_each_episode_has_a_session_unless_it_is_shared(server, shared, second):
+    env = talk.make(tools=[{"mcp": f"{server.url}/mcp", "shared": shared, "headers": {"x-key": "k"}}], **ROOMY)
+    assert talk.play(env, TEA, "Done.").results == ["tea"]
+    cart, about = talk.play(env, JAM, call("about"), "Done.").results
+    assert cart == second and about.endswith(" k")
+
+
+def test_calls_that_go_wrong_are_told_to_the_model_and_the_session_goes_on(server):
+    env = talk.make(tools=[{"mcp": f"{server.url}/mcp"}], tool_timeout=3, **ROOMY)
+    turns = TEA, call("wait", seconds=-1), call("put"), call("wait", seconds=60), call("photo"), JAM, "Done."
+    with pytest.warns(UserWarning, match="answered with an image"):
+        _, raised, bad, late, photo, cart = talk.play(env, *turns).results
+    assert raised.startswith("Error") and "Time cannot go back." in raised
+    assert bad.startswith("Error") and "item" in bad
+    assert (late, cart) == ("Error: wait timed out after 3 s.", "tea+jam")
+    assert photo == "Here.\n(An image, which cannot be shown.)"
+
+
+@pytest.mark.slow
+def test_episodes_that_a_restart_interrupts_are_replaced(server):
+    def restart_once():
+        if not restarts:
+            restarts.append(server.restart())
+        return JAM
+
+    restarts = []
+    with playing(tools=[{"mcp": f"{server.url}/mcp"}], **ROOMY) as play:
+        assert list(map(answers, play(TEA, restart_once, "Done.", sample=Sample(CHAT)))) == [["tea", "tea+jam"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"mcp": "python server.py"}, r"or a list such as \[python, server.py\]"),
+        ({"mcp": ["no-such-program"]}, "started by no-such-program did not list its tools: FileNotFoundError"),
+        ({"mcp": [sys.executable, "-c", "pass"]}, "did not list its tools"),
+        ({"mcp": ["sleep", 60], "max_wait": 0.2}, "no answer within 0.2 s"),
+        ({"mcp": ["x"], "headers": {"a": "b"}}, "headers applies only to a server that is given by its URL"),
+        ({"mcp": ["x"], "sharde": True}, "Did you mean shared"),
+    ],
+)
+def test_a_server_that_cannot_work_is_refused(entry, message):
+    with pytest.raises(UsageError, match=message):
+        Toolbox([entry], 1)
+
+
+def test_a_wrong_name_or_address_is_refused(server):
+    with pytest.raises(UsageError, match=r"no tool putt\. Did you mean put"):
+        Toolbox([{"mcp": f"{server.url}/mcp", "only": ["putt"]}], 1)
+    with pytest.raises(UsageError, match="at that URL did not list its tools"):
+        Toolbox([{"mcp": f"{server.url}/elsewhere"}], 1)
+
+
+def test_a_config_finds_the_server_beside_it_and_shares_no_secret(tmp_path, capsys):
+    tiny.byte_tokenizer().save_pretrained(tmp_path / "model")
+    tiny.model(n_positions=4096, vocab_size=320).save_pretrained(tmp_path / "model")
+    shutil.copy(COMMAND[1], tmp_path / "shop.py")
+    tools = [{"mcp": [sys.executable, "shop.py"], "env": {"SHOP_KEY": "hunter2"}}]
+    data, env = {"train": [{"prompt": "Hi", "tools": ["wait"]}]}, {"tools": tools, "n_workers": 0}
+    (path := tmp_path / "c.yaml").write_text(
+        json.dumps({"model": "./model", "data": data, "env": env, "rewards": ["length"]})
+    )
+    assert main(["train", str(path), "--dry-run"]) == 0
+    said = capsys.readouterr().out
+    assert '"name": "wait"' in said and '"name": "put"' not in said and "A dry run calls no tool" in said
+    assert "hunter2" not in str(shareable({"env": env}))
