@@ -146,6 +146,10 @@ class Policy(Model):
         warn_of_rope_switch(lm.net.config, sum(limits))
         super().__init__(lm)
         lm.compiler.is_wanted = settings.compile is True
+        if settings.replay_experts is True or (settings.replay_experts == "auto" and lm.dtype != torch.float32):
+            problem = lm.replay_experts() if sampling.engine == "builtin" else "a server does not report them"
+            if problem is not None and settings.replay_experts is True:
+                raise SettingError(["model", "replay_experts"], f"{{key}} cannot be used with {lm.name}: {problem}.")
         self.settings, self.sampling, self.tokenizer = settings, sampling, tokenizer
         self.max_prompt_length, self.max_episode_length = limits
         self.chat_template_kwargs: Mapping[str, Any] = {}

@@ -50,6 +50,8 @@ class ModelSettings(_Pickled):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     float32_head: bool = False
     """Computes the output layer in float32, in sampling and in training."""
+    replay_experts: bool | Literal["auto"] = "auto"
+    """The update sends a token to the experts that sampling chose for it. `auto` does so in bfloat16."""
 
     @model_validator(mode="before")
     @classmethod

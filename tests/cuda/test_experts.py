@@ -48,6 +48,7 @@ def test_one_compiled_layer_serves_all_layers_of_experts(lora, caplog):
     with fake_cuda.gpu(recorded=False) as seen:
         seen.has_grouped_products = False
         lm = model_of("experts", lora=lora, precision="bfloat16", gradient_checkpointing=True).lm
+        assert lm.replay_experts() is None
         training.use_varlen(lm)
         training.use_compiler(lm, 24)  # Each trial compares with transformers' and peft's own passes.
         choice.use_compiler(choice.backend_for(Model(lm), None))

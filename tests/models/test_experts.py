@@ -14,7 +14,7 @@ from rl4text.models.model import Model
 from rl4text.models.weights.save import save_adapter
 from rl4text.sampling.builtin import BuiltinSampler
 from tests import tiny
-from tests.models.test_architectures import TEXT, WINDOW
+from tests.models.test_architectures import CONFIGS, TEXT, WINDOW
 from tests.models.test_lm import SHARED, TOKENS, load, logp_of, nudge
 from tests.models.test_save import check_saved
 from tests.sampling.test_scheduler import PROMPTS, params_of, play
@@ -32,10 +32,12 @@ FAMILIES = {
     "qwen3_moe": {**EIGHT, "num_experts": 8},
     "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
     "gpt_oss": {**WINDOW, "num_local_experts": 8, "num_experts_per_tok": 2},
-    # From 20 layers on, peft shortens their names, and those of the shared experts then match the routed ones.
+    # From 20 linear layers on, peft shortens their names, and those of the shared experts then match the routed ones.
     "qwen2_moe": {**EIGHT, "num_experts": 8, "shared_expert_intermediate_size": 16, "num_hidden_layers": 3},
     "deepseek_v3": {**EIGHT, **LATENT, "n_routed_experts": 8, "n_group": 4, "topk_group": 2}
     | {"first_k_dense_replace": 1, "num_key_value_heads": TEXT["num_attention_heads"]},
+    "qwen3_5_moe_text": {**EIGHT, "num_experts": 8, "shared_expert_intermediate_size": 16}
+    | {key: value for key, value in CONFIGS["qwen3_5"][1].items() if key.startswith(("layer_", "linear_"))},
     "phimoe": {"num_local_experts": 8, "num_experts_per_tok": 2},
 }
 

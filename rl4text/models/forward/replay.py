@@ -56,6 +56,8 @@ class Replaying(TorchFunctionMode):
         self.record_NK, self.n_experts = record_NK, n_experts
 
     def __torch_function__(self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.unflatten:  # The compiler cannot follow that method's call of `super`.
+            function = torch.unflatten
         result = function(*args, **(kwargs or {}))
         if function not in (torch.topk, Tensor.topk) or args[0].shape[-1] != self.n_experts:
             return result
