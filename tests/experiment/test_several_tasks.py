@@ -63,7 +63,7 @@ def tasks(project):
 
 def test_each_source_is_read_played_scored_and_reported_in_its_own_way(tasks):
     project = tasks(eval={"talk": "talk-test.csv", "other": "held-out.csv"})
-    project.train()
+    project.train("run.tensorboard=true")
     rows, last = project.read("rollouts/1.jsonl"), project.read("metrics.jsonl")[-1]
     by_source = {name: [row for row in rows if row["id"].startswith(f"{name}:")] for name in SOURCES}
     assert {row["input"] for row in by_source["talk"]} == {"a b", "a c", "a d"}

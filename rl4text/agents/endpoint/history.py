@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from rl4text.agents.endpoint.apis.common import CONTEXT_TOO_LONG, ChatAnswer, ChatRequest, Refusal, tool_schema
+from rl4text.agents.endpoint.apis.common import CONTEXT_TOO_LONG, ChatAnswer, ChatRequest, Json, Refusal, tool_schema
 from rl4text.agents.trace import Call, chains_of, prompt_of
 from rl4text.data.chats.calls import Parsed, ToolCall, parse_tags
 from rl4text.data.chats.encoder import ChatEncoder
@@ -58,9 +58,12 @@ class EncodedRequest(NamedTuple):
 
 
 class _Answered(NamedTuple):
-    request: ChatRequest
+    """A call that has been answered. It shares its messages and tools with the call that it goes on from."""
+
     messages: list[Message]
     """The prompt's, and then the answer."""
+    tools: list[Json]
+    has_instructions: bool
     answer: ChatAnswer
     node: "_Node"
 
@@ -116,7 +119,8 @@ class CallHistory:
             node = node.following[_meaning(message)]
         node.calls.append(len(self.calls))
         self.calls.append(Call(after, encoded.new_ids, turn))
-        self._answered.append(_Answered(request, messages, answer, node))
+        tools = request.tools if after is None else self._answered[after].tools
+        self._answered.append(_Answered(messages, tools, bool(request.instructions), answer, node))
         self._extended.add(after)
         return answer
 
@@ -125,7 +129,7 @@ class CallHistory:
         if self._last is None:
             return Completion(sample, "", finished=False)
         (conversation, prompt), last = self._last, self._answered[-1]
-        ids, has_tools = [*prompt, *self.calls[-1].turn.tokens], bool(last.request.tools)
+        ids, has_tools = [*prompt, *self.calls[-1].turn.tokens], bool(last.tools)
         conversations = tuple(map(self._conversation, chains_of(self.calls)))
         trl_parses = has_tools and trl_parses_thinking(self._encoders.with_a_tool.tokenizer)
         return replace(
@@ -139,7 +143,7 @@ class CallHistory:
 
     def _conversation(self, chain: Sequence[int]) -> AgentConversation:
         last, n_given = self._answered[chain[-1]], self._n_messages(chain[0]) - 1
-        return AgentConversation(last.messages[:n_given], last.messages[n_given:], last.request.tools)
+        return AgentConversation(last.messages[:n_given], last.messages[n_given:], last.tools)
 
     def _n_messages(self, call: int | None) -> int:
         return 0 if call is None else len(self._answered[call].messages)
@@ -151,7 +155,7 @@ class CallHistory:
             earlier = next((one for one in reversed(self._answered) if one.answer.id == request.previous_id), None)
             if earlier is None:
                 raise Refusal("This episode has no response with that id.", "previous_response_not_found")
-            messages += earlier.messages[bool(earlier.request.instructions) :]
+            messages += earlier.messages[earlier.has_instructions :]
         if not (messages := messages + request.messages):
             raise Refusal("A request needs at least one message.")
         names = {}
