@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rl4text.data.settings import HUB, REASONING_GYM, Source, lists_sources
+from rl4text.data.settings import COLUMN_KEYS, HUB, REASONING_GYM, SECTION_KEYS, Source, lists_sources
+from rl4text.envs.settings import OPENENV
 from rl4text.errors import UsageError
 from rl4text.experiment.config.yaml_file import MAX_DEPTH
 from rl4text.models.weights.folders import moved
@@ -21,7 +22,7 @@ from rl4text.support.user_code import absolute_spec
 _CODE = (
     *("rewards", "rewards.id", "metrics", "metrics.id", "env.id", "run.callbacks", "run.callbacks.id"),
     *("data.map", "env.tools", "env.agent", "algorithm", "algorithm.id", "algorithm.advantage", "algorithm.loss"),
-    *("algorithm.optimizer", "algorithm.optimizer.id"),
+    *("algorithm.optimizer", "algorithm.optimizer.id", "env.tools.function"),
     *("data.curriculum", "data.curriculum.id"),
 )
 _DATA = ("data.train", "data.train.source", "data.eval", "data.eval.source")
@@ -38,7 +39,7 @@ def absolute(key: Key, text: str, tree: Mapping[str, Any], folder: Path) -> str:
     """`text`, which stands at `key` in `tree`, with any path in it made absolute. `${env:NAME}` stays in it."""
     meant = _expanded(text)
     dotted = _dotted(key)
-    if not meant or meant.startswith(("/", REASONING_GYM)):
+    if not meant or meant.startswith(("/", REASONING_GYM, OPENENV)):
         return moved(text, folder) if dotted in _NAME_OR_PATH else text
     if (reward := built_in_taking(key, tree)) and (dotted not in _NAME_OR_PATH or reward in _SERVED):
         return text
@@ -97,16 +98,19 @@ def too_deep(key: Sequence[str | int]) -> SettingError:
     return SettingError(key[:2], f"{{key}} is nested too deeply: a config may have at most {MAX_DEPTH} levels.")
 
 
-def _dotted(key: Key) -> str:
-    """Leaves out the positions in lists, and the names under which sources stand."""
+def names_in(key: Key) -> list[str]:
+    """Leaves out the positions in lists and the names of sources. A source's own key becomes the one it stands for."""
     parts = [part for part in key if isinstance(part, str)]
-    is_named = (
-        parts[:1] == ["data"]
-        and parts[1:2] in (["train"], ["eval"])
-        and parts[2:3] != []
-        and parts[2] not in Source.model_fields
-    )
-    return ".".join(parts[:2] + parts[3:] if is_named else parts)
+    if parts[:2] not in (["data", "train"], ["data", "eval"]) or not parts[2:]:
+        return parts
+    own = parts[2:] if parts[2] in Source.model_fields else parts[3:]
+    if own and own[0] in SECTION_KEYS:
+        return own
+    return ["data", *own] if own and own[0] in COLUMN_KEYS else [*parts[:2], *own]
+
+
+def _dotted(key: Key) -> str:
+    return ".".join(names_in(key))
 
 
 def _expanded(text: str) -> str:
@@ -117,7 +121,7 @@ def _expanded(text: str) -> str:
 
 def built_in_taking(key: Key, tree: Any) -> str | None:
     """Returns the built-in reward that has `key` among its `args`."""
-    if key[0] not in ("rewards", "metrics") or "args" not in key:
+    if "args" not in key or names_in(key)[0] not in ("rewards", "metrics"):
         return None
     name = functools.reduce(operator.getitem, key[: key.index("args")], tree).get("id")
     id = _expanded(name).lower() if isinstance(name, str) else None
@@ -130,7 +134,7 @@ def _is_path(dotted: str, text: str, *, exists: bool) -> bool:
         return True
     if dotted in _DATA or dotted in _NAME_OR_PATH:
         return exists or looks_like_one
-    is_argument = ".args." in dotted or dotted.startswith(("data.map_args.", "env.agent.command"))
+    is_argument = ".args." in dotted or dotted.startswith(("data.map_args.", "env.agent.command", "env.tools.mcp"))
     return is_argument and exists and (looks_like_one or bool(Path(text).suffix))
 
 
