@@ -31,6 +31,11 @@ SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range
 WINDOW = {"head_dim": 64, "sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": 64}
 LORA = {"lora": {"r": 16, "init_lora_weights": False}}
+HYBRID = {"head_dim": 64, "num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+MAMBA = {"head_dim": 64, "layers_block_type": ["mamba", "attention"], "mamba_num_heads": 8, "ssm_state_size": 16}
+SHARED_KEYS = WINDOW | {"layer_types": WINDOW["layer_types"] * 2, "num_hidden_layers": 4, "num_kv_shared_layers": 2}
+SHARED_KEYS |= {"global_head_dim": 128, "vocab_size_per_layer_input": 1000, "hidden_size_per_layer_input": 16}
+LONG_ROWS = "long rows, LoRA"
 EAGER = {"args": {"attn_implementation": "eager"}}
 """In transformers 5.17, the default attention passes over a cap."""
 FAMILIES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
@@ -43,6 +48,11 @@ FAMILIES: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "gpt-oss, sinks": ("gpt_oss", WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 4}, {}),
     "qwen3, experts": ("qwen3_moe", EXPERTS, {}),
     "experts, LoRA": ("qwen3_moe", EXPERTS, LORA),
+    "qwen3.5, hybrid": ("qwen3_5_text", HYBRID, {}),
+    "hybrid mixture": ("qwen3_next", HYBRID | EXPERTS, LORA | {"gradient_checkpointing": True}),
+    "nemotron-h": ("nemotron_h", MAMBA, {}),
+    "gemma4, shared KV": ("gemma4_text", SHARED_KEYS, {}),
+    LONG_ROWS: ("qwen2", {}, LORA | {"gradient_checkpointing": "offload"}),
 }
 TOLERANCE = 3
 """Times the error of transformers' own pass in bfloat16."""
@@ -50,11 +60,11 @@ TOLERANCE = 3
 Row = tuple[list[int], list[int]]
 
 
-def sample(lm: LanguageModel, n_prompts: int, longest: int) -> tuple[list[Row], Tensor]:
-    """Groups of 4, of which not all fit in the batch at once."""
+def sample(lm: LanguageModel, n_prompts: int, longest: int, start: int = 0) -> tuple[list[Row], Tensor]:
+    """Samples groups of 4, of which not all fit in the batch at once. Each prompt has `start` more tokens."""
     draw, endless = random.Random(0), Vocabulary(None, 990, 0, frozenset(), frozenset())
     params = SamplingParams(Sampling(max_batch=3 * n_prompts, temperature=1), endless)
-    prompts = [draw.choices(range(2, 990), k=draw.randint(2, longest)) for _ in range(n_prompts)] * 4
+    prompts = [draw.choices(range(2, 990), k=start + draw.randint(2, longest)) for _ in range(n_prompts)] * 4
     requests = [Request(prompt, draw.randint(1, longest), seed, params) for seed, prompt in enumerate(prompts)]
     turns = BuiltinSampler(Model(lm)).sample(requests)
     rows = [(prompt, list(turn.tokens)) for prompt, turn in zip(prompts, turns, strict=True)]
@@ -108,7 +118,8 @@ def check_family(folder: Path, device: str, name: str) -> bool:
     for lm.compiler.is_wanted in False, True:
         if lm.compiler.is_wanted:
             training.use_compiler(lm, 512)
-        rows, sampled_N = sample(lm, *((2, 12) if device == "cpu" else (8, 300)))
+        n_prompts, longest, start = (2, 12, 100) if device == "cpu" else (8, 300, 16_000)
+        rows, sampled_N = sample(lm, 1, longest, start) if name == LONG_ROWS else sample(lm, n_prompts, longest)
         (logp_N, slopes), ours, theirs = by_whole_rows(exact, rows), by_our_pass(lm, rows), by_whole_rows(halved, rows)
         sampler, update, own = (float((one - logp_N).abs().mean()) for one in (sampled_N, ours[0], theirs[0]))
         ours_off, theirs_off = (float((one[1] - slopes).norm() / slopes.norm()) for one in (ours, theirs))

@@ -1,6 +1,6 @@
-"""The built-in sampler on long episodes. Only `uneven` is timed; the others count, with a model too small to matter.
+"""The built-in sampler on long episodes. `uneven` is timed, also within `hybrid-turns`. The others only count.
 
-usage: sampling.py [uneven | many-turns | long-context | device-waits] ...
+usage: sampling.py [uneven | many-turns | hybrid-turns | long-context | device-waits] ...
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from unittest import mock
 import torch
 import toy
 from measure import SHARED, machine
-from transformers import AutoTokenizer, MistralConfig, MistralForCausalLM
+from transformers import AutoTokenizer, MistralConfig, MistralForCausalLM, Qwen3_5ForCausalLM, Qwen3_5TextConfig
 from workloads import GSM8K, SMOL
 
 import rl4text
@@ -38,6 +38,15 @@ def tiny_net(window: int | None = None) -> MistralForCausalLM:
     torch.manual_seed(0)
     config = MistralConfig(vocab_size=len(toy.WORDS), num_hidden_layers=2, sliding_window=window, **sizes)
     return MistralForCausalLM(config)
+
+
+def hybrid_net(n_words: int, hidden_size: int) -> Qwen3_5ForCausalLM:
+    """Three of its four layers are recurrent, as in Qwen3.5."""
+    sizes = {"hidden_size": hidden_size, "intermediate_size": 3 * hidden_size, "num_hidden_layers": 4}
+    heads = dict.fromkeys(["num_attention_heads", "linear_num_key_heads", "linear_num_value_heads"], 4)
+    widths = dict.fromkeys(["head_dim", "linear_key_head_dim", "linear_value_head_dim"], hidden_size // 4)
+    torch.manual_seed(0)
+    return Qwen3_5ForCausalLM(Qwen3_5TextConfig(vocab_size=n_words, num_key_value_heads=2, **sizes, **heads, **widths))
 
 
 def sampler_of(model: Any, device: str, max_batch: int) -> Callable[[Sequence[list[int]], Sequence[int]], None]:
@@ -84,9 +93,9 @@ def second_device() -> Any:
     return pretend_gpu
 
 
-def uneven() -> None:
+def uneven(model: Any = SMOL) -> None:
     """Equal completions go in 8 equal batches. So two are timed, one before the unequal ones and one after."""
-    tokenizer, sample = AutoTokenizer.from_pretrained(SMOL), sampler_of(SMOL, "cpu", max_batch=16)
+    tokenizer, sample = AutoTokenizer.from_pretrained(SMOL), sampler_of(model, "cpu", max_batch=16)
     questions = [json.loads(line)["question"] for line in GSM8K.read_text().splitlines()[:16]]
     prompts = [tokenizer.encode(question) for question in questions for _ in range(8)]
     lengths = random.sample([8 + round(row * 248 / 127) for row in range(128)], 128)
@@ -114,7 +123,7 @@ def characters(completion: str) -> float:
     return len(completion)
 
 
-def many_turns() -> None:
+def many_turns(net: Any = None) -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         noting(BuiltinSampler, "submit", lambda future, _, request: (request, future)) as turns,
@@ -124,7 +133,7 @@ def many_turns() -> None:
         toy.write(Path(folder))
         limits = {"max_turns": 30, "max_prompt_length": 8, "max_episode_length": 2000}
         config = {
-            "model": {"name": tiny_net(), "tokenizer": f"{folder}/toy", "precision": "float32", "device": "cpu"},
+            "model": {"name": net or tiny_net(), "tokenizer": f"{folder}/toy", "precision": "float32", "device": "cpu"},
             "data": {"train": f"{folder}/prompts.txt"},
             "rewards": [characters],
             "env": {"id": Talker, "n_envs": 16, "n_workers": 0, **limits},
@@ -136,6 +145,12 @@ def many_turns() -> None:
     times = (sum(prefilled) + sum(decoded)) / sum(lengths.values())
     print(f"many-turns: {len(lengths)} episodes of {len(turns) / len(lengths):.0f} turns.")
     print(f"  {times:.2f} times their tokens go through the model in sampling. The target is under 1.3.")
+
+
+def hybrid_turns() -> None:
+    print("hybrid-turns: the same targets, with a small Qwen3.5.")
+    many_turns(hybrid_net(len(toy.WORDS), 32))
+    uneven(hybrid_net(len(AutoTokenizer.from_pretrained(SMOL)), 256))
 
 
 def memory(length: int, window: int | None) -> float:
@@ -166,7 +181,7 @@ def device_waits() -> None:
 
 
 random.seed(0)
-ROWS = {row.__name__.replace("_", "-"): row for row in (uneven, many_turns, long_context, device_waits)}
+ROWS = {row.__name__.replace("_", "-"): row for row in (uneven, many_turns, hybrid_turns, long_context, device_waits)}
 
 if __name__ == "__main__":
     if not set(sys.argv[1:]) <= set(ROWS):

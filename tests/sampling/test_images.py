@@ -1,6 +1,7 @@
 """Images in the scheduler and in later turns, against the model's own pass over each row with all of its images."""
 
 import contextlib
+import copy
 import functools
 import logging
 
@@ -19,7 +20,7 @@ from rl4text.sampling.backends import cuda, plain
 from rl4text.sampling.builtin import BuiltinSampler
 from rl4text.sampling.rows import BatchRow
 from rl4text.sampling.sampler import Request
-from tests import fake_cuda, tiny_vision
+from tests import fake_cuda, tiny, tiny_vision
 from tests.cuda.test_backend import backend_of
 from tests.models.families import FAMILIES, with_lasting_states
 from tests.models.test_architectures import VISION
@@ -44,7 +45,7 @@ def qwen3_5():
 
 def gemma3():
     """An image's tokens see each other, and some layers have a window."""
-    tokenizer = tiny_vision.smolvlm()[1].tokenizer
+    tokenizer = copy.deepcopy(tiny.tokenizer())
     tokenizer.add_special_tokens({"extra_special_tokens": ["<boi>", "<eoi>", "<soft>"]})
     tokenizer._set_model_specific_special_tokens({"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"})
     processor = hf.Gemma3Processor(hf.Gemma3ImageProcessorPil(size={"height": 8, "width": 8}), tokenizer, None, 4)

@@ -44,7 +44,7 @@ def describe(source: ConfigSource, *, resume: bool) -> Iterator[str]:
     if resume:
         yield from _resume(source, plan)
 
-    from rl4text.experiment.checks import peak_memory
+    from rl4text.experiment.checks import fast_paths, peak_memory
     from rl4text.experiment.run.build import make_callbacks, make_decks
 
     make_callbacks(plan)
@@ -57,6 +57,7 @@ def describe(source: ConfigSource, *, resume: bool) -> Iterator[str]:
             yield from [] if own is plan else [f"\nThe source {name}:" if name else "\nThe other sources:"]
             yield from _agent(own) if own.user_agent else _environments(own)
     yield from _sizes(plan)
+    yield from fast_paths.describe(config)
     yield from _servers(plan)
     yield from peak_memory.describe(config.model_copy(update={"env": settings.with_limits(*plan.longest)}))
 

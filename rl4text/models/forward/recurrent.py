@@ -87,7 +87,8 @@ class RecurrentPass:
     def of(cls, spans: Sequence[Span], device: torch.device, cache: StateCache | None = None) -> Self:
         """A span may go on from the state that an earlier one leaves."""
         lengths, sources, targets = map(np.array, zip(*spans, strict=True))
-        if cache is not None and lengths.max() == 1 and np.array_equal(sources, targets):
+        are_apart = len(np.unique(targets)) == len(targets)
+        if cache is not None and lengths.max() == 1 and np.array_equal(sources, targets) and are_apart:
             return cls.of_step(upload(sources, device), cache)
         starts, blocks, back_N, size = lengths.cumsum() - lengths, [], np.zeros(lengths.sum(), np.int64), 0
         for members in _batches(spans, _CPU_PADDING if device.type == "cpu" else _GPU_PADDING):

@@ -1,5 +1,6 @@
 """The sizes that decide a model's memory. They follow from its shapes alone."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Iterable
@@ -163,7 +164,9 @@ def _cached_in_all_layers(config: Any) -> int:
     configs, n_layers = _layer_configs(config), getattr(config, "num_hidden_layers", 0)
     if not any(map(_cached, configs)):
         return 0
-    has_keys = [isinstance(layer, DynamicLayer) for layer in DynamicCache(config=config).layers] or [True] * n_layers
+    has_keys = [True] * n_layers
+    with contextlib.suppress(KeyError):  # A model with code of its own may have kinds of layer that the cache lacks.
+        has_keys = [isinstance(layer, DynamicLayer) for layer in DynamicCache(config=config).layers] or has_keys
     return sum(_cached(configs[number % len(configs)]) for number, has in enumerate(has_keys) if has)
 
 
