@@ -28,7 +28,7 @@ _HARMLESS = {
 _REMEDIES = {
     "env": "args max_prompt_length max_episode_length max_turns max_turn_length max_tool_output",
     "eval": "pass_on pass_threshold",
-    "model": "precision",
+    "model": "precision float32_head replay_experts",
     "rewards": "on_failure",
 }
 """These change what is learned from here on, but not what the checkpoint means. So do `sampling` and `algorithm`."""
