@@ -102,7 +102,7 @@ class Signature:
 
 
 def recognise(signature: Signature, given: Collection[str], owner: str) -> Convention:
-    """The convention that supplies every required parameter that is not `given`."""
+    """Returns the convention that supplies every required parameter that is not `given`."""
     names = {name for name in signature.names if name not in given}
     required = [name for name in signature.required if name not in given]
     trl_names = {*TRL.getters, *TRL_HOOKS, "environments"}

@@ -49,9 +49,9 @@ class Parsed(NamedTuple):
     content: str
     """The turn's text without its calls."""
     calls: list[ToolCall | None]
-    """None for one that is malformed."""
+    """A call that is malformed is None."""
     reasoning: str = ""
-    """Where it is kept apart from the content."""
+    """The turn's reasoning, if it is kept apart from the content."""
 
     def message(self) -> Message:
         optional = {
@@ -62,7 +62,7 @@ class Parsed(NamedTuple):
 
 
 def parse_tags(text: str) -> Parsed:
-    """Calls in `CALL_FORM`, after any reasoning. The turn's end may stand for the last closing tag."""
+    """Reads the calls in `CALL_FORM`, after any reasoning. The turn's end may stand for the last closing tag."""
     content, calls = reasoning.split_reasoning(text)[0], []
     position = len(content)
     while (start := text.find(OPEN, position)) >= 0:
@@ -74,7 +74,7 @@ def parse_tags(text: str) -> Parsed:
 
 
 def _call_at(text: str, start: int) -> tuple[ToolCall | None, int]:
-    """The call after an opening tag, and where it ends. The JSON is read first, as its strings may hold tags."""
+    """Returns the call after an opening tag, and its end. The JSON is read first, as its strings may hold tags."""
     with contextlib.suppress(ValueError, RecursionError):
         value, end = json.JSONDecoder(strict=False).raw_decode(text, len(text) - len(text[start:].lstrip()))
         if closed := _CLOSE.match(text, end):
@@ -88,7 +88,7 @@ def description(schemas: Iterable[Mapping[str, Any]]) -> str:
 
 
 def in_standard_form(message: Message) -> Message:
-    """As transformers has a message, where OpenAI's API has nulls, and arguments in a JSON string."""
+    """Returns a message in transformers' form, without OpenAI's nulls and with its JSON arguments parsed."""
     standard = {key: value for key, value in message.items() if value is not None}
     if len(standard) > 2 and (thought := reasoning.reasoning_of(standard)):  # Each template reads one of these keys.
         standard |= dict.fromkeys(reasoning.KEYS, thought)
@@ -98,7 +98,7 @@ def in_standard_form(message: Message) -> Message:
 
 
 def with_arguments(message: Message, edit: Callable[[Any], Any]) -> Message:
-    """With each call's arguments edited."""
+    """Returns the message with `edit` applied to each call's arguments."""
 
     def edited(call: Any) -> Any:
         if not isinstance(call, Mapping):

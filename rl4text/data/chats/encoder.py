@@ -39,7 +39,7 @@ class _WrittenTurn(NamedTuple):
 
 
 class ChatEncoder:
-    """`template_kwargs` may have `tools`, as JSON schemas. A template that ignores them gets them in plain messages."""
+    """Encodes chats. Any `tools` in `template_kwargs` go into plain messages where the template ignores them."""
 
     def __init__(self, tokenizer: Any, template_kwargs: Mapping[str, Any]) -> None:
         self.tokenizer = tokenizer
@@ -65,17 +65,17 @@ class ChatEncoder:
         return ResponseParser(self.template, self.turns)
 
     def __call__(self, chats: list[Sequence[Message]]) -> list[list[int]]:
-        """Prompts. One that ends with the assistant is continued."""
+        """Returns each prompt's ids. A chat that ends with the assistant is continued."""
         if not chats:
             return []
         return self.template.text([self.template.prompt(self._escaped(chat)) if chat else "" for chat in chats])
 
     def as_text(self, text: str) -> list[int]:
-        """With no special token, whatever the text spells."""
+        """Returns a text's ids, with no special token even where the text spells one."""
         return self.template.text.as_text(text)
 
     def end_ids(self) -> set[int]:
-        """The tokens with which the template ends the model's last turn and, if it has tools, its calls."""
+        """Returns the tokens with which the template ends the model's last turn and, if it has tools, its calls."""
         ends = {self.turns.last_end, self.turns.call_end if self.template.tools else ""}
         return {self.template.text.added_ids[end] for end in ends if end}
 
@@ -103,12 +103,12 @@ class ChatEncoder:
         return ids[self._already_written(turn, ids) :]
 
     def after_text_turn(self, answers: Sequence[Message]) -> list[int]:
-        """As `after_turn`, where the prompt is a text and so there is no template."""
+        """Does as `after_turn` for a text prompt, which has no template."""
         by_tools = answers[0]["role"] == "tool"
         return self.as_text(f"\n{as_tool_responses(answers)}\n" if by_tools else "".join(map(plain_text, answers)))
 
     def demonstration(self, prompt: Sequence[Message], answer: Sequence[Message]) -> Demonstration:
-        """`answer` starts with the assistant, and may go on for several turns. Each has the token that ends it."""
+        """Encodes a prompt and an answer of one or more turns, each with the token that ends it."""
         ids: list[int] = []
         trained: list[bool] = []
         first = None
@@ -143,7 +143,7 @@ class ChatEncoder:
                 before = [*self.turns.joined(before, turn), *answers]
 
     def text_demonstration(self, prompt_ids: list[int], answer: Sequence[Message], *, apart: bool) -> Demonstration:
-        """As `demonstration`, with no template. An encoder-decoder model writes its answer `apart` from the prompt."""
+        """Does as `demonstration` with no template. An encoder-decoder model writes `apart` from the prompt."""
         encode, eos = self.template.text, self.tokenizer.eos_token_id
         ids: list[int] = []
         trained: list[bool] = []
@@ -157,7 +157,7 @@ class ChatEncoder:
         return Demonstration(prompt_ids, ids, trained)
 
     def _without_end(self, message: Message) -> Message:
-        """An answer that spells the end of its turn means that token, which the template adds."""
+        """Removes an end-of-turn token that the answer spells out, since the template adds that token."""
         if message["role"] == "assistant" and isinstance(content := message.get("content"), str):
             for end in filter(None, [self.tokenizer.eos_token, self.turns.last_end]):
                 if content.rstrip().endswith(end):
@@ -168,7 +168,7 @@ class ChatEncoder:
         return [self.template.text.escape(in_standard_form(message)) for message in chat]
 
     def _already_written(self, turn: Sequence[int], ids: Sequence[int]) -> int:
-        """How many of `ids` the turn ends with: none, if it ended on another EOS or stop text than the template's."""
+        """Counts the first `ids` that the turn has already written. It is 0 after another EOS or a stop text."""
         written = self.tokenizer.decode(list(turn[-_LONGEST_CLOSING:]))
         for count in range(min(len(ids), _LONGEST_CLOSING), 0, -1):
             closing = self.tokenizer.decode(ids[:count])

@@ -23,7 +23,7 @@ RESULT = _CALL.result("rl4textResult")
 
 
 class ChatTemplate:
-    """`options` are `apply_chat_template`'s keyword arguments, and may have `tools`."""
+    """Renders chats with `options`, which are `apply_chat_template`'s keyword arguments and may have `tools`."""
 
     def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
         self.tokenizer = tokenizer
@@ -55,7 +55,7 @@ class ChatTemplate:
         return bool(chat) and chat[-1].get("role") == "assistant" and not chat[-1].get("tool_calls")
 
     def prompt(self, chat: Sequence[Message]) -> str:
-        """The chat up to where the model writes."""
+        """Renders the chat up to where the model writes."""
         continued = self.continues(chat)
         return self.render(
             chat, **{"add_generation_prompt": not continued, "continue_final_message": continued} | self.options
@@ -87,7 +87,7 @@ class ChatTemplate:
         return reasoning.GEMMA_TAGS if reasoning.GEMMA_TAGS[0].strip() in self.source else reasoning.THINK_TAGS
 
     def trial(self, chat: Sequence[Message], **options: Any) -> str:
-        """What the template itself makes of a chat: nothing, if it refuses it."""
+        """Returns what the bare template makes of a chat, or an empty text if it refuses the chat."""
         return self._shows(self._in_own_form(chat), **options)
 
     def image_text(self, placeholder: str) -> str:
@@ -132,13 +132,13 @@ class ChatTemplate:
 
     @cached_property
     def _wants_parts(self) -> bool:
-        """As those of vision-language models do, which show nothing of a content that is a text."""
+        """Whether the template shows content only as a list of parts, as those of vision-language models do."""
         message = {"role": "user", "content": PROBE}
         return PROBE not in self._shows([message]) and PROBE in self._shows([_in_parts(message)])
 
     @cached_property
     def _takes_parts(self) -> bool:
-        """Other templates fail on a list of parts, leave all or all but the first out, or print it as Python does."""
+        """Whether the template shows every text of a list of parts. Others fail, drop some, or print the list."""
         parts = [{"type": "text", "text": text} for text in ("?", PROBE)]
         roles = ["system"] * self._has_role("system") + ["user"]
         shown = self._shows([{"role": role, "content": parts} for role in roles])
@@ -146,13 +146,13 @@ class ChatTemplate:
 
     @cached_property
     def _wants_json(self) -> bool:
-        """As DeepSeek's first templates do, which fail on arguments that are no text."""
+        """Whether a call's arguments must be a JSON string, as in DeepSeek's first templates."""
         message = {**CALLING, "content": None}
         return not self._shows_call(CALLING) and not self._shows_call(message) and self._shows_call(_in_json(message))
 
     @cached_property
     def _wants_null(self) -> bool:
-        """As those do too, which show calls only where the content is None."""
+        """Whether the template shows calls only where the content is None."""
         message = _in_json(CALLING) if self._wants_json else CALLING
         return not self._shows_call(message) and self._shows_call({**message, "content": None})
 
@@ -190,7 +190,7 @@ class ChatTemplate:
             raise UsageError(f"The chat template failed on a prompt with the roles {roles}: {reason}") from error
 
     def _with_description(self, chat: list[Message]) -> list[Message]:
-        """In the system message, or before the first message where the template has none."""
+        """Describes the tools in the system message, or before the first message if there is no such role."""
         first, description = chat[0], self.text.escape_texts(self.tool_description)
         if first["role"] != "system" and self._has_role("system"):
             return [{"role": "system", "content": description}, *chat]
