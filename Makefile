@@ -69,6 +69,7 @@ bench: .venv/dev
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/many_episodes.py
 	$(BIN)/python benchmarks/scale.py
+	$(LOOPBACK_ONLY) $(BIN)/python benchmarks/agents.py
 
 # PARTS may name some of: paths algorithms memory speed. On a CPU, it takes its stand-ins from the tests.
 gpu-check: $(if $(filter cpu,$(DEVICE)),.venv/dev,.venv/quantize)

@@ -133,6 +133,8 @@ def may_change_freely(key: Key) -> bool:
     section, name, *_ = names = _names(key)
     if names[-4:-2] == ["args", "revision"] and (section == "model" or name == "teacher"):
         return True  # The weights are compared instead.
+    if (section, name) == ("algorithm", "teacher"):
+        return names[2] in _HARMLESS["model"].split()
     if (section, name) == ("eval", "sampling"):
         return may_change_freely(key[1:])
     return section == "metrics" or name in _HARMLESS.get(section, "").split()
