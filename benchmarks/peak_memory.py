@@ -28,7 +28,7 @@ CASES = {
     "critic": ({"critic": "separate"}, PPO),
     "reference": ({}, GRPO | {"kl_coef": 0.1}),
     "checkpointing": ({"gradient_checkpointing": True}, GRPO),
-    "offload": ({"lora": True, "quantize": "nf4", "gradient_checkpointing": "offload"}, GRPO),
+    "offload": ({"lora": True, "gradient_checkpointing": "offload"}, GRPO),
     "lora-qv": ({"lora": {"target_modules": ["q_proj", "v_proj"]}}, GRPO),
     "lora-checkpointing": ({"lora": True, "gradient_checkpointing": True}, GRPO),
     "nf4": ({"lora": True, "quantize": "nf4"}, GRPO),

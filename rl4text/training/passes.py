@@ -24,9 +24,7 @@ from rl4text.training import distributed
 
 T = TypeVar("T")
 
-_TO_SAVE_MEMORY = (
-    "Set model.gradient_checkpointing to offload or model.precision to bfloat16, or lower env.max_episode_length."
-)
+_TO_SAVE_MEMORY = "Lower env.max_episode_length, set model.precision to bfloat16, or set model.lora."
 
 
 class Passes:
@@ -34,7 +32,8 @@ class Passes:
 
     def __init__(self, policy: Policy, frozen: dict[str, Model], micro_batch_size: int | None) -> None:
         self.policy, self.frozen, self.micro_batch_size = policy, frozen, micro_batch_size
-        self._limit = RowLimit("A pass through the model", "algorithm.micro_batch_size", _TO_SAVE_MEMORY)
+        advice = _TO_SAVE_MEMORY if policy.settings.gradient_checkpointing else "Set model.gradient_checkpointing."
+        self._limit = RowLimit("A pass through the model", "algorithm.micro_batch_size", advice)
         scoring = (model for name, model in frozen.items() if name != "mask")  # The mask's model only samples.
         self._lms = [lm for model in (policy, *scoring) for lm in (model.lm, model.critic) if lm is not None]
         self._is_sized = False

@@ -239,7 +239,7 @@ def test_out_of_memory_on_one_row_it_saves_and_advises(project, monkeypatch, ste
         patch.setattr(Policy, "step", lambda *arguments, step=Policy.step: steps.append(1) or step(*arguments))
         short_of_memory(patch, "states", lambda rows: len(steps) == steps_made and torch.is_grad_enabled())
         status, _, errors = project.run("train", project.config, "run.iterations=5", "run.eval_every=0")
-    assert status == 1 and "even on one completion. Set model.gradient_checkpointing" in errors
+    assert status == 1 and "even on one completion. Lower env.max_episode_length" in errors
     assert saved_steps(project)[-1] == project.read("metrics.jsonl")[-1]["step"] == saved
     project.train("--resume", "run.iterations=5", "model.gradient_checkpointing=true")
 

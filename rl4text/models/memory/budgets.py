@@ -58,7 +58,8 @@ class PassMemory:
             return self.n_trained * n_tokens * model.n_layers * model.state_bytes + max(1.5 * one_layer, logits)
         in_other_tiles = max(0, n_tokens - checkpointing.TILE_TOKENS) * model.feed_forward_activations
         last_states = self.n_trained * n_tokens * model.hidden_size * _LAST_STATE_BYTES
-        return max(2 * (one_layer - in_other_tiles * each / model.n_layers), logits + last_states)
+        in_tiles = 2 * (one_layer - in_other_tiles * each / model.n_layers)
+        return max(min(1.5 * one_layer, in_tiles), logits + last_states)
 
     def gathered_key_cost(self, kind: Checkpointing) -> float:
         """Returns, in tokens, what attention's copy of one key and value of a shared prompt costs a completion."""
