@@ -58,7 +58,7 @@ def token_logprobs(
     columns += [] if allowed_NW is None else [allowed_NW]
     constants = temperature, with_entropy, observe
     found = reduce_logits(_logp_and_entropy, [(model, hidden_NH)], columns, *constants, compiles=observe is None)
-    return found[:, :-1].reshape(tokens_N.shape), found[:, -1]
+    return found[:, :-1].reshape(tokens_N.shape).clone(), found[:, -1].clone()  # FSDP2 warns of views.
 
 
 def reduce_logits(
