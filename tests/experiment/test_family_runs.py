@@ -15,7 +15,8 @@ def test_a_resumed_run_exports_the_same_weights_as_an_unbroken_one(name, project
     for part in (base := family(name)), tiny.tokenizer():
         part.save_pretrained(project.folder / "base")
     keys = [f"model.name={project.folder / 'base'}", "algorithm.id=grpo", "algorithm.group_size=4", "data.eval=null"]
-    keys += ["env.n_workers=0", "run.eval_every=0"]
+    project.add_code("\ndef varied(completion):\n    return sum(completion.encode()) % 11\n")
+    keys += ["env.n_workers=0", "run.eval_every=0", f"rewards={project.folder / 'mine.py'}:varied"]
     for output, *more in (
         ["whole", "run.iterations=2"],
         ["cut", "run.iterations=1"],
