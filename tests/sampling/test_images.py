@@ -186,3 +186,18 @@ def test_joined_ids_keep_each_parts_images_in_their_places():
     part = Episode(model_of("smolvlm")[1]).ask([4], noise(0), END).prompt
     whole = joined([part, [6, 7], part])
     assert [(one.start, one.stop) for one in whole.arrays] == [(1, 8), (13, 20)] and whole == [*part, 6, 7, *part]
+
+
+@torch.no_grad()
+@pytest.mark.slow
+@pytest.mark.parametrize("device", [contextlib.nullcontext, fake_cuda.gpu], ids=["cpu", "gpu"])
+def test_with_lora_in_bfloat16_images_pass_their_trial(device, tmp_path, caplog):
+    net, processor = qwen3_5()
+    net.save_pretrained(tmp_path)
+    model = Model(load(str(tmp_path), precision="bfloat16", lora=True))
+    episode = Episode(processor)
+    with device():
+        [(_, turn)] = answer(sampler := BuiltinSampler(model), [episode.ask(*SCRIPTS[0][0])])
+    episode.hear(turn)
+    torch.testing.assert_close(turn.columns["logp"], episode.plain_logp(net), atol=0.2, rtol=0)
+    assert sampler.schedulers and "and so" not in caplog.text
