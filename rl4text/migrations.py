@@ -26,6 +26,7 @@ _CHANGED_DEFAULTS = (
 """A stored run keeps its saved value of these keys, unless the config that resumes it names another."""
 
 _UNSET_MEANT: dict[str, Any] = {
+    "model.replay_experts": False,
     "env.stop_at_turn_end": False,
     "data.last_turn": "continue",
     "data.strict": False,

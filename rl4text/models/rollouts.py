@@ -58,7 +58,8 @@ class Rollouts:
     paid_BT: Tensor | None = None
     """What the environment paid, if it paid anything."""
     limit_B: Tensor | None = None
-    """From `Learner.sample`: the most tokens that the row could have had."""
+    learner_B: Tensor | None = None
+    """From `Learner.sample`: the most tokens that the row could have had, and the number of the Learner."""
     later_segments: Sequence[Sequence[Segment]] | None = None
     """Each row's segments after its first, if any row has several."""
     experts_BTLK: Tensor | None = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import json
 import math
 import os
@@ -50,6 +51,10 @@ _MOST_SKIPPED = 5
 """Training stops after this many consecutive updates whose loss or gradient was not finite."""
 _OFF_POLICY = -1
 """The `version_B` of rows that were sampled with other settings than the policy's."""
+_ANOTHER_LEARNERS = -2
+"""The `version_B` of rows that another Learner sampled. It is older than any of this one's."""
+
+_numbers = itertools.count()
 
 
 class _SeedAndSteps(Section):
@@ -110,7 +115,7 @@ class Learner:
         self.is_whole = True
         """False while the weights are ahead of `state`."""
         self._setup, self._steps, self._own = setup, None, None
-        self._open = contextlib.ExitStack()
+        self._open, self._number = contextlib.ExitStack(), next(_numbers)
         weakref.finalize(self, self._open.close)
         self._own_vocabulary, self._n_skipped, self._is_closed = policy.vocabulary, 0, False
         self._unchecked: Rollouts | None = None
@@ -146,8 +151,8 @@ class Learner:
             params = collector.params(settings, mask, self.algorithm.n_top_tokens)
             rollouts, _ = distributed.begin(collector, tasks, n, params, score=own.setup.env_makes_samples)(Clock())
         self.state.tasks["sampled"] = first + len(tasks)
-        limit_B = torch.full((len(rollouts),), max_new_tokens)
-        rollouts = replace(rollouts, group_B=rollouts.group_B + first, limit_B=limit_B)
+        limit_B, learner_B = (torch.full((len(rollouts),), value) for value in (max_new_tokens, self._number))
+        rollouts = replace(rollouts, group_B=rollouts.group_B + first, limit_B=limit_B, learner_B=learner_B)
         return rollouts if is_on_policy else replace(rollouts, version_B=torch.full((len(rollouts),), _OFF_POLICY))
 
     def score(self, rollouts: Rollouts, rewards: Any, samples: Sequence[Any] | None = None) -> Rollouts:
@@ -203,7 +208,7 @@ class Learner:
     def logprobs(self, rollouts: Rollouts) -> Tensor:
         """Returns each sampled token's log-probability (BT) under the current weights and sampling temperature."""
         self._check_open()
-        return self.passes.logprobs(self.policy, _checked(rollouts, "logprobs"))
+        return self.passes.logprobs(self.policy, self._as_own(_checked(rollouts, "logprobs")))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a checkpoint, whole or not at all: a zip for a `.zip` path, and otherwise a folder."""
@@ -338,12 +343,19 @@ class Learner:
         if algorithm.is_sampled and version_B is not None and (version_B == _OFF_POLICY).any():
             problem = "were sampled with other settings than the Learner's, so their policy gradient would be biased."
             raise UsageError(f"These rollouts {problem} Give those settings to the Learner, as sampling.")
+        rollouts = self._as_own(rollouts)
         if rollouts.limit_B is not None:
             self.policy.max_episode_length = int(rollouts.limit_B.max())
         if algorithm.learns_from == "pairs":
             return _chosen_first(rollouts, algorithm.display_name)
         has_failed_B = ~rollouts.scored_B & torch.tensor([bool(score.error) for score in rollouts.scores])
         return _scored(rollouts) if has_failed_B.all() else rollouts.select(~has_failed_B)
+
+    def _as_own(self, rollouts: Rollouts) -> Rollouts:
+        """Rows that another Learner sampled count as stale, and its choice of experts is not replayed."""
+        if rollouts.learner_B is None or (rollouts.learner_B == self._number).all():
+            return rollouts
+        return replace(rollouts, experts_BTLK=None, version_B=torch.full((len(rollouts),), _ANOTHER_LEARNERS))
 
     def _set_rate(self, rate: float) -> float:
         for group in self.policy.optimizer.param_groups:

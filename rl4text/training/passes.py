@@ -115,7 +115,9 @@ class Passes:
         policy, lm, model = self.policy, self.policy.lm, self._footprint
         n_trained, n_ranks = 1 + (policy.critic is not None), ranks.place().size if ranks.have_joined() else 1
         to_come = n_trained * budgets.gradient_bytes(model, lm.dtype, n_ranks if lm.is_sharded else None)
-        if not policy.optimizer.state:  # Adam's moments, which a resumed run has loaded by now.
+        if not hasattr(policy, "optimizer"):  # It is only evaluated.
+            to_come = 0
+        elif not policy.optimizer.state:  # Adam's moments, which a resumed run has loaded by now.
             to_come += n_trained * 8 * model.trained / (n_ranks if lm.is_sharded else 1)
         if n_ranks > 1 and not lm.is_sharded:  # DDP's buckets.
             to_come += n_trained * 4 * model.trained

@@ -81,3 +81,9 @@ def test_a_lora_config_means_what_it_does_to_peft_and_its_run_resumes_from_the_f
         assert shapes(trainer.policy.lm.net) == shapes(get_peft_model(tiny.model(), config))
         resumed = rl4text.train(f"{output}/config.yaml", resume=True)
         torch.testing.assert_close(resumed.policy.state_dict(), trainer.policy.state_dict())
+
+
+def test_a_held_out_loss_on_long_rows_needs_no_optimiser():
+    model = {"name": tiny.model("llama"), "tokenizer": tiny.tokenizer(), "precision": "float32"}
+    data = {"eval": [{"prompt": "a " * 1100, "ground_truth": "good"}], "chat": False}
+    assert rl4text.evaluate(model=model, data=data, algorithm="sft", env={"n_workers": 0})["eval/loss"] > 0

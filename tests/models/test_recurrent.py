@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -89,6 +90,21 @@ def test_the_products_see_no_padding_and_a_groups_prompt_once_and_the_scan_littl
         states_of(qwen, [[4, *START]] * 8 + [[5, *START]] * 8, tokens_BT, lengths)
     n_tokens = 2 * 71 + sum(lengths) - 16
     assert [x.shape[:2] for x in fed] == [(1, n_tokens)] and 2 * n_tokens <= sum(scanned) < 1.15 * 2 * n_tokens
+
+
+def test_a_model_of_the_same_family_on_another_thread_stays_out_of_the_pass(qwen):
+    other, ids_BL, found = family("qwen3_5_text").eval(), torch.tensor([[4, 5, 6], [7, 8, 9]]), []
+
+    def run_other():
+        return other(ids_BL, use_cache=False).logits
+
+    def in_the_middle(*_):
+        with ThreadPoolExecutor() as thread:
+            found.append(thread.submit(run_other).result())
+
+    with qwen.net.get_input_embeddings().register_forward_hook(in_the_middle):
+        logp_of(qwen, [[4, 5], [6]], torch.tensor([[7, 8], [9, 4]]), [2, 2])
+    torch.testing.assert_close(found[0], run_other())
 
 
 def test_transformers_gets_its_functions_back_even_after_an_error(qwen):

@@ -128,6 +128,8 @@ def test_it_is_the_default_in_bfloat16_and_only_the_policy_replays():
         assert passes.logprobs(passes.frozen["reference"], others).equal(
             passes.logprobs(passes.frozen["reference"], rollouts)
         )
+        with learner("bfloat16") as another:
+            assert another.logprobs(others).equal(another.logprobs(replace(rollouts, experts_BTLK=None)))
         assert rounded.backward(rounded.score(rollouts, [lambda completion: len(completion)]))["sampler/kl"] < 1e-3
 
 

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import math
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -164,8 +165,13 @@ def _mixers(net: nn.Module) -> Iterator[tuple[nn.Module, nn.Conv1d]]:
             yield from ((module, child) for child in module.children() if isinstance(child, nn.Conv1d))
 
 
-_in_progress: list[tuple[RecurrentPass, dict[str, Any]]] = []
-"""The pass, and the module's own functions."""
+class _InProgress(threading.local):
+    def __init__(self) -> None:
+        self.passes: list[tuple[RecurrentPass, dict[str, Any]]] = []
+        """This thread's passes, each with its module's own functions."""
+
+
+_in_progress = _InProgress()
 
 
 @contextlib.contextmanager
@@ -176,18 +182,31 @@ def by(name: str | None, make_pass: Callable[[], RecurrentPass]) -> Iterator[Non
         return
     namespace, own = vars(sys.modules[name]), _own_functions(name)
     before = {key: namespace[key] for key in _STAND_INS if key in namespace}
-    _in_progress.append((make_pass(), own))
-    namespace.update({key: _STAND_INS[key] for key in before})
+    _in_progress.passes.append((make_pass(), own))
+    namespace.update({key: _for_this_thread(name, key) for key in before})
     try:
         yield
     finally:
         namespace.update(before)
-        _in_progress.pop()
+        _in_progress.passes.pop()
 
 
 @functools.cache
 def _own_functions(name: str) -> dict[str, Any]:
     return dict(vars(sys.modules[name]))
+
+
+@functools.cache
+def _for_this_thread(name: str, key: str) -> Callable[..., Any]:
+    """Another thread may run a model of the same family meanwhile, and must get the module's own function."""
+    stand_in = _STAND_INS[key]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or _in_progress.passes:
+            return stand_in(*args, **kwargs)
+        return _own_functions(name)[key](*args, **kwargs)
+
+    return call
 
 
 def _opaque(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -199,7 +218,7 @@ def _opaque(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 @_opaque
 def _convolve(x_1NC: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
-    (current, own), reach = _in_progress[-1], weight.shape[1] - 1
+    (current, own), reach = _in_progress.passes[-1], weight.shape[1] - 1
 
     def step(before_RKC: Tensor, is_real_RL: Tensor, x_RLC: Tensor) -> tuple[Tensor, Tensor]:
         all_RMC = torch.cat([before_RKC, x_RLC], 1)
@@ -212,7 +231,7 @@ def _convolve(x_1NC: Tensor, weight: Tensor, bias: Tensor | None, activation: st
 
 @_opaque
 def _delta_rule(value_1NAD: Tensor, query: Tensor, key: Tensor, g: Tensor, beta: Tensor, normalises: bool) -> Tensor:
-    current, own = _in_progress[-1]
+    current, own = _in_progress.passes[-1]
 
     def step(states_R: Tensor, is_real_RL: Tensor, v: Tensor, q: Tensor, k: Tensor, g: Tensor, beta: Tensor) -> Any:
         given = {"initial_state": states_R, "output_final_state": True, "use_qk_l2norm_in_kernel": normalises}
@@ -229,7 +248,7 @@ def _delta_rule(value_1NAD: Tensor, query: Tensor, key: Tensor, g: Tensor, beta:
 
 @_opaque
 def _mamba(x_1NAD: Tensor, dt_1NA: Tensor, a_A: Tensor, b: Tensor, c: Tensor, skip_A: Tensor, chunk: int) -> Tensor:
-    current, own = _in_progress[-1]
+    current, own = _in_progress.passes[-1]
 
     def step(states_RADE: Tensor, is_real_RL: Tensor, x: Tensor, dt: Tensor, b: Tensor, c: Tensor) -> Any:
         if x.shape[1] > 1:  # In padding, no time passes.
@@ -260,7 +279,7 @@ def _mamba2_scan(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, **given
     return _mamba(x, dt, a, b, c, given["D"], given["chunk_size"])
 
 
-_STAND_INS = {
+_STAND_INS: dict[str, Callable[..., Any]] = {
     "causal_conv1d_fn": _causal_conv1d,
     "torch_chunk_gated_delta_rule": _gated_delta_rule,
     "mamba2_chunk_scan": _mamba2_scan,
