@@ -34,6 +34,7 @@ from rl4text.sampling.backends.base import Backend, Decode, Drawn, Prefill
 from rl4text.sampling.backends.cuda import _GraphState
 from rl4text.sampling.sampler import Request, SamplingParams
 from rl4text.sampling.scheduler import Scheduler
+from rl4text.training.batches import Batch, Batches
 
 WORK = gpu_workloads.WORKLOADS["gpu-math"]
 N_WORDS = qwen_config(WORK.size).vocab_size
@@ -89,34 +90,32 @@ def timer(note: Callable[[], None]) -> BaseCallback:
 
 
 def host_iteration() -> None:
-    def states(lm: LanguageModel, row: Any, _: Any, places: np.ndarray, **__: Any) -> torch.Tensor:
+    def states(lm: LanguageModel, row: Any, _: Any, places: np.ndarray, *__: Any, **___: Any) -> torch.Tensor:
         return lm.net.get_decoder().norm.weight.expand(len(places), -1)
 
     def logprobs(_: Any, hidden_NH: torch.Tensor, *__: Any, **___: Any) -> tuple[torch.Tensor, torch.Tensor]:
         return -hidden_NH[:, 0], hidden_NH[:, 0].detach()
 
-    def as_on_a_gpu() -> None:
-        lm = trainer_callback.model.policy.lm
+    def as_on_a_gpu(batches: Batches, *arguments: Any) -> Batch:
+        lm = batches.passes.policy.lm
         lm.uses_varlen, lm.tokens_at_once = True, 8192
         lm._packed_states = functools.partial(states, lm)
         starts.append(time.perf_counter())
+        return next_batch(batches, *arguments)
 
-    starts: list[float] = []
+    starts, next_batch = list[float](), Batches.next
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(choice, "backend_for", FreeBackend),
         mock.patch.object(models, "token_logprobs", logprobs),
+        mock.patch.object(Batches, "next", as_on_a_gpu),
     ):
         config = qwen_config("tiny")
         config.update({"vocab_size": N_WORDS, "hidden_size": 8})
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         write_tokenizer(Path(folder), N_WORDS)
         keys = gpu_workloads.config_of(WORK, folder)
-        keys["run"] |= {
-            "iterations": 8,
-            "output": f"{folder}/run",
-            "callbacks": [trainer_callback := timer(as_on_a_gpu)],
-        }
+        keys["run"] |= {"iterations": 8, "output": f"{folder}/run"}
         rl4text.train(keys)
     seconds = statistics.median(np.diff(starts)[1:])
     print(f"host-iteration: {seconds:.2f} s for gpu-math's {WORK.n_rows} episodes. The target is under 0.3.")

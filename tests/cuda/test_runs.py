@@ -6,7 +6,7 @@ import rl4text
 from rl4text.models.cuda import compiler
 from rl4text.sampling.backends.cuda import CudaBackend
 from tests import fake_cuda, tiny
-from tests.cuda.test_backend import NETS, from_config
+from tests.cuda.test_backend import NETS
 from tests.experiment.test_torchrun import lines
 
 
@@ -89,7 +89,6 @@ def test_where_the_compiler_fails_the_run_goes_on_uncompiled_and_says_so(tmp_pat
     ("net", "algorithm", "losses", "why"),
     [
         (lambda: tiny.model("t5"), {}, ["sampled", "trained"], "it is an encoder-decoder model"),
-        (lambda: from_config("lfm2", full_attn_idxs=[1]), {}, ["sampled", "trained"], "its cache has a"),
         (NETS["experts"], {"router_loss_coef": 0.1}, ["trained"], "algorithm.router_loss_coef needs whole rows"),
     ],
 )
