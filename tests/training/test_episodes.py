@@ -15,7 +15,7 @@ from tests import tiny
 from tests.algorithms.test_several_turns import tokenizer
 
 CODE = """\
-import os, random, time
+import asyncio, os, random, time
 from pathlib import Path
 from rl4text import Reply, TextGenEnv
 
@@ -34,16 +34,17 @@ class Talk(TextGenEnv):
         return Reply("h", reward=0.125)
 
 
-def wait_for(name):
+async def wait_for(name):
     deadline = time.monotonic() + 40
     while not (HERE / name).exists() and time.monotonic() < deadline:
-        time.sleep(0.01)
+        await asyncio.sleep(0.01)
     return (HERE / name).exists()
 
 
 class OneWaits(TextGenEnv):
-    def reply(self, messages):
-        self.state["waited"] = messages[0]["content"] == "a" and wait_for("scored")
+    async def reply(self, messages):
+        if "waited" not in self.state:
+            self.state["waited"] = messages[0]["content"] == "a" and await wait_for("scored")
         return Reply("h")
 
 
@@ -93,7 +94,8 @@ def test_turns_tools_and_returns_are_counted(train):
     assert metrics["time/env"] > 0 and metrics["time/iteration"] == pytest.approx(parts)
 
 
-def test_while_one_episode_waits_another_plays_to_its_end_and_is_scored(train, tmp_path):
+def test_while_one_episode_waits_another_plays_to_its_end_and_is_scored(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(BuiltinSampler, "needs_waves", False)  # As on a GPU.
     env = {"id": f"{tmp_path}/mine.py:OneWaits", "tools": [], "n_envs": 2}
     data = {"train": ["a", "b"], "chat": True, "shuffle": False}
     out = train(env=env, data=data, rewards=[f"{tmp_path}/mine.py:tells"])
