@@ -276,7 +276,7 @@ def test_in_a_notebook_with_a_reward_defined_there(tiny_folder, tmp_path):
     cells = [
         "import rl4text\nBONUS = 2\nasync def mine(completion): return BONUS",
         f"trainer = rl4text.train(model={tiny_folder!r}, data={{'train': ['a', 'b']}}, rewards=[mine],"
-        "    env={'max_prompt_length': 4}, run={'iterations': 2})",
+        "    env={'max_episode_length': 8}, run={'iterations': 2})",
         "print(trainer.ep_info_buffer[0]['r'], len(trainer.policy.generate(['a', 'b'])))",
     ]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
