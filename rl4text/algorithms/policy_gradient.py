@@ -128,10 +128,11 @@ class PolicyGradient(Algorithm):
         logp_BT = outputs.logp_BT
         if rollouts.old_logp_BT is None:  # This is the iteration's only update, so the policy has not moved.
             rollouts = rollouts.with_old_logp(logp_BT.detach())
-        self._log("approx_kl", losses.kl_estimate(rollouts.logp_BT, logp_BT.detach())[rollouts.trained_BT])
+        places = rollouts.trained_BT.nonzero(as_tuple=True)  # Each use of the mask itself would wait for the device.
+        self._log("approx_kl", losses.kl_estimate(rollouts.logp_BT, logp_BT.detach())[places])
         sampler_logp_BT = rollouts.untruncated_logp_BT
         if sampler_logp_BT is None and rollouts.sampler_logp_BT is not None:
-            self._log("sampler/kl", losses.kl_estimate(rollouts.sampler_logp_BT, logp_BT.detach())[rollouts.trained_BT])
+            self._log("sampler/kl", losses.kl_estimate(rollouts.sampler_logp_BT, logp_BT.detach())[places])
             sampler_logp_BT = rollouts.sampler_logp_BT if self.max_staleness or self.correction != "cap" else None
         return self._corrected_loss(rollouts, outputs, sampler_logp_BT) + self.other_terms(rollouts, outputs)
 

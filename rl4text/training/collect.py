@@ -62,6 +62,7 @@ class _Wave:
     def __init__(self, sampler: Sampler, n_playing: int) -> None:
         self._sampler, self._n_playing = sampler, n_playing
         self._requests: dict[int, Request] = {}
+        self._ended: list[Episode] = []
         self._submitted = asyncio.Future[dict[int, Future[Turn]]]()
 
     async def submit(self, row: int, request: Request) -> Future[Turn]:
@@ -69,15 +70,23 @@ class _Wave:
         await self._submit_if_all_wait()
         return (await submitted)[row]
 
-    async def leave(self) -> None:
+    async def leave(self, episode: Episode | None) -> None:
+        """An episode that is given has its cache released, but only between waves, or timing would decide what fits."""
         self._n_playing -= 1
+        self._ended += [episode] if episode else []
         await self._submit_if_all_wait()
 
     async def _submit_if_all_wait(self) -> None:
-        if self._requests and len(self._requests) == self._n_playing:
+        def release_and_submit() -> dict[int, Future[Turn]]:
+            for episode in ended:
+                self._sampler.release(episode)
+            return {row: self._sampler.submit(request) for row, request in requests}
+
+        if (self._requests or self._ended) and len(self._requests) == self._n_playing:
             requests, submitted = sorted(self._requests.items()), self._submitted
-            self._requests, self._submitted = {}, asyncio.Future()
-            submitted.set_result(await on_caller(lambda: {row: self._sampler.submit(one) for row, one in requests}))
+            ended = sorted(self._ended, key=lambda episode: episode.row)
+            self._requests, self._ended, self._submitted = {}, [], asyncio.Future()
+            submitted.set_result(await on_caller(release_and_submit))
 
 
 class Collector:
@@ -189,10 +198,10 @@ class Collector:
         completion.seed, completion.token_ids = derive_seed(episode.seed, "reward", 0), _shared(completion.token_ids)
         completion.episode_ids = completion.episode_ids and _shared(completion.episode_ids)
         self._note_request(round, episode)
-        if self.rules.converses:
-            event_loop.tell_caller(self.sampler.release, episode)
         if wave:
-            await wave.leave()
+            await wave.leave(episode if self.rules.converses else None)
+        elif self.rules.converses:
+            event_loop.tell_caller(self.sampler.release, episode)
         return trace
 
     def _note_request(self, round: Round, episode: Episode) -> None:

@@ -223,6 +223,8 @@ def _fields_of(tree: Mapping[str, Any], section: str) -> dict[str, FieldInfo]:
     id = node.get("id", DEFAULT_ID) if isinstance(node, Mapping) else node or DEFAULT_ID
     if isinstance(node, Section) or isinstance(id, Section):
         return {}
+    if section == "model":
+        return dict(ModelSettings.model_fields)
     if section != "algorithm":
         return dict(type(Config.model_fields[section].default).model_fields)
     with contextlib.suppress(SettingError):  # The config's own check says what is wrong, and where.
