@@ -66,6 +66,7 @@ bench: .venv/dev
 	$(BIN)/python benchmarks/sampling.py
 	$(BIN)/python benchmarks/host.py
 	$(BIN)/python benchmarks/update.py
+	$(BIN)/python benchmarks/experts.py moe-lora
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/many_episodes.py
 	$(BIN)/python benchmarks/scale.py

@@ -238,10 +238,7 @@ class Scheduler:
         )
 
     def _new_state(self) -> np.ndarray:
-        if self.backend.state_cost:
-            return self.states.take(1)
-        self.states.hold(NO_STATE)
-        return NO_STATE
+        return self.states.take(1) if self.backend.state_cost else NO_STATE
 
     def _most_running(self, params: SamplingParams) -> int:
         """Half of the recurrent states are left for the prompts and the waiting episodes."""

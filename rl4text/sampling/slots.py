@@ -31,10 +31,14 @@ class Slots:
         return taken
 
     def hold(self, slots: np.ndarray) -> None:
-        self._holders[slots] += 1
+        if slots is not NO_STATE:
+            self._holders[slots.astype(np.intp)] += 1  # NumPy would convert the index for each of its two uses.
 
     def let_go(self, slots: np.ndarray) -> None:
-        self._holders[slots] = holders = self._holders[slots] - 1
+        if slots is NO_STATE:
+            return
+        index = slots.astype(np.intp)
+        self._holders[index] = holders = self._holders[index] - 1
         freed = slots[holders == 0]
         self._free[self.n_free : self.n_free + len(freed)] = freed[::-1]
         self.n_free += len(freed)

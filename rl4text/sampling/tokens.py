@@ -130,7 +130,7 @@ class DrawRule:
 
 def uniform_numbers(count: int, seed: int) -> Tensor:
     """In (0, 1]. A longer draw begins with a shorter one."""
-    return 1 - torch.rand(count, generator=torch.Generator().manual_seed(seed))
+    return torch.from_numpy(1 - torch.rand(count, generator=torch.Generator().manual_seed(seed)).numpy())
 
 
 def check_finite(logp: np.ndarray) -> None:
