@@ -69,7 +69,7 @@ def check_algorithm(folder: Path, device: str, name: str, id: str, keys: dict[st
     with started(there) as (loop, batches), started(here) as (on_cpu, _):
         batch, logp_error = batches.next(0, POSITION), 0.0
         if (sampled_BT := batch.kept.sampler_logp_BT) is not None:
-            logp_error = (sampled_BT - on_cpu.passes.logprobs(on_cpu.policy, batch.kept)).abs().max().item()
+            logp_error = (sampled_BT - on_cpu.learner.logprobs(batch.kept)).abs().max().item()
         found, expected = gradient(loop, batch), gradient(on_cpu, batch)
     error = ((found - expected).norm() / expected.norm()).item()
     sampler = "" if sampled_BT is None else f", the sampler's log-probabilities by {logp_error:.3f}"
