@@ -44,8 +44,7 @@ class BatchRow:
 
     def turn(self) -> Turn:
         columns = {name: torch.from_numpy(column) for name, column in self.drawn.items() if name != "token"}
-        later = {first: version for first, version in self.versions.items() if version != self.versions[0]}
-        return Turn(self.drawn["token"].tolist(), columns, self.versions[0], later)
+        return Turn.of_versions(self.drawn["token"].tolist(), columns, self.versions)
 
 
 class Table:

@@ -66,6 +66,12 @@ class Turn:
     later_versions: dict[int, int] = field(default_factory=dict)
     """If newer weights took over: their version, by the index of the first token that they wrote."""
 
+    @classmethod
+    def of_versions(cls, tokens: Sequence[int], columns: dict[str, Tensor], versions: dict[int, int]) -> Turn:
+        """`versions` has the weights' version at token 0, and at each token where sampling was taken up again."""
+        later = {first: version for first, version in versions.items() if version != versions[0]}
+        return cls(tokens, columns, versions[0], later)
+
 
 def answer(future: Future[Turn], turn: Turn) -> None:
     """Unless it was cancelled, which another thread may do at any moment."""

@@ -121,14 +121,11 @@ class Passes:
             to_come += n_trained * 8 * model.trained / (n_ranks if lm.is_sharded else 1)
         if n_ranks > 1 and not lm.is_sharded:  # DDP's buckets.
             to_come += n_trained * 4 * model.trained
-        is_gpu, memory, rule = (
-            runtime.is_gpu(lm.device),
-            budgets.PassMemory(model, lm.dtype, n_trained),
-            lm.checkpointing,
-        )
-        free = (
-            runtime.free_memory(lm.device) if is_gpu else psutil.virtual_memory().available / ranks.place().local_size
-        )
+        if is_gpu := runtime.is_gpu(lm.device):
+            free: float = runtime.free_memory(lm.device)
+        else:
+            free = psutil.virtual_memory().available / ranks.place().local_size
+        memory, rule = budgets.PassMemory(model, lm.dtype, n_trained), lm.checkpointing
         room, usual = budgets.USABLE * free - to_come, rule.allowed[0]
         for one in self._lms if is_gpu else ():
             one.tokens_at_once = memory.micro_batch_tokens(usual, room)

@@ -37,8 +37,7 @@ async def write_turn(
                 likeliest.append(choice["logprobs"]["top_logprobs"][index])
             if request.params.ends(tokens, request.max_tokens):
                 columns = {"logp": torch.tensor(logp, dtype=torch.float32), **_top(likeliest, request.params.n_top)}
-                later = {first: version for first, version in versions.items() if version != versions[0]}
-                return Turn(tokens, columns, versions[0], later)
+                return Turn.of_versions(tokens, columns, versions)
 
 
 def _top(likeliest: list[dict[str, float]], n_top: int) -> dict[str, Tensor]:
