@@ -132,13 +132,13 @@ def test_the_environments_with_replies_and_state_play(manual):
 def test_trls_environment_and_the_tool_with_a_schema_pass_a_dry_run(manual, capsys):
     tiny.byte_tokenizer().save_pretrained("bytes")
     tiny.model(n_positions=2048, vocab_size=320).save_pretrained("bytes")
-    Path("counter.py").write_text(manual.example("games", "python", "class Counter"))
-    Path("counter.yaml").write_text(manual.example("games", "yaml", "counter.py"))
+    Path("counter.py").write_text(manual.example("environments", "python", "class Counter"))
+    Path("counter.yaml").write_text(manual.example("environments", "yaml", "counter.py"))
     shell("rl4text train counter.yaml --dry-run model=bytes env.n_workers=0")
     assert "Use the tool. Reach 7." in capsys.readouterr().out
 
     Path("my_tools.py").write_text(manual.example("environments", "python", "def convert"))
-    section = manual.example("tools", "yaml", "euros_to") + "data: {train: [{prompt: Hi, tools: euros_to}]}"
+    section = manual.example("environments", "yaml", "euros_to") + "data: {train: [{prompt: Hi, tools: euros_to}]}"
     assert '{"amount": 1, "currency": "USD"}' in dry_run(manual, section, capsys, "model=bytes", "env.n_workers=0")
 
 
@@ -220,14 +220,14 @@ def test_mindspeeds_rules_score_a_text_with_no_answer(manual):
 
 def test_bleurt_and_the_metrics_load(manual):
     save_tiny("checkpoints/BLEURT-20", "Bert", "ForSequenceClassification", num_labels=1)
-    section = manual.example("scorers", "yaml", "bleurt").replace("perplexity, ", "")  # Its default model is real.
+    section = manual.example("rewards", "yaml", "bleurt").replace("perplexity, ", "")  # Its default model is real.
     (score,) = rewards_of(section)([Completion(Sample("a", "the cat sat on a mat"), "the cat sat on a mat")])
     assert (score.error, score.extras["bleu"]) == (None, pytest.approx(1))
 
 
 def test_the_judge_takes_its_arguments(manual, monkeypatch):
     monkeypatch.setenv("GRADER_KEY", "secret")
-    rewards_of(manual.example("scorers", "yaml", "id: judge")).prepare([Sample("a")])  # This sends nothing.
+    rewards_of(manual.example("rewards", "yaml", "id: judge")).prepare([Sample("a")])  # This sends nothing.
 
 
 def parse(page):
