@@ -9,18 +9,12 @@ unexport PYTHONDONTWRITEBYTECODE
 # Ray probes outside addresses, and torchrun listens on every interface.
 LOOPBACK_ONLY := $(BIN)/python tools/loopback-only
 
-# A folder with a build of vLLM for a CPU, which is made if it is not there.
-RL4TEXT_VLLM ?= .venv-vllm
-override RL4TEXT_VLLM := $(abspath $(RL4TEXT_VLLM))
-export RL4TEXT_VLLM
-BUILD_VLLM := ../shared/tools/vllm-on-cpu
-
 # The tests' OpenEnv servers run in an environment of their own, as that package needs another version of mcp.
 RL4TEXT_OPENENV ?= .venv-openenv
 override RL4TEXT_OPENENV := $(abspath $(RL4TEXT_OPENENV))
 export RL4TEXT_OPENENV
 
-.PHONY: demo test test-slow vllm openenv local-tests cluster-tests lint bench gpu-check
+.PHONY: demo test test-slow openenv local-tests cluster-tests lint bench bench-slow gpu-check
 
 demo: .venv/core
 	$(BIN)/rl4text demo
@@ -29,15 +23,9 @@ demo: .venv/core
 test: .venv/dev
 	$(MAKE) --jobs 2 --keep-going --output-sync local-tests cluster-tests WHICH='not slow'
 
-# Real models, and most of the tests on clusters.
-test-slow: .venv/dev vllm openenv
+# Real models, and most of the tests on clusters. tests/README.md says what some tests need besides.
+test-slow: .venv/dev openenv
 	$(MAKE) --jobs 2 --keep-going --output-sync local-tests cluster-tests WHICH=slow
-
-# Where it cannot be built, the tests that need it say so, and the others still run.
-# On a CPU with AVX-512's bfloat16, vLLM looks for the same kernels under the name _C.
-vllm:
-	-if [ -x $(BUILD_VLLM) ]; then $(BUILD_VLLM) "$(RL4TEXT_VLLM)" && \
-	cd "$(RL4TEXT_VLLM)"/env/lib/python*/site-packages/vllm && ln -sf _C_AVX2.abi3.so _C.abi3.so; fi
 
 openenv: .venv/core
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python "$(RL4TEXT_OPENENV)"
@@ -55,22 +43,28 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Public data is downloaded, unless RL4TEXT_DATA names a folder that has it.
 bench: .venv/dev
-	$(BIN)/python benchmarks/env_step.py
-	$(LOOPBACK_ONLY) $(BIN)/python benchmarks/reward_pool.py ray
-	$(BIN)/python benchmarks/code_reward.py
-	$(BIN)/python benchmarks/curriculum.py
-	$(BIN)/python benchmarks/pairs.py
-	$(BIN)/python benchmarks/training.py
-	$(BIN)/python benchmarks/own_loop.py
-	$(BIN)/python benchmarks/sampling.py
-	$(BIN)/python benchmarks/host.py
+	$(BIN)/python benchmarks/training.py ppo grpo
+	$(BIN)/python benchmarks/sampling.py many-turns long-context device-waits
 	$(BIN)/python benchmarks/update.py
+	$(BIN)/python benchmarks/host.py
 	$(BIN)/python benchmarks/experts.py moe-lora
-	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/many_episodes.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/env_step.py
+	$(BIN)/python benchmarks/code_reward.py
+	$(LOOPBACK_ONLY) $(BIN)/python benchmarks/reward_pool.py ray
 	$(LOOPBACK_ONLY) $(BIN)/python benchmarks/agents.py
+
+# These are the other workloads, most of which train a real model.
+bench-slow: .venv/dev
+	$(BIN)/python benchmarks/training.py long envs
+	$(BIN)/python benchmarks/pairs.py
+	$(BIN)/python benchmarks/own_loop.py
+	$(BIN)/python benchmarks/sampling.py uneven hybrid-turns
+	$(BIN)/python benchmarks/waiting.py
+	$(BIN)/python benchmarks/curriculum.py
 
 # PARTS may name some of: paths algorithms memory speed. On a CPU, it takes its stand-ins from the tests.
 gpu-check: $(if $(filter cpu,$(DEVICE)),.venv/dev,.venv/quantize)

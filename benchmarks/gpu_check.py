@@ -21,6 +21,7 @@ import gpu_paths
 import gpu_workloads
 import peak_memory
 import torch
+from measure import use_test_helpers
 from random_models import POSITION, config_for, started, write_model
 from torch import Tensor
 
@@ -93,7 +94,7 @@ def check_paths(folder: Path, device: str) -> bool:
 
 
 def stand_ins() -> contextlib.AbstractContextManager[object]:
-    sys.path.append(str(Path(__file__).parents[1]))
+    use_test_helpers()
     from tests import fake_cuda
 
     return fake_cuda.gpu(recorded=False)

@@ -17,7 +17,7 @@ from unittest import mock
 import gpu_workloads
 import numpy as np
 import torch
-from measure import machine
+from measure import machine, use_test_helpers
 from random_models import qwen_config, write_tokenizer
 from stable_baselines3.common.callbacks import BaseCallback
 from transformers import AutoModelForCausalLM
@@ -123,7 +123,7 @@ def host_iteration() -> None:
 
 def compiles() -> None:
     """Only a GPU shows those that Inductor adds. `make gpu-check` prints them."""
-    sys.path.append(str(Path(__file__).parents[1]))
+    use_test_helpers()
     from tests import fake_cuda
 
     work, counts = gpu_workloads.WORKLOADS["tiny-grpo"], list[int]()

@@ -1,7 +1,6 @@
 """What the benchmarks share. A result is a ratio from one run, as machines differ and are noisy."""
 
 import contextlib
-import os
 import platform
 import statistics
 import subprocess
@@ -12,13 +11,16 @@ from pathlib import Path
 
 import psutil
 
-SHARED = Path(os.environ.get("RL4TEXT_SHARED", Path(__file__).parents[2] / "shared"))
-"""Public data, and the scripts to time against."""
+
+def use_test_helpers() -> None:
+    """Lets a script import the stand-ins for a GPU, which are in `tests`."""
+    sys.path.append(str(Path(__file__).parents[1]))
 
 
 def machine() -> str:
     info = Path("/proc/cpuinfo")
-    names = [line.split(":")[1].strip() for line in info.read_text().splitlines() if "model name" in line]
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.split(":")[1].strip() for line in lines if "model name" in line]
     return f"{names[0] if names else platform.processor()}, {psutil.cpu_count()} cores"
 
 

@@ -6,8 +6,9 @@ import tempfile
 import time
 from pathlib import Path
 
+import public_data
 from measure import machine
-from workloads import GSM8K, grpo_gsm8k
+from workloads import grpo_gsm8k
 
 import rl4text
 
@@ -21,7 +22,7 @@ def built_in() -> list[float]:
 
 def by_hand() -> list[float]:
     config, seconds = grpo_gsm8k(), []
-    questions = [json.loads(line)["question"] for line in Path(GSM8K).read_text().splitlines()]
+    questions = public_data.gsm8k_questions()
     with rl4text.Learner(config["model"], algorithm=config["algorithm"]) as learner:
         for step in range(config["run"]["iterations"]):
             start = time.perf_counter()
@@ -32,6 +33,6 @@ def by_hand() -> list[float]:
     return seconds
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and public_data.is_available(public_data.GSM8K, "own-loop"):
     loop, own = (statistics.median(side()[1:]) for side in (built_in, by_hand))
     print(f"On {machine()}, train takes {loop:.2f} s and a loop by hand {own:.2f} s, or {own / loop:.3f} times that.")

@@ -10,7 +10,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import psutil
-from measure import SHARED, machine, rates
+import public_data
+from measure import machine, rates
 
 from rl4text import Completion, Sample
 from rl4text.rewards import Reward, RewardPool, load_reward
@@ -57,7 +58,7 @@ def ray_against_local(completions: list[Completion]) -> None:
 
 
 def rule_worker() -> None:
-    lines = (SHARED / "data/gsm8k/model_solutions.jsonl").read_text().splitlines()
+    lines = public_data.GSM8K_SOLUTIONS.read_text(encoding="utf-8").splitlines()
     solutions = [
         Completion(Sample(row["question"], row["ground_truth"]), answer["solution"])
         for row in map(json.loads, lines)
@@ -79,7 +80,8 @@ def rule_worker() -> None:
 if __name__ == "__main__":
     print(f"reward-pool on {machine()}")
     completions = [Completion(Sample(f"Question {n}?", str(n)), f"The answer is {n}.") for n in range(5000)]
-    rule_worker()
+    if public_data.is_available(public_data.GSM8K_SOLUTIONS, "The rate of `math`"):
+        rule_worker()
     against_the_executor(completions)
     against_one_worker(completions[:300])
     if "ray" in sys.argv[1:]:

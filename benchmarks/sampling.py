@@ -4,7 +4,6 @@ usage: sampling.py [uneven | many-turns | hybrid-turns | long-context | device-w
 """
 
 import contextlib
-import json
 import multiprocessing
 import random
 import resource
@@ -17,11 +16,12 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import public_data
 import torch
 import toy
-from measure import SHARED, machine
+from measure import machine, use_test_helpers
 from transformers import AutoTokenizer, MistralConfig, MistralForCausalLM, Qwen3_5ForCausalLM, Qwen3_5TextConfig
-from workloads import GSM8K, SMOL
+from workloads import SMOL
 
 import rl4text
 from rl4text.models.decoding.decoder import Decoder
@@ -86,17 +86,12 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def second_device() -> Any:
-    sys.path.append(str(SHARED / "tools"))
-    import pretend_gpu
-
-    return pretend_gpu
-
-
 def uneven(model: Any = SMOL) -> None:
     """Equal completions go in 8 equal batches. So two are timed, one before the unequal ones and one after."""
+    if not public_data.is_available(public_data.GSM8K, "uneven"):
+        return
     tokenizer, sample = AutoTokenizer.from_pretrained(SMOL), sampler_of(model, "cpu", max_batch=16)
-    questions = [json.loads(line)["question"] for line in GSM8K.read_text().splitlines()[:16]]
+    questions = public_data.gsm8k_questions()[:16]
     prompts = [tokenizer.encode(question) for question in questions for _ in range(8)]
     lengths = random.sample([8 + round(row * 248 / 127) for row in range(128)], 128)
 
@@ -169,9 +164,11 @@ def long_context() -> None:
 
 
 def waits(n_tokens: int) -> int:
-    device = second_device()
-    sample = sampler_of(tiny_net(), device.NAME, max_batch=16)
-    with device.counting() as seen:
+    use_test_helpers()
+    from tests import pretend_gpu
+
+    sample = sampler_of(tiny_net(), pretend_gpu.NAME, max_batch=16)
+    with pretend_gpu.counting() as seen:
         sample(random_prompts(range(8, 24)), [n_tokens] * 16)
     return seen.waits.total()
 

@@ -26,15 +26,19 @@ def first_iteration(config: Path, n_prompts: int) -> tuple[float, float]:
 
 
 def memory_over_a_long_run(config: Path, iterations: int = 1000) -> dict[int, float]:
-    """MiB with the workers, after every fifth of the run."""
-    keys = f"run.iterations={iterations + 10}", f"run.output={config.with_name('long')}"
-    command, found = [sys.executable, "-m", "rl4text", "train", str(config), *keys], {}
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+    """Returns the MiB of the run and its workers, after every fifth of the run."""
+    output, found = config.with_name("long"), {}
+    keys = f"run.iterations={2 * iterations}", f"run.output={output}"
+    command, metrics = [sys.executable, "-m", "rl4text", "train", str(config), *keys], output / "metrics.jsonl"
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         root = psutil.Process(process.pid)
-        for line in process.stderr or ():
-            step = line.partition("/")[0].strip()
-            if step.isdigit() and int(step) > 0 and int(step) % (iterations // 5) == 0:
-                found[int(step)] = sum(one.memory_info().rss for one in [root, *root.children()]) / 2**20
+        for step in range(iterations // 5, iterations + 1, iterations // 5):
+            while not metrics.exists() or metrics.read_bytes().count(b"\n") <= step:
+                if process.poll() is not None:
+                    raise SystemExit(f"{command} exited with status {process.returncode}")
+                time.sleep(0.2)
+            found[step] = sum(one.memory_info().rss for one in [root, *root.children()]) / 2**20
+        process.terminate()
     return found
 
 

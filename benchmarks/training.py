@@ -5,11 +5,11 @@ The rows are ppo, grpo, long and envs; by default, all. Each side runs in a proc
 """
 
 import json
-import re
 import sys
 from pathlib import Path
 
-from measure import SHARED, machine, run
+import public_data
+from measure import machine, run
 
 HERE = Path(__file__).parent
 Figures = dict[str, float]
@@ -32,24 +32,24 @@ def ours(workload: str) -> Figures:
 
 def beside(name: str, figures: Figures, *command: object) -> None:
     output, peak = run(*command)
-    seconds = float(re.findall(r"median ([\d.]+) s", output)[-1])
+    seconds = float(output.split()[-1])
     speed, memory = seconds / figures["iteration"], figures["memory"] / peak
     print(f"  {speed:.2f} times the speed of {name} ({seconds:.1f} s), in {memory:.0%} of its memory ({peak:.2f} GiB)")
 
 
 def ppo() -> None:
     plain = ours("ppo-sentiment")
-    beside("a bare loop", plain, SHARED / "yardsticks/ppo_plain.py", "--critic")
+    beside("a bare loop", plain, HERE / "bare_ppo.py")
     added = ours("ppo-judge")["reward"] - plain["reward"]
     print(f"  a reward that waits 200 ms a completion adds {added / plain['iteration']:.1%} to an iteration")
 
 
 def grpo() -> None:
-    beside("TRL", ours("grpo-gsm8k"), SHARED / "yardsticks/grpo_trl.py", "fp32")
+    beside("TRL", ours("grpo-gsm8k"), HERE / "trl_grpo.py", "grpo-gsm8k")
 
 
 def long() -> None:
-    beside("TRL", ours("grpo-long-prompts"), HERE / "trl_long_prompts.py")
+    beside("TRL", ours("grpo-long-prompts"), HERE / "trl_grpo.py", "grpo-long-prompts")
 
 
 def envs() -> None:
@@ -65,4 +65,5 @@ if __name__ == "__main__":
         raise SystemExit(__doc__)
     print(f"training on {machine()}")
     for name in sys.argv[1:] or ROWS:
-        ROWS[name]()
+        if public_data.is_available(public_data.SST2 if name in ("ppo", "envs") else public_data.GSM8K, name):
+            ROWS[name]()

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from measure import SHARED, machine, run
+from measure import machine, run, use_test_helpers
 
 LENGTHS = 1600, 6000, 16000
 CASES = {"one row": (0, 1), "a sliding window": (512, 1), "two rows of one group": (0, 2), "both": (512, 2)}
@@ -56,8 +56,8 @@ def memory(length: int, window: int, n_rows: int) -> float:
 
 def waits() -> dict[int, int]:
     """By the number of layers."""
-    sys.path.append(str(SHARED / "tools"))
-    import pretend_gpu
+    use_test_helpers()
+    from tests import pretend_gpu
 
     found = {}
     for layers in 2, 8:

@@ -13,12 +13,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from measure import SHARED
+import public_data
 
 Config = dict[str, Any]
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-GSM8K = SHARED / "data/gsm8k/train.jsonl"
+DISTILGPT2 = "distilbert/distilgpt2"
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
 def digits(completion: str) -> float:
@@ -35,17 +36,16 @@ def long_prompts() -> list[str]:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    ids = tokenizer.encode(" ".join(json.loads(line)["question"] for line in GSM8K.read_text().splitlines()[:50]))
+    ids = tokenizer.encode(" ".join(public_data.gsm8k_questions()[:50]))
     return [tokenizer.decode(ids[start : start + 512]) for start in range(0, 4 * 512, 512)]
 
 
 def ppo_sentiment(n_envs: int = 16, more_rewards: Sequence[Any] = (), iterations: int = 4) -> Config:
-    judge = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    classifier = {"id": "classifier", "args": {"model": judge, "label": "POSITIVE", "device": "cpu"}}
+    classifier = {"id": "classifier", "args": {"model": SENTIMENT, "label": "POSITIVE", "device": "cpu"}}
     # Every prompt of 16 words or more is cut to exactly 16 tokens.
-    texts = [line.split("\t")[0] for line in (SHARED / "data/sst2/train.tsv").read_text().splitlines()]
+    texts = public_data.sst2_sentences()
     return {
-        "model": {"name": "distilbert/distilgpt2", "critic": "separate", "precision": "float32", "device": "cpu"},
+        "model": {"name": DISTILGPT2, "critic": "separate", "precision": "float32", "device": "cpu"},
         "data": {"train": [text for text in texts if len(text.split()) >= 16], "truncation_side": "right"},
         "rewards": [classifier, *more_rewards],
         "env": {"n_envs": n_envs, "max_prompt_length": 16, "max_episode_length": 32},
@@ -63,7 +63,7 @@ def ppo_of_size(n_envs: int, iterations: int) -> Config:
 def grpo_gsm8k() -> Config:
     return {
         "model": {"name": SMOL, "precision": "float32", "device": "cpu"},
-        "data": {"train": GSM8K, "prompt": "question", "chat": True, "shuffle": False},
+        "data": {"train": public_data.GSM8K, "prompt": "question", "chat": True, "shuffle": False},
         "rewards": [digits],
         "env": {"n_envs": 16, "max_prompt_length": 512, "max_episode_length": 64},
         "algorithm": {"id": "grpo", "learning_rate": 1e-6},

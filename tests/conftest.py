@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -7,7 +6,7 @@ from hypothesis import settings
 from rl4text.errors import UsageError
 from rl4text.support.imports import keep_tensorflow_out
 from rl4text.support.sandbox import bubblewrap
-from tests import tiny
+from tests import needs, tiny
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models are quicker so.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Expected values are the CPU's. `make gpu-check` tests a GPU.
@@ -25,21 +24,21 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def shared_data():
-    """Public data and BLEURT-format checkpoints, which lie beside the project and not in it."""
-    folder = Path(__file__).parents[2] / "shared" / "data"
-    if not folder.is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{folder} is missing")
-    return folder
+    """The folder of public data and BLEURT-format checkpoints, which are not part of the project."""
+    how = "It names a folder with gsm8k/, sst2/, e2e/ and bleurt/, as tests/README.md describes."
+    return needs.path_in("RL4TEXT_DATA", ".", how)
 
 
 @pytest.fixture(scope="session")
 def vllm_serve():
     """A real `vllm serve` for a CPU."""
-    program = Path(os.environ.get("RL4TEXT_VLLM") or Path(__file__).parents[1] / ".venv-vllm", "serve")
-    if not program.is_file():
-        why = f"{program} is missing. `make vllm` builds it with ../shared/tools/vllm-on-cpu, or set RL4TEXT_VLLM."
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
-    return program
+    how = "It names a folder whose program `serve` starts vLLM, as tests/README.md describes."
+    return needs.path_in("RL4TEXT_VLLM", "serve", how)
+
+
+@pytest.fixture(scope="session")
+def openenv_python():
+    return needs.path_in("RL4TEXT_OPENENV", "bin/python", "`make test-slow` makes that environment, and sets it.")
 
 
 @pytest.fixture(scope="session")
@@ -47,7 +46,7 @@ def bwrap():
     try:
         bubblewrap.command()
     except UsageError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+        needs.missing(str(error))
 
 
 @pytest.fixture(scope="session")

@@ -1,26 +1,20 @@
-"""A second torch device, "pretend", which keeps CUDA's rules and counts the waits for it."""
+"""Runs a test's function where there is a second torch device, that of `pretend_gpu`."""
 
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[1]
-TOOLS = Path(os.environ.get("RL4TEXT_SHARED", ROOT.parent / "shared")) / "tools"
 
 
 def run(function, *arguments):
-    """A module's function, in a process of its own, as the device changes torch for good.
+    """Calls a module's function in a process of its own, as the device changes torch for good.
 
-    There it may `import pretend_gpu`. Its arguments and its result travel as JSON.
+    Only there may it import `pretend_gpu`. Its arguments and its result travel as JSON.
     """
-    if not (TOOLS / "pretend_gpu.py").is_file():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{TOOLS / 'pretend_gpu.py'} is missing")
     code = (
-        f"import json, sys; sys.path.append({str(TOOLS)!r}); import tests.conftest, pretend_gpu\n"
+        "import json, sys, tests.conftest, tests.pretend_gpu\n"
         f"from {function.__module__} import {function.__name__} as function\n"
         "print('\\n' + json.dumps(function(*json.loads(sys.argv[1]))))"
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests import needs
 from tests.experiment.test_sharding import assert_same_but_for_checkpoints
 from tests.experiment.test_torchrun import ROOT, SMOOTH, STALLING
 from tests.processes import descendants, wait_until
@@ -50,7 +51,7 @@ def kill_all(process):
 @pytest.fixture
 def hosts():
     if shutil.which("ip") is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("There is no ip command, which comes with iproute2.")
+        needs.missing("There is no ip command, which comes with iproute2.")
     with contextlib.ExitStack() as stack:
         first, second = Host(0, stack), Host(1, stack)
         first.ip(f"link add cable type veth peer name cable netns {second.holder.pid}")

@@ -34,7 +34,7 @@ def test_cudnns_attention_is_off_once_a_gpu_is_taken(four_gpus):
 
 def dtypes_on_the_device():
     """By type, the operators that gave it in an iteration of three algorithms."""
-    import pretend_gpu
+    from tests import pretend_gpu
 
     found = {}
 

@@ -30,7 +30,7 @@ def strict_params(model, vocabulary):
 
 
 def observe():
-    import pretend_gpu
+    from tests import pretend_gpu
 
     found = {}
     for device in "cpu", "pretend":

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 def update(id, architecture, layers=1, model_keys=None, **keys):
     """The gradient's relative error, and the waits for one micro-batch and a step."""
-    import pretend_gpu
+    from tests import pretend_gpu
 
     def trainer(device):
         env = tiny.vec_env(8, reward_function=lambda completion: len(completion) % 5)
