@@ -13,7 +13,10 @@ from tests.models.families import family
 from tests.models.test_architectures import built
 
 _PAGE = (
-    (Path(__file__).parents[2] / "docs/scaling.md").read_text().partition("## Fast paths by family")[2].split("\n## ")[0]
+    (Path(__file__).parents[2] / "docs/scaling.md")
+    .read_text()
+    .partition("## Fast paths by family")[2]
+    .split("\n## ")[0]
 )
 _HEADER, _, *_ROWS = ([cell.strip() for cell in line.split("|")[1:-1]] for line in re.findall(r"^\|.*", _PAGE, re.M))
 TABLE = {name: row[1:] for row in _ROWS for name in re.findall(r"`(\w+)`", row[0])}
