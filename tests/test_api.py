@@ -12,7 +12,9 @@ import typing
 from pathlib import Path
 
 import rl4text
+import rl4text.compat.convert
 import rl4text.compat.rl4lms
+import rl4text.experiment.report
 import rl4text.rewards
 from rl4text.algorithms.registry import BUILT_IN as ALGORITHMS
 from rl4text.cli import make_parser
@@ -52,6 +54,12 @@ def python_names():
             yield from (f"{path}.{member}" for member in (members(value) if inspect.isclass(value) else ()))
 
 
+def functions_of_subpackages():
+    for module, name in (rl4text.compat.convert, "convert"), (rl4text.experiment.report, "write_report"):
+        assert name in SHOWN, f"No page shows {module.__name__}.{name}."
+        yield f"{module.__name__}.{name}{signature(getattr(module, name))}"
+
+
 def algorithm_classes():
     """Their other methods are for the loop, and may change."""
     for name in rl4text.algorithms.__all__:
@@ -88,7 +96,8 @@ def commands():
 
 def api():
     algorithms = [f"algorithm {id}" for id in ALGORITHMS]
-    return [*python_names(), *algorithm_classes(), *built_in_rewards(), *algorithms, *keys(Config), *commands()]
+    python = [*python_names(), *functions_of_subpackages(), *algorithm_classes()]
+    return [*python, *built_in_rewards(), *algorithms, *keys(Config), *commands()]
 
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():
