@@ -100,7 +100,8 @@ class Timer:
         start = time.monotonic()
         try:
             if self._has_alarm and threading.current_thread() is threading.main_thread():
-                return _with_alarm(left if (left := self.left) > 0 else GRACE, function)
+                # Nothing can restart a stopped timer while this step blocks the loop, so the step has its own limit.
+                return _with_alarm(min(left, self.seconds) if (left := self.left) > 0 else GRACE, function)
             return function()
         finally:
             self._left -= time.monotonic() - start

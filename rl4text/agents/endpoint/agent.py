@@ -31,6 +31,9 @@ from rl4text.workers.pool import Pool
 
 logger = logging.getLogger("rl4text")
 
+_WORKERS_GRACE = 30
+"""Seconds past `env.timeout` until a blocked worker is killed. It is generous, as other episodes die with it."""
+
 
 class EndpointAgent(Agent):
     takes_turns = False
@@ -76,7 +79,7 @@ class EndpointAgent(Agent):
                     self._hosts,
                     MethodCall("run", on="loop", is_repeatable=False),
                     [AgentCall(self._user.inputs(episode.task.sample), key)],
-                    timeout=2 * self._env.timeout,
+                    timeout=self._env.timeout + _WORKERS_GRACE,
                     slots=[episode.row % self._workers.n_workers],
                     alone=is_suspect,
                 )

@@ -50,8 +50,9 @@ def unruly(prompt, base_url, api_key, folder):
 
 
 async def unruly_coroutine(prompt, base_url, api_key):
-    await asyncio.to_thread(ask, base_url, api_key, "a", max_tokens=2)
-    if prompt == "blocks":
+    asking = asyncio.create_task(asyncio.to_thread(ask, base_url, api_key, "a", max_tokens=2))
+    await asyncio.wait([asking], timeout=0.02 if prompt == "blocks while the model answers" else None)
+    if prompt.startswith("blocks"):
         time.sleep(600)
     await asyncio.sleep(600 * (prompt == "hangs"))
     return 1

@@ -16,6 +16,8 @@ from tests import tiny
 from tests.agents.endpoint import plain
 from tests.processes import alive, wait_until
 
+LATE = "did not call the model for"
+
 
 def learner_for(agent, data=None, architecture="llama", **env):
     model = {"name": tiny.model(architecture), "tokenizer": tiny.tokenizer(), "precision": "float32"}
@@ -34,6 +36,18 @@ def outcomes(learner, prompts, **columns):
     rollouts = learner.score(rollouts, [printed_number if is_program else returned_number])
     pairs = zip(rollouts.completions, rollouts.scores, strict=True)
     return {one.sample.prompt: score.error or (score.value, one.result) for one, score in pairs}
+
+
+def with_enough_time(play, *timely):
+    """Returns `play(timeout)`, for the first timeout in which this machine lets the `timely` prompts' agents finish.
+
+    One timeout serves all episodes, and a test has to wait it out for those that hang.
+    """
+    for timeout in 1, 4, 16, 64:
+        found = play(timeout)
+        if not any(LATE in str(found[prompt]) for prompt in timely):
+            break
+    return found
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mamba"])
@@ -59,35 +73,61 @@ def test_each_token_of_each_call_has_the_log_probability_that_transformers_gives
 def test_256_def_agents_make_progress_together():
     def meet(base_url, api_key):
         plain.ask(base_url, api_key, "a", max_tokens=1)
-        place = vars(plain).setdefault("everyone", threading.Barrier(256)).wait(50)
+        place = vars(plain).setdefault("everyone", threading.Barrier(256)).wait(250)
         plain.ask(base_url, api_key, "b", max_tokens=1)
         return place
 
-    with learner_for(meet, n_envs=256) as learner:
+    with learner_for(meet, n_envs=256, timeout=300) as learner:
         assert sorted(one.result for one in learner.sample(["a"], n=256).completions) == list(range(256))
 
 
-@pytest.mark.parametrize("agent", [plain.unruly, program("unruly")], ids=["function", "program"])
+either_kind = pytest.mark.parametrize("agent", [plain.unruly, program("unruly")], ids=["function", "program"])
+
+
+def assert_children_end(folder, n_children):
+    children = [int(path.name.split()[1]) for path in folder.glob("child *")]
+    assert len(children) == n_children
+    wait_until(lambda: not any(map(alive, children)))
+
+
+@either_kind
 def test_an_unruly_agent_fails_or_ends_only_its_own_episode_and_leaves_no_process(agent, tmp_path):
-    prompts = ["works", "never calls", "hangs", "raises", "calls without end", "calls without end, and never gives up"]
-    with learner_for(agent, timeout=3, max_turns=3) as learner:
+    prompts = ["works", "never calls", "raises", "calls without end", "calls without end, and never gives up"]
+    with learner_for(agent, max_turns=3) as learner:
         found = outcomes(learner, prompts, folder=str(tmp_path))
-        children = [int(path.name.split()[1]) for path in tmp_path.glob("child *")]
-        wait_until(lambda: not any(map(alive, children)))
-        assert len(children) == 2 and len(list(tmp_path.glob("began *"))) == len(prompts)
+        assert_children_end(tmp_path, 1)
+        assert len(list(tmp_path.glob("began *"))) == len(prompts)
         assert outcomes(learner, ["works"], folder=str(tmp_path))["works"] == found["works"]
     assert found["works"] == (1, 1 if callable(agent) else "Working.\n1")
     assert "without an answer from the endpoint" in found["never calls"]
-    assert "did not call the model for 3 s" in found["hangs"]
     assert "ValueError: on purpose" in found["raises"]
     assert found["calls without end"] == found["calls without end, and never gives up"] == (0, None)
 
 
-def test_a_coroutine_that_hangs_or_blocks_fails_alone():
-    with learner_for(plain.unruly_coroutine, timeout=2) as learner:
-        found = outcomes(learner, ["works", "hangs", "blocks"])
-    assert found["works"] == (1, 1)
-    assert all("did not call the model for 2 s" in found[prompt] for prompt in ("hangs", "blocks"))
+@either_kind
+def test_an_agent_that_hangs_fails_alone_and_leaves_no_process(agent, tmp_path):
+    def play(timeout):
+        (folder := tmp_path / str(timeout)).mkdir()
+        with learner_for(agent, timeout=timeout) as learner:
+            found = outcomes(learner, ["works", "hangs"], folder=str(folder))
+            if not any(folder.glob("child *")):
+                return {"works": LATE}
+            assert_children_end(folder, 1)
+        return found
+
+    found = with_enough_time(play, "works")
+    assert found["works"][0] == 1 and LATE in found["hangs"]
+
+
+def test_a_coroutine_that_hangs_or_blocks_fails_alone(caplog):
+    def play(timeout):
+        with learner_for(plain.unruly_coroutine, timeout=timeout) as learner:
+            return outcomes(learner, ["works", *late])
+
+    late = "hangs", "blocks", "blocks while the model answers"
+    found = with_enough_time(play, "works")
+    assert found["works"] == (1, 1) and all(LATE in found[prompt] for prompt in late)
+    assert "An episode was lost" not in caplog.text
 
 
 def test_an_agent_that_takes_its_worker_down_fails_alone(tmp_path):
@@ -97,14 +137,17 @@ def test_an_agent_that_takes_its_worker_down_fails_alone(tmp_path):
 
 
 def test_the_time_that_the_model_takes_is_not_the_agents(monkeypatch):
-    def slowly(request):
-        threading.Event().wait(2.5)
-        return submit(request)
+    def play(timeout):
+        def slowly(request):
+            threading.Event().wait(2 * timeout)
+            return submit(request)
 
-    with learner_for(plain.unruly_coroutine, timeout=1) as learner:
-        submit = learner.sampler.submit
-        monkeypatch.setattr(learner.sampler, "submit", slowly)
-        assert outcomes(learner, ["works"]) == {"works": (1, 1)}
+        with learner_for(plain.unruly_coroutine, timeout=timeout) as learner:
+            submit = learner.sampler.submit
+            monkeypatch.setattr(learner.sampler, "submit", slowly)
+            return outcomes(learner, ["works"])
+
+    assert with_enough_time(play, "works") == {"works": (1, 1)}
 
 
 ROW = {"prompt": "a b", "city": "Oslo", "key": "Secret", "extra_info": {"answer": "Secret", "index": 4}}

@@ -13,6 +13,7 @@ from tests.agents.endpoint.test_history import TOOLS
 from tests.data.test_chats import user
 from tests.envs.talk import add, call
 from tests.envs.test_example_envs import ENVS
+from tests.processes import wait_until
 from tests.test_docs import last_metrics, manual, models, shell  # noqa: F401
 
 pytestmark = pytest.mark.cluster
@@ -158,12 +159,14 @@ def test_a_client_that_times_out_and_retries_trains_one_turn(serve):
 
     def answer_the_retry(request):
         if request.headers["x-stainless-retry-count"] == "1":
+            wait_until(lambda: served.session._unclaimed or served.session.refusals)  # It has seen the client hang up.
+            request.extensions["timeout"] = dict.fromkeys(request.extensions["timeout"], 60)
             served.may_answer.set()
 
     served = serve("One.", "Two.")
     served.may_answer.clear()
     http = openai.DefaultHttpxClient(event_hooks={"request": [answer_the_retry]})
-    client = openai_client(served, timeout=0.5, max_retries=5, http_client=http)
+    client = openai_client(served, timeout=0.5, max_retries=1, http_client=http)
     assert client.responses.create(model="any", input="Hi").output_text == "One."
     assert (len(served.requests), served.segments) == (1, [[0]])
 
