@@ -124,6 +124,15 @@ class Clock:
         self.since = time.perf_counter()
 
 
+def rl4text_sections(settings: Settings, rows: list[Row]) -> dict[str, Any]:
+    return {
+        "model": {"name": settings.model, "precision": "float32", "device": "cpu"},
+        "data": {"train": rows, "shuffle": False},
+        "env": {"n_envs": settings.completions, "max_episode_length": settings.max_tokens},
+        "algorithm": {"id": "grpo", "group_size": settings.group_size, "learning_rate": settings.learning_rate},
+    }
+
+
 def train_rl4text(settings: Settings, rows: list[Row], seed: int, clock: Clock, folder: str) -> None:
     from stable_baselines3.common.callbacks import BaseCallback
 
@@ -143,11 +152,8 @@ def train_rl4text(settings: Settings, rows: list[Row], seed: int, clock: Clock, 
 
     with contextlib.suppress(Finished):
         rl4text.train(
-            model={"name": settings.model, "precision": "float32", "device": "cpu"},
-            data={"train": rows, "shuffle": False},
+            **rl4text_sections(settings, rows),
             rewards=[is_right],
-            env={"n_envs": settings.completions, "max_episode_length": settings.max_tokens},
-            algorithm={"id": "grpo", "group_size": settings.group_size, "learning_rate": settings.learning_rate},
             run={
                 "iterations": clock.steps + 1,
                 "seed": seed,
@@ -159,21 +165,11 @@ def train_rl4text(settings: Settings, rows: list[Row], seed: int, clock: Clock, 
         )
 
 
-def train_trl(settings: Settings, rows: list[Row], seed: int, clock: Clock, folder: str) -> None:
+def trl_trainer(settings: Settings, rows: list[Row], seed: int, steps: int, folder: str) -> Any:
     import datasets
     import torch
     import transformers
     import trl
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(settings.model, dtype=torch.float32)
-
-    class Tick(transformers.TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            if clock.step < 0:
-                clock.tick(model)
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            clock.tick(model)
 
     def reward(completions: list[list[Row]], ground_truth: list[int], **_: Any) -> list[float]:
         return [is_right(turns[0]["content"], truth) for turns, truth in zip(completions, ground_truth, strict=True)]
@@ -181,7 +177,7 @@ def train_trl(settings: Settings, rows: list[Row], seed: int, clock: Clock, fold
     config = trl.GRPOConfig(
         folder,
         seed=seed,
-        max_steps=clock.steps,
+        max_steps=steps,
         per_device_train_batch_size=settings.completions,
         num_generations=settings.group_size,
         max_completion_length=settings.max_tokens,
@@ -198,7 +194,25 @@ def train_trl(settings: Settings, rows: list[Row], seed: int, clock: Clock, fold
         save_strategy="no",
         disable_tqdm=True,
     )
-    trl.GRPOTrainer(model, reward, config, datasets.Dataset.from_list(rows), callbacks=[Tick()]).train()
+    model = transformers.AutoModelForCausalLM.from_pretrained(settings.model, dtype=torch.float32)
+    return trl.GRPOTrainer(model, reward, config, datasets.Dataset.from_list(rows))
+
+
+def train_trl(settings: Settings, rows: list[Row], seed: int, clock: Clock, folder: str) -> None:
+    import transformers
+
+    trainer = trl_trainer(settings, rows, seed, clock.steps, folder)
+
+    class Tick(transformers.TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            if clock.step < 0:
+                clock.tick(trainer.model)
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            clock.tick(trainer.model)
+
+    trainer.add_callback(Tick())
+    trainer.train()
 
 
 TRAINERS = {"rl4text": train_rl4text, "trl": train_trl}

@@ -7,6 +7,7 @@ from agents import Agent, AgentsException, OpenAIResponsesModel, RunConfig, Runn
 from agents.mcp import MCPServerStdio
 from openai import AsyncOpenAI
 
+INSTRUCTIONS = "Track the customer's parcel, and answer with its city alone."
 SERVER = {"command": sys.executable, "args": [str(Path(__file__).with_name("parcel_server.py"))]}
 
 
@@ -15,9 +16,8 @@ async def answer(prompt: str, base_url: str, api_key: str, model: str) -> str:
         AsyncOpenAI(base_url=base_url, api_key=api_key) as client,
         MCPServerStdio(SERVER, client_session_timeout_seconds=120) as parcels,
     ):
-        instructions = "Track the customer's parcel, and answer with its city alone."
         desk = Agent(
-            "Desk", instructions=instructions, mcp_servers=[parcels], model=OpenAIResponsesModel(model, client)
+            "Desk", instructions=INSTRUCTIONS, mcp_servers=[parcels], model=OpenAIResponsesModel(model, client)
         )
         try:
             result = await Runner.run(desk, prompt, max_turns=3, run_config=RunConfig(tracing_disabled=True))

@@ -2,28 +2,23 @@
 
 from openai import OpenAI
 
-LINES_A_PAGE = 8
-FULL = 256
-"""Once the conversation has so many tokens, a summary takes its place."""
+LINES_A_PAGE = 4
+
+
+def request(lines: list[str], question: str) -> list[dict]:
+    return [
+        {"role": "system", "content": "Sum up what answers the question."},
+        {"role": "user", "content": f"{' '.join(lines)}\n{question}"},
+    ]
 
 
 def read(prompt: str, base_url: str, api_key: str, model: str) -> str:
-    """The prompt is a story, whose last line is a question."""
-
-    def say(text: str, max_tokens: int) -> tuple[str, int]:
-        messages.append({"role": "user", "content": text})
-        response = client.chat.completions.create(model=model, messages=messages, max_tokens=max_tokens)
-        messages.append({"role": "assistant", "content": response.choices[0].message.content})
-        return messages[-1]["content"], response.usage.total_tokens
-
+    """The prompt is a story, whose last line is a question. Each page is read with only a summary of those before."""
     *lines, question = prompt.splitlines()
-    task = {"role": "system", "content": f"You are reading a story, to answer this: {question}"}
-    messages, notes = [task], ""
+    summary = []
     with OpenAI(base_url=base_url, api_key=api_key) as client:
         for start in range(0, len(lines), LINES_A_PAGE):
-            page = " ".join(lines[start : start + LINES_A_PAGE])
-            (_, n_tokens), notes = say(f"{notes}{page}\nWhat matters here?", 24), ""
-            if n_tokens >= FULL:
-                summary, _ = say("Sum up all that you will need to answer.", 32)
-                messages, notes = [task], f"So far: {summary}\n"
-        return say(f"{notes}{question} Give only the name.", 8)[0]
+            messages = request(summary + lines[start : start + LINES_A_PAGE], question)
+            response = client.chat.completions.create(model=model, messages=messages, max_tokens=12)
+            summary = [response.choices[0].message.content]
+    return summary[0]

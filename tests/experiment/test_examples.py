@@ -47,6 +47,7 @@ def test_every_config_is_tried():
         "image-questions",
         *CHAIN,
         *AGENTS,
+        "agents-sft",
     }
 
 
@@ -72,7 +73,10 @@ def test_an_agents_config_trains(name, project):
     subprocess.check_call([sys.executable, ROOT / "envs/agent_rows.py", "."])
     tiny.model(n_positions=2048).save_pretrained("model")
     tiny.tokenizer().save_pretrained("model")
-    keys = ["model=model", f"data.train={name}.jsonl", "data.eval_size=null", f"run.output={project.out}"]
+    start = ["model=model", "data.train=agents-sft.jsonl", "run.iterations=1", "run.output=start"]
+    status, _, errors = project.run("train", ROOT / "configs/agents-sft.yaml", *start)
+    assert status == 0, errors
+    keys = ["model=start/model", f"data.train={name}.jsonl", "data.eval_size=null", f"run.output={project.out}"]
     sizes = ["env.n_envs=2", "algorithm.group_size=2", "env.n_workers=1", "run.iterations=1"]
     status, _, errors = project.run("train", ROOT / f"configs/{name}.yaml", *keys, *sizes)
     assert status == 0, errors
