@@ -34,11 +34,11 @@ def story(rng: random.Random) -> dict:
 def warm_start(rng: random.Random) -> list[dict]:
     """Chats that teach the form of each agent's turns. They leave it to RL to find out what pays.
 
-    The help desk tracks half of the parcels and guesses the rest. The reader sums up a page by any one of its lines.
+    The help desk tracks a quarter of the parcels and guesses the rest. The reader sums up a page by any one of its lines.
     """
     number = rng.randrange(100_000, 200_000)
     desk = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": f"Where is my parcel {number}?"}]
-    if rng.random() < 0.5:
+    if rng.random() < 0.25:
         call = {"type": "function", "function": {"name": "track", "arguments": {"number": number}}}
         desk += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": track(number)}]
         desk.append({"role": "assistant", "content": track(number)})
