@@ -44,6 +44,8 @@ def loaded_by(code):
         "from rl4text.cli import main; main(['--help'])",
         "from rl4text.cli import main; assert main(['demo', 'algorithm.learnig_rate=1']) == 2",
         "from rl4text.cli import main; assert main(['demo', 'data.train=nowhere.csv']) == 2",
+        "from rl4text.cli import main; assert main(['train', 'nowhere.yaml']) == 2",
+        "from rl4text.cli import main; assert main(['train', 'nowhere.yaml', '--dry-run']) == 2",
     ],
 )
 def test_nothing_heavy_is_loaded(code):

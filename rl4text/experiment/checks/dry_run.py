@@ -18,7 +18,6 @@ from rl4text.experiment.folder.run_folder import RunFolder
 from rl4text.parallel import ranks
 from rl4text.rewards.progress import at_step
 from rl4text.sampling.vllm.command import ServeCommand
-from rl4text.sampling.vllm.weights import planned_adapter
 from rl4text.support.imports import keep_tensorflow_out, require
 from rl4text.support.storage import json_line
 
@@ -187,6 +186,8 @@ def _shown(plan: Plan, title: str, ids: Sequence[int]) -> Iterator[str]:
 def _servers(plan: Plan) -> Iterator[str]:
     config = plan.config
     if config.sampling.engine == "vllm":
+        from rl4text.sampling.vllm.weights import planned_adapter  # This loads torch.
+
         context = sum(config.env.limits)
         command = ServeCommand.of(config.model, config.sampling, context, planned_adapter(config.model))
         sent = "whole weights" if command.lora_rank is None else "the adapter"

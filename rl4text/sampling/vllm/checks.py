@@ -13,7 +13,7 @@ from rl4text.sampling.vllm.command import ServeCommand
 from rl4text.sampling.vllm.weights import Weights
 
 FLOAT32_TOLERANCE, HALF_TOLERANCE, QUANTIZED_TOLERANCE = 0.01, 0.1, 1.0
-"""Of the mean difference between a token's two log-probabilities, in nats. docs/scaling.md has what was measured."""
+"""Of the mean difference between a token's two log-probabilities, in nats. docs/results.md has what was measured."""
 
 _SHAPE = (
     *("model_type", "vocab_size", "hidden_size", "intermediate_size"),

@@ -21,9 +21,9 @@ from rl4text.errors import RunError
 from rl4text.models.model import Policy
 from rl4text.models.rollouts import Rollouts
 from rl4text.models.settings import ModelSettings
-from rl4text.models.tokenizer import sees_images
+from rl4text.models.tokenizer import load_config, sees_images
 from rl4text.models.weights.folders import adapter_keys
-from rl4text.models.weights.load import skeleton
+from rl4text.models.weights.load import is_built_in, skeleton
 from rl4text.models.weights.save import merged
 from rl4text.parallel import ranks
 from rl4text.sampling.tokens import check_finite
@@ -115,11 +115,14 @@ def _keep_only_the_decoder(net: Any, file: Path) -> None:
 def planned_adapter(settings: ModelSettings) -> dict[str, Any] | None:
     """Returns peft's keys for the adapter that a run will train. Whether it takes in experts depends on the model."""
     keys = adapter_keys(settings)
-    if keys is None or settings.lora is None or not isinstance(settings.name, str):
+    if (
+        keys is None
+        or settings.lora is None
+        or not isinstance(settings.name, str)
+        or not is_built_in(load_config(settings))
+    ):
         return keys
-    with contextlib.suppress(ValueError):  # A model with code of its own has no skeleton.
-        return keys | {"target_parameters": skeleton(settings).active_peft_config.target_parameters}
-    return keys
+    return keys | {"target_parameters": skeleton(settings).active_peft_config.target_parameters}
 
 
 @contextlib.contextmanager
