@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from rl4text.experiment.config.shareable import shareable
+from rl4text.experiment.evaluation.standard_error import Figure
 from rl4text.models.model import Policy
 from tests import tiny
 
@@ -60,7 +61,8 @@ def test_the_card_has_the_results_and_a_config_that_repeats_the_run(project, tin
     project.run("export", project.out, "made")
     card, lines = huggingface_hub.ModelCard.load(Path("made/README.md")), project.read("metrics.jsonl")
     assert (card.data.tags, card.data.base_model) == (["rl4text", "ppo"], None)
-    assert f"| `reward` | {lines[0]['eval/reward']:.4g} | {lines[1]['eval/reward']:.4g} |" in card.text
+    before, after = (Figure.of(line, "eval/reward") for line in lines[:2])
+    assert f"| `reward` | {before} | {after} |" in card.text and "±" in str(before)
     assert "| Training data | `./train.jsonl` |" in card.text
     assert "| Rewards | `./mine.py:goodness` with weight 1 |" in card.text
     assert str(tmp_path.parent) not in card.content

@@ -10,6 +10,8 @@ from huggingface_hub import ModelCardData
 from rl4text.data.settings import HUB, lists_sources
 from rl4text.experiment.config import yaml_file
 from rl4text.experiment.config.shareable import shareable
+from rl4text.experiment.evaluation.against_start import against_start
+from rl4text.experiment.evaluation.standard_error import held_out_figures
 from rl4text.experiment.folder.saved_run import SavedRun
 from rl4text.support.settings import listed
 
@@ -76,16 +78,19 @@ def _sources(given: Any) -> list[str]:
 def _results(run: SavedRun, step: int) -> Iterator[str]:
     lines = {line["step"]: line for line in run.folder.history()}
     before, now = lines.get(0, {}), lines.get(step, {})
-    held_out = (name for name, value in now.items() if name.startswith("eval/") and value is not None)
-    if names := [name for name in held_out if not name.endswith("/stderr")]:
-        yield "On held-out data, from one seed. If this step was chosen by these figures, they flatter it."
-        titles = ["Before training", "This model"]
+    if figures := held_out_figures(now):
+        errors = " ± is the standard error over prompts." * any(each.error is not None for each in figures.values())
+        yield f"On held-out data, from one seed.{errors} If this step was chosen by these figures, they flatter it."
+        start = held_out_figures(before)
+        rows = [(_code(name), str(start.get(name, "")), str(figure)) for name, figure in figures.items()]
+        yield _table(["Metric", "Before training", "This model"], rows)
+        for name, verdict in against_start(run.folder, before, now).items():
+            yield f"By {_code(name)} and the standard error of the difference, this model is {verdict}."
     else:
         yield "This step was not evaluated on held-out data. These figures are of single training iterations."
         names = [name for name in ("reward/mean", "loss") if now.get(name) is not None]
-        before, titles = lines.get(1, {}), ["Iteration 1", f"Iteration {step}"]
-    rows = [(_code(name.removeprefix("eval/")), _number(before.get(name)), _number(now[name])) for name in names]
-    yield _table(["Metric", *titles], rows)
+        rows = [(_code(name), _number(lines.get(1, {}).get(name)), _number(now[name])) for name in names]
+        yield _table(["Metric", "Iteration 1", f"Iteration {step}"], rows)
 
 
 def _changes(run: SavedRun) -> Iterator[str]:

@@ -10,6 +10,7 @@ from rl4text import migrations
 from rl4text.errors import UsageError, printable
 from rl4text.experiment.checks.plan import Plan
 from rl4text.experiment.config.source import ConfigSource
+from rl4text.experiment.evaluation.standard_error import held_out_figures
 from rl4text.experiment.folder.origin import Past, Stored
 from rl4text.experiment.folder.run_folder import RunFolder
 from rl4text.experiment.run.display import say
@@ -55,11 +56,20 @@ def evaluate_with(given: Any, overrides: Sequence[str], sections: Mapping[str, A
         from rl4text.experiment.evaluation.figures import evaluate_model
 
         figures, rollouts = evaluate_model(plan, checkpoint)
+        _show(figures)
         # A stored run's config names the run's own folder, which is written to only on request.
         if rollouts and (output := plan.config.run.output) and (not stored or source.overrides("run", "output")):
             tools = plan.config.data.chat_template_kwargs.get("tools")
             say(f"The scored completions are in {RunFolder(Path(output)).dump_apart(rollouts, tools)}")
         return figures
+
+
+def _show(metrics: Mapping[str, Any]) -> None:
+    figures = {printable(name): figure for name, figure in held_out_figures(metrics).items()}
+    width = max(map(len, figures), default=0)
+    say("Held-out figures, ± their standard error:")
+    for name, figure in figures.items():
+        say(f"  {name:<{width}}  {figure}")
 
 
 def _of_run(
