@@ -35,6 +35,8 @@ MODELS_TURN, AGENTS_TURN = b"model\n", b"agent\n"
 MAX_OUTPUT_BYTES = 1 << 20
 """Of what a program prints, only so much of the end is its result."""
 _ERROR_BYTES = 2000
+_WITHHELD = ("ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "CLAUDE_CODE_USE_", "OPENAI_PROXY")
+"""A program gets no variable whose name starts so. Each holds a real key, or would lead a client past the endpoint."""
 
 
 class AgentCall(NamedTuple):
@@ -51,6 +53,7 @@ class AgentHost:
         for name in "no_proxy", "NO_PROXY":  # Or clients would send their calls to the user's proxy.
             others = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
             os.environ[name] = others if others == "*" else ",".join(filter(None, [others, host]))
+        os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")  # Or each episode would be uploaded to OpenAI.
         self._agent: Any = load_object(source, reread=False) if isinstance(source, str) else source
         self._own_children = set(psutil.Process().children())
 
@@ -107,12 +110,11 @@ class AgentHost:
     async def _run_program(self, program: Program, given: AgentCall, timer: Timer) -> str | Failure:
         """Its input and output are files, as a pipe would stay open in whatever it leaves running."""
         variables = {
-            "OPENAI_AGENTS_DISABLE_TRACING": "1",  # Traces would go to OpenAI, with the episode's key.
-            **{name: value for name, value in os.environ.items() if name != "ANTHROPIC_AUTH_TOKEN"},
+            **{name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)},
             **dict.fromkeys(["OPENAI_BASE_URL", "OPENAI_API_BASE"], f"{self._url}/v1"),
+            **dict.fromkeys(["ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL", "ANTHROPIC_API_BASE"], self._url),
             **dict.fromkeys(["OPENAI_API_KEY", "ANTHROPIC_API_KEY"], given.api_key),
             **dict.fromkeys(["OPENAI_MODEL", "ANTHROPIC_MODEL"], MODEL),
-            "ANTHROPIC_BASE_URL": self._url,
         }
         with contextlib.ExitStack() as stack:
             stdin, stdout, stderr = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(3))

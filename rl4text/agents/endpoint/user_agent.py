@@ -1,5 +1,6 @@
 """The function or program in `env.agent`: what it is given of a sample, and the reward that it may give itself."""
 
+import json
 import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from rl4text.data.chats.by_default import as_text
 from rl4text.data.samples.maker import USUAL_ANSWERS, ground_truth_columns
 from rl4text.data.settings import DataSettings
+from rl4text.data.sources.cells import spelt_out
 from rl4text.data.sources.named import all_settings
 from rl4text.envs.settings import Program
 from rl4text.errors import UsageError, suggestion
@@ -27,7 +29,7 @@ class UserAgent:
     def __init__(self, source: str | Callable[..., Any] | Program, data: DataSettings) -> None:
         self.source = source
         truths = [name for settings in (data, *all_settings(data)) for name in ground_truth_columns(settings)]
-        self._answers = {name.rpartition(".")[2].lower() for name in (*truths, *USUAL_ANSWERS)}
+        self._answers = {_last_name(name) for name in (*truths, *USUAL_ANSWERS)}
         if isinstance(source, Program):
             self._required, self._names = source.fields, [*_UNASKED, *source.fields]
             return
@@ -83,8 +85,20 @@ def printed_number(result: str | None) -> float:
         raise UsageError(f"The agent printed {reprlib.repr(result)}. {advice}") from None
 
 
-def _without(columns: Any, names: Collection[str]) -> Any:
-    """Leaves these keys out at any depth, as verl's data has its answer in two columns of mappings."""
-    if not isinstance(columns, Mapping):
-        return columns
-    return {key: _without(value, names) for key, value in columns.items() if str(key).lower() not in names}
+def _without(cell: Any, names: Collection[str]) -> Any:
+    """Leaves these keys out at any depth, as verl's data has its answer in two columns of mappings.
+
+    A table holds such a mapping as text, or flattened into columns such as `reward_model.ground_truth`.
+    """
+    if isinstance(cell, Mapping):
+        return {key: _without(value, names) for key, value in cell.items() if _last_name(key) not in names}
+    if type(cell) in (list, tuple):
+        return type(cell)(_without(item, names) for item in cell)
+    if isinstance(cell, str) and cell.lstrip().startswith(("{", "[")):
+        kept = _without(parsed := spelt_out(cell), names)
+        return cell if kept == parsed else json.dumps(as_json(kept), ensure_ascii=False)
+    return cell
+
+
+def _last_name(column: Any) -> str:
+    return str(column).rpartition(".")[2].lower()

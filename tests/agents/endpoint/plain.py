@@ -26,6 +26,18 @@ def summarising(prompt, base_url, api_key):
     return f"{first} {second} {third}".split().count("good") / 9
 
 
+async def branching(prompt, base_url, api_key):
+    """Three sub-agents go on from one answer at the same time, each for two calls. Two of them have the same task."""
+
+    def sub_agent(task):
+        said = ask(base_url, api_key, prompt, plan, task, max_tokens=3)
+        ask(base_url, api_key, prompt, plan, task, said, "e", max_tokens=3)
+
+    plan = await asyncio.to_thread(ask, base_url, api_key, prompt, max_tokens=3)
+    await asyncio.gather(*(asyncio.to_thread(sub_agent, task) for task in "ccd"))
+    return 0
+
+
 def unruly(prompt, base_url, api_key, folder):
     """Does what the prompt says. It leaves a file for each time that it began, and one for any process of its own."""
     Path(folder, f"began {prompt} {api_key}").touch()
@@ -62,6 +74,6 @@ if __name__ == "__main__":
     given, connection = json.load(sys.stdin), (os.environ["OPENAI_BASE_URL"], os.environ["OPENAI_API_KEY"])
     if sys.argv[1] == "echo":
         ask(*connection, "a", max_tokens=2)
-        print(json.dumps([given, {key: value for key, value in os.environ.items() if key.startswith("ANTHROPIC")}]))
+        print(json.dumps([given, {key: os.environ.get(key) for key in sys.argv[2:]}]))
     else:
         print("Working.", unruly(given["prompt"], *connection, given["meta"]["folder"]), sep="\n")

@@ -1,6 +1,7 @@
 """Users' functions and programs in real workers, on a tiny model."""
 
 import json
+import os
 import sys
 import threading
 
@@ -50,24 +51,35 @@ def with_enough_time(play, *timely):
     return found
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mamba"])
-def test_each_token_of_each_call_has_the_log_probability_that_transformers_gives_it(architecture):
-    with learner_for(plain.summarising, architecture=architecture) as learner:
+def checked_rollouts(agent, architecture):
+    """Returns an agent's episodes, after holding each turn's log-probabilities against transformers'."""
+    with learner_for(agent, architecture=architecture, max_prompt_length=60, max_episode_length=60) as learner:
         rollouts = learner.sample(["a b", "e"], n=2)
         net, again_BT = learner.policy.lm.net.eval(), learner.logprobs(rollouts)
     for row, completion in enumerate(rollouts.completions):
-        (first, second), tokens_T, trained_T = (
-            rollouts.segments(row),
-            rollouts.token_ids_BT[row],
-            rollouts.trained_BT[row],
-        )
-        assert tiny.tokenizer().decode(list(second.prompt_ids)).startswith("user : d")
-        parts = (first, tokens_T[: second.start]), (second, tokens_T[second.start :])
+        segments, tokens_T, trained_T = rollouts.segments(row), rollouts.token_ids_BT[row], rollouts.trained_BT[row]
+        parts = zip(segments, tokens_T.tensor_split([one.start for one in segments[1:]]), strict=True)
         expected_T = torch.cat([tiny.plain_logp(net, list(one.prompt_ids), part.tolist()) for one, part in parts])
         for found_BT in rollouts.logp_BT, again_BT:
             torch.testing.assert_close(found_BT[row][trained_T], expected_T[trained_T], atol=1e-4, rtol=0)
-        assert tokens_T[trained_T].tolist() == list(completion.token_ids)
+        assert sorted(tokens_T[trained_T].tolist()) == sorted(completion.token_ids)
+    return rollouts
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mamba"])
+def test_each_token_of_each_call_has_the_log_probability_that_transformers_gives_it(architecture):
+    rollouts = checked_rollouts(plain.summarising, architecture)
+    for row, completion in enumerate(rollouts.completions):
+        _, second = rollouts.segments(row)
+        assert tiny.tokenizer().decode(list(second.prompt_ids)).startswith("user : d")
+        assert rollouts.token_ids_BT[row][rollouts.trained_BT[row]].tolist() == list(completion.token_ids)
         assert completion.result == list(completion.token_ids).count(tiny.GOOD) / 9
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mamba"])
+def test_sub_agents_that_call_in_parallel_are_each_trained_on_once(architecture):
+    rollouts = checked_rollouts(plain.branching, architecture)
+    assert [len(rollouts.segments(row)) for row in range(4)] == [3] * 4
 
 
 def test_256_def_agents_make_progress_together():
@@ -163,8 +175,45 @@ def test_an_agent_is_handed_the_ground_truth_only_if_it_names_it():
     assert inputs(lambda base_url, api_key, ground_truth, city: 0) == {"ground_truth": "Secret", "city": "Oslo"}
     assert inputs(program(fields="ground_truth")) == unasked | {"ground_truth": "Secret"}
     with learner_for(program("echo"), {"ground_truth": "key"}) as learner:
-        given, variables = json.loads(learner.sample([ROW], n=1).completions[0].result)
-    assert given == unasked and {"ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPIC_MODEL"} <= variables.keys()
+        assert json.loads(learner.sample([ROW], n=1).completions[0].result)[0] == unasked
+
+
+@pytest.mark.parametrize(
+    ("columns", "meta"),
+    [
+        ({"reward_model.ground_truth": "Secret", "extra_info.answer": "Secret"}, {}),
+        ({"reward_model": '{"ground_truth": "Secret", "style": "rule"}'}, {"reward_model": '{"style": "rule"}'}),
+        ({"extra_info": "{'answer': 'Secret', 'index': 4}"}, {"extra_info": '{"index": 4}'}),
+        ({"steps": [{"question": "Why?", "Answer": "Secret"}]}, {"steps": [{"question": "Why?"}]}),
+        ({"code": "{'a':  1}", "note": "[answer]"}, {"code": "{'a':  1}", "note": "[answer]"}),
+    ],
+)
+def test_the_ground_truth_is_kept_out_of_meta_however_the_file_holds_it(columns, meta):
+    [sample] = load_rows([{"prompt": "a", **columns}], data := DataSettings(), "rows")
+    assert UserAgent(lambda meta, **_: 0, data).inputs(sample)["meta"] == meta
+
+
+def test_a_program_gets_no_variable_that_leads_its_client_to_a_real_provider(monkeypatch):
+    urls = "OPENAI_BASE_URL", "OPENAI_API_BASE", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL", "ANTHROPIC_API_BASE"
+    unset = "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "CLAUDE_CODE_USE_BEDROCK", "OPENAI_PROXY"
+    for name in (names := (*urls, *unset, "OPENAI_API_KEY", "ANTHROPIC_API_KEY")):
+        monkeypatch.setenv(name, "the user's")
+    with learner_for(program("echo", *names)) as learner:
+        _, variables = json.loads(learner.sample(["a"], n=1).completions[0].result)
+    assert "the user's" not in variables.values()
+    assert all(variables[name].startswith("http://127.0.0.1:") for name in urls)
+
+
+@pytest.mark.parametrize(("given", "expected"), [(None, "1"), ("0", "0")])
+def test_a_function_sends_no_traces_to_openai_unless_the_user_asks(monkeypatch, given, expected):
+    def agent(base_url, api_key):
+        plain.ask(base_url, api_key, "a", max_tokens=1)
+        return os.getenv(name)
+
+    name = "OPENAI_AGENTS_DISABLE_TRACING"
+    monkeypatch.setenv(name, given) if given else monkeypatch.delenv(name, raising=False)
+    with learner_for(agent) as learner:
+        assert learner.sample(["a"], n=1).completions[0].result == expected
 
 
 @pytest.mark.parametrize(
