@@ -15,6 +15,7 @@ from rl4text.agents.trace import Call, chains_of, prompt_of
 from rl4text.data.chats.calls import Parsed, ToolCall, parse_tags
 from rl4text.data.chats.encoder import ChatEncoder
 from rl4text.data.chats.reasoning import reasoning_of, split_reasoning
+from rl4text.data.chats.template import NEW_TURN
 from rl4text.envs.completions import completion_of, trl_parses_thinking, turn_texts
 from rl4text.envs.conversation import Conversation
 from rl4text.errors import UsageError
@@ -35,8 +36,16 @@ class Encoders:
         self.with_a_tool = chats.with_options({"tools": [tool_schema(None, {"name": "tool"})]})
         """It knows how the template ends a call, and reads the channels of a model that has them."""
 
-    def of(self, request: ChatRequest) -> ChatEncoder:
-        return self._by_options(json.dumps(request.template_options | {"tools": request.tools or None}))
+    def of(self, request: ChatRequest, messages: Sequence[Message]) -> ChatEncoder:
+        options = request.template_options | _turn_options(request, messages)
+        return self._by_options(json.dumps(options | {"tools": request.tools or None}))
+
+    def reader_of(self, request: ChatRequest, messages: Sequence[Message]) -> ChatEncoder:
+        """Returns the encoder that parses the request's answer."""
+        if request.tools:
+            return self.of(request, messages)
+        options = _turn_options(request, messages)
+        return self.with_a_tool.with_options(options) if options else self.with_a_tool
 
     def _make(self, options: str) -> ChatEncoder:
         chats = self._chats.with_options(self._chats.template.text.escape_texts(json.loads(options)))
@@ -91,9 +100,9 @@ class CallHistory:
         after = self._find(request, messages)
         new = messages[self._n_messages(after) :]
         self.check_length(len(json.dumps([new, request.tools], ensure_ascii=False).encode()) // _LONGEST_TOKEN)
-        chats = self._encoders.of(request)
+        chats = self._encoders.of(request, messages)
         # A turn that the agent has begun, or two of the model's in a row, can only be rendered from the start.
-        if after is not None and new and new[0]["role"] != "assistant" and not chats.template.continues(messages):
+        if after is not None and not (new and new[0]["role"] == "assistant") and not chats.template.continues(messages):
             with contextlib.suppress(UsageError):
                 known = self._answered[after].messages
                 ids = array("i", chats.after_turn(known, self.calls[after].turn.tokens, new))
@@ -192,7 +201,7 @@ class CallHistory:
         text = whole_text.partition(stop)[0] if stop else whole_text
         is_cut = not (is_closed or stop or vocabulary.stops(tokens))
 
-        reader = encoded.chats if request.tools else self._encoders.with_a_tool
+        reader = self._encoders.reader_of(request, encoded.messages)
         ids = reader.template.text.following(text) if stop else written
         parsed = conversation.parse(text, ids, encoded.ids, reader, is_cut=is_cut)
         if parsed.calls and (not request.tools or request.max_calls == 0):
@@ -217,6 +226,11 @@ class CallHistory:
         id = call.id if call.id and call.id not in self._call_ids else f"call{len(self._call_ids):05d}"
         self._call_ids.add(id)
         return call._replace(id=id)
+
+
+def _turn_options(request: ChatRequest, messages: Sequence[Message]) -> Json:
+    """Without these options, an encoder continues a last message of the assistant's."""
+    return NEW_TURN if messages[-1]["role"] == "assistant" and not request.continues else {}
 
 
 def _split_reasoning(text: str, prompt_end: str, tags: tuple[str, str]) -> tuple[str, str]:

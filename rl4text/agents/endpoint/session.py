@@ -76,7 +76,8 @@ class EpisodeSession:
         return answer
 
     def note_refusal(self, refusal: Refusal) -> None:
-        self.refusals.append(refusal)
+        if not self.is_closed:
+            self.refusals.append(refusal)
         if len(self.refusals) == MOST_REFUSALS:
             self.close()
 

@@ -43,9 +43,11 @@ def test_calls_that_only_append_make_one_segment_with_any_template(serve, name):
     assert (function["name"], json.loads(function["arguments"])) == ("add", {"a": 1, "b": 2})
     said = served.chat(*chat, tools=TOOLS)
     assert said["content"].strip() == "Three."
-    served.chat(*chat, assistant(said["content"]), user("Why?"), tools=TOOLS)
+    chat += assistant(said["content"]), user("Why?")
+    served.script[0] = thoughtful
+    served.chat(*chat, served.chat(*chat, tools=TOOLS), tools=TOOLS)
 
-    assert served.segments == [[0, 1, 2]]
+    assert served.segments == [[0, 1, 2, 3]]
     for request, turn, later in zip(served.requests, served.history.calls, served.requests[1:], strict=False):
         seen = [*request.prompt, *turn.turn.tokens]
         assert list(later.prompt[: len(seen)]) == seen
@@ -150,11 +152,28 @@ def test_a_malformed_call_reaches_the_agent_as_text(serve):
     assert served.segments == [[0, 1]]
 
 
-def test_a_turn_that_the_agent_began_is_continued(serve):
+@pytest.mark.parametrize(
+    ("route", "keys"), [("/v1/messages", {}), ("/v1/chat/completions", {"continue_final_message": True})]
+)
+def test_a_turn_that_the_agent_began_is_continued_as_by_anthropic_and_vllm(serve, route, keys):
     served = serve(" Blue.")
-    assert served.chat(user("Hi"), assistant("Working:")) == assistant(" Blue.")
+    assert '" Blue."' in json.dumps(served.post({"messages": [user("Hi"), assistant("Working:")], **keys}, route))
     served.chat(user("Hi"), assistant("Working: Blue."), user("Why?"))
     assert served.prompts[0].endswith("assistant\nWorking:") and served.segments == [[0, 1]]
+
+
+@pytest.mark.parametrize("name", ["smollm2", "llama3_1", "gemma3"])
+@pytest.mark.parametrize(("route", "key"), [("/v1/chat/completions", "messages"), ("/v1/responses", "input")])
+def test_openais_apis_open_a_new_turn_after_the_assistants(serve, name, route, key):
+    """A graph of agents hands one's answer to the next in this way."""
+    tokenizer = templates.tokenizer(name)
+    end = written(tokenizer, assistant("Blue."))[-1]
+    served = serve([*tokenizer.encode("Blue.", add_special_tokens=False), end], tokenizer=tokenizer)
+    chats = [user("Hi")], [user("Hi"), assistant("Blue.")], [user("Hi"), assistant("Red.")]
+    assert all('"Blue."' in json.dumps(served.post({key: chat}, route)) for chat in chats)
+    assert served.prompts == [tokenizer.decode(whole(tokenizer, chat, add_generation_prompt=True)) for chat in chats]
+    served.chat(*chats[1], assistant("Blue."), user("Why?"))
+    assert served.segments == [[0, 1, 3], [2]]
 
 
 @pytest.mark.parametrize(

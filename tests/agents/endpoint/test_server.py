@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rl4text.agents.endpoint.server import MAX_REQUEST_BYTES, Endpoint
+from rl4text.agents.endpoint.session import MOST_REFUSALS
 from rl4text.support.settings import SettingError
 from tests.agents.endpoint.test_history import TOOLS
 from tests.data.test_chats import user
@@ -52,6 +53,7 @@ def test_a_request_that_is_too_large_is_refused_before_its_body_is_sent(serve):
         (CHAT, {"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),
         (CHAT, {"messages": [user([{"type": "image_url", "image_url": {"url": "data:,"}}])]}, "image_url"),
         (CHAT, {"max_tokens": 0}, "max_tokens"),
+        (CHAT, {"stream": True, "stream_options": "usage"}, "stream_options"),
         (CHAT, {"messages": []}, "at least one message"),
         (CHAT, {"messages": [{"content": "Hi"}]}, "'role'"),
         (RESPONSES, {"input": "Hi", "text": {"format": {"type": "json_schema"}}}, "text.format"),
@@ -91,6 +93,13 @@ def test_an_episode_ends_at_its_limits(serve, env, key):
     assert [status for status, _ in answers] == [200, 200, 400] and key in answers[2][1]["error"]["message"]
     assert sum(len(one.turn.tokens) for one in served.history.calls) == env.get("max_episode_length", 12)
     assert served.session.is_cut
+
+
+def test_an_agent_that_is_stopped_for_its_long_prompts_counts_as_cut_whatever_it_sends_later(serve):
+    served = serve("Blue.", max_prompt_length=50)
+    served.chat(user("Hi"))
+    statuses = [served.post({"messages": [user("x" * 100)]})[0] for _ in range(MOST_REFUSALS + 1)]
+    assert statuses == [400] * MOST_REFUSALS + [401] and served.session.is_cut
 
 
 def test_calls_in_parallel_share_the_episodes_tokens(serve):

@@ -22,6 +22,8 @@ error = common.openai_error
 
 def read(body: Json) -> ChatRequest:
     common.refuse_unless_neutral(body, _NEUTRAL)
+    if not isinstance(body.get("stream_options") or {}, dict):  # `events` reads it after the turn has been recorded.
+        raise common.Refusal("stream_options should be an object.")
     return ChatRequest(
         [_message(message) for message in body["messages"]],
         [common.tool_schema(tool.get("type"), tool.get("function", {})) for tool in body.get("tools") or ()],
@@ -29,6 +31,7 @@ def read(body: Json) -> ChatRequest:
         common.stop_texts(body, "stop"),
         common.max_calls(body.get("tool_choice"), are_parallel=body.get("parallel_tool_calls")),
         _template_options(body.get("chat_template_kwargs") or {}),
+        continues=bool(body.get("continue_final_message")),  # It is vLLM's key.
     )
 
 

@@ -41,6 +41,8 @@ class ChatRequest:
     """A system message that stands before all else, and that a request which names this one does not inherit."""
     previous_id: str | None = None
     """The id of an earlier answer, whose conversation `messages` go on with."""
+    continues: bool = False
+    """Whether a last message of the assistant's is the start of the answer. Otherwise a new turn follows it."""
 
 
 @dataclass

@@ -25,6 +25,7 @@ def read(body: Json) -> ChatRequest:
         common.stop_texts(body, "stop_sequences"),
         common.max_calls(choice.get("type"), are_parallel=not choice.get("disable_parallel_tool_use")),
         instructions=common.text_of(body.get("system")),
+        continues=True,
     )
 
 
