@@ -50,6 +50,8 @@ class MethodCall:
     """Whether it seeds the global generators. With no workers they are the caller's, and are put back."""
     is_repeatable: bool = True
     """Whether an item may be sent again after its worker has ended. If not, its result is then `Interrupted`."""
+    uses_threads: bool = False
+    """Whether the user's code runs on threads, so that the item that holds the main thread need not cause a crash."""
 
 
 class Order(NamedTuple):

@@ -75,20 +75,32 @@ class Job:
 
 def after_death(jobs: Mapping[int, Job], death: Died) -> Iterator[Job]:
     """Yields what to do again. The only suspect fails, and each of several is tried with a worker to itself."""
+    all_suspects = _suspects(jobs, death)
     for order, job in jobs.items():
-        positions = [position for own, position in death.suspects if own == order]
-        if not death.suspects or BUILD in positions:
+        positions = [position for own, position in all_suspects if own == order]
+        if not all_suspects or BUILD in positions:
             if job.false_starts:
                 job.work.fail(unbuilt(job.work.service, Failure(death.cause)))
             yield from job.again(job.left, death.cause, false_starts=1)
             continue
         suspects = [job.indices[position] for position in positions if position not in job.finished]
         for index in suspects:
-            if len(death.suspects) == 1:
+            if len(all_suspects) == 1:
                 job.work.settle(index, Failure(death.cause))
             else:
                 yield from job.again([index], death.cause, is_alone=True, false_starts=0)
         yield from job.again([index for index in job.left if index not in suspects], death.cause, false_starts=0)
+
+
+def _suspects(jobs: Mapping[int, Job], death: Died) -> list[tuple[int, int]]:
+    """An item whose code runs on a thread is no more suspect than any other such item that was under way."""
+    on_threads = {
+        (order, position)
+        for order, job in jobs.items()
+        for position in range(len(job.indices))
+        if job.work.call.uses_threads and position not in job.finished
+    }
+    return sorted(on_threads.union(death.suspects)) if on_threads.intersection(death.suspects) else [*death.suspects]
 
 
 def after_loss(jobs: Mapping[int, Job], cause: str, n_workers: int) -> Iterator[Job]:

@@ -77,7 +77,7 @@ class EndpointAgent(Agent):
             with self._endpoint.serving(session := EpisodeSession(episode, sample, history, self._env)) as key:
                 [outcome] = await self._workers.submit(
                     self._hosts,
-                    MethodCall("run", on="loop", is_repeatable=False),
+                    MethodCall("run", on="loop", is_repeatable=False, uses_threads=self._user.uses_threads),
                     [AgentCall(self._user.inputs(episode.task.sample), key)],
                     timeout=self._env.timeout + _WORKERS_GRACE,
                     slots=[episode.row % self._workers.n_workers],

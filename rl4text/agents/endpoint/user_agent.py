@@ -1,5 +1,6 @@
 """The function or program in `env.agent`: what it is given of a sample, and the reward that it may give itself."""
 
+import inspect
 import json
 import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -27,7 +28,7 @@ _UNASKED = ("prompt", "id", "meta")
 
 class UserAgent:
     def __init__(self, source: str | Callable[..., Any] | Program, data: DataSettings) -> None:
-        self.source = source
+        self.source, self.uses_threads = source, False
         truths = [name for settings in (data, *all_settings(data)) for name in ground_truth_columns(settings)]
         self._answers = {_last_name(name) for name in (*truths, *USUAL_ANSWERS)}
         if isinstance(source, Program):
@@ -37,6 +38,7 @@ class UserAgent:
         if not callable(function):
             raise UsageError(f"env.agent should be a function, not {reprlib.repr(function)}.")
         make_portable(function)
+        self.uses_threads = not inspect.iscoroutinefunction(function)
         signature = Signature.of(function)
         if signature.positional_only or not (signature.takes_kwargs or {"base_url", "api_key"} <= {*signature.names}):
             raise UsageError(
