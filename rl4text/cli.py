@@ -105,8 +105,9 @@ def score(arguments: argparse.Namespace) -> Iterator[str]:
 def report(arguments: argparse.Namespace) -> Iterator[str]:
     """Compare runs or sweeps in one report.html, which is written to the first folder."""
     from rl4text.experiment.report import write_report
+    from rl4text.experiment.report.watch import watch_report
 
-    yield str(write_report(arguments.runs))
+    yield from map(str, watch_report(arguments.runs) if arguments.watch else [write_report(arguments.runs)])
 
 
 def convert(arguments: argparse.Namespace) -> Iterator[str]:
@@ -179,7 +180,9 @@ def make_parser() -> argparse.ArgumentParser:
     )
     scoring.add_argument("--backend", default="process", help="process (the default) or ray")
     scoring.add_argument("--address", metavar="HOST:PORT", help="a Ray cluster to join; default: start Ray here")
-    add("report", report).add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    reporting = add("report", report)
+    reporting.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    reporting.add_argument("--watch", action="store_true", help="keep the page current until the runs end")
     add("convert", convert)
     return parser
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rl4text.experiment.evaluation.standard_error import STDERR
 from rl4text.experiment.report.groups import SeedGroup
 from rl4text.experiment.report.run import DIVERSITY
 
@@ -52,8 +53,7 @@ def curve_charts(groups: Sequence[SeedGroup], points: int) -> dict[str, list[Cha
     """A chart for every metric, with a line for each group, under the headings main, parts, held_out and other."""
     sections: dict[str, list[Chart]] = {"main": [], "parts": [], "held_out": [], "other": []}
     for key in dict.fromkeys([*_MAIN, *(key for group in groups for run in group.runs for key in run.curves)]):
-        traces = list(_lines(groups, key, points))
-        if not traces or key == "step":
+        if key == "step" or key.endswith(STDERR) or not (traces := list(_lines(groups, key, points))):
             continue
         prefix, _, name = key.partition("/")
         if key in _MAIN:
@@ -66,14 +66,17 @@ def curve_charts(groups: Sequence[SeedGroup], points: int) -> dict[str, list[Cha
 
 
 def _lines(groups: Sequence[SeedGroup], key: str, points: int) -> Iterator[Trace]:
-    """A line for each group and, where it has several seeds, a band for the interval."""
+    """A line for each group, with a band for the interval over its seeds, or with a single run's standard errors."""
     for position, group in enumerate(groups):
         mean, margin = group.curves(key)
         if not mean:
             continue
         steps, values = mean.thinned(points)
-        if any(margin.values):
-            spans = list(zip(values, margin.thinned(points)[1], strict=True))
+        halves = margin.thinned(points)[1] if any(margin.values) else []
+        is_single = len(group.runs) == 1
+        bars = {"array": halves, "color": f"{colour(position)}88", "thickness": 1.2, "width": 3 * (len(steps) <= 20)}
+        if halves and not is_single:
+            spans = list(zip(values, halves, strict=True))
             edge = [value + half for value, half in spans] + [value - half for value, half in reversed(spans)]
             yield {
                 "x": steps + steps[::-1],
@@ -89,7 +92,7 @@ def _lines(groups: Sequence[SeedGroup], key: str, points: int) -> Iterator[Trace
             "name": _label(group),
             "mode": "lines+markers" if len(steps) <= 20 else "lines",
             "line": {"color": colour(position), "width": 1.8},
-        }
+        } | ({"error_y": bars} if halves and is_single else {})
 
 
 def time_bars(groups: Sequence[SeedGroup]) -> list[Trace]:

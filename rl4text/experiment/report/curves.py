@@ -24,6 +24,9 @@ class Curve:
         self.steps.append(step)
         self.values.append(value)
 
+    def at(self, step: float) -> float | None:
+        return self.values[self.steps.index(step)] if step in self.steps else None
+
     @property
     def window(self) -> int:
         """How many values stand for the curve's start or end: a tenth, from 3 to 10, and at most half."""
@@ -52,7 +55,7 @@ class Curve:
 def read_curves(path: Path) -> dict[str, Curve]:
     """A curve for each key of `metrics.jsonl` that ever has a number, `step` included."""
     curves: dict[str, Curve] = defaultdict(Curve)
-    for position, row in enumerate(read_json_lines(path)):
+    for position, row in enumerate(read_json_lines(path) if path.exists() else ()):
         for key, value in row.items():
             if (number := finite_number(value)) is not None:
                 curves[key].add(row.get("step", position), number)

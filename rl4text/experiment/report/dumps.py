@@ -1,15 +1,16 @@
-"""What one pass over a folder of dumped completions finds."""
+"""What a pass over a folder of dumped completions finds."""
 
+import contextlib
 import functools
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from rl4text.experiment.report.curves import Curve
 from rl4text.experiment.report.examples import Examples
-from rl4text.experiment.report.files import Row, read_dumps, total_reward
+from rl4text.experiment.report.files import Row, dump_files, read_json_lines, stamp, total_reward
 from rl4text.training.diagnosis import TOOL_ERROR
 
 # Any larger text repeats itself more, so diversity is always measured on the same amount.
@@ -18,28 +19,50 @@ DIVERSITY_WORDS = 32
 
 
 class Dumps:
-    """The summary of `rollouts/` or `evaluations/`. A missing folder is an empty one."""
+    """The summary of `rollouts/` or `evaluations/`, which is empty until it is `updated`."""
 
-    def __init__(self, folder: Path, secrets: Sequence[str] = ()) -> None:
+    def __init__(self, folder: Path) -> None:
         self.examples = Examples()
         self.diversity = Curve()
         self.standard_error = Curve()
         """Of each step's mean score."""
         self.last_rows: list[Row] = []
         """The first of the last step's."""
-        for step, rows in read_dumps(folder):
-            self.last_rows = []
-            scores: list[float] = []
-            for row in rows:
-                self.examples.add(step, _without(row, secrets))
-                if len(self.last_rows) < DIVERSITY_COMPLETIONS:
-                    self.last_rows.append(row)
-                if (score := total_reward(row)) is not None:
-                    scores.append(score)
-            if len(self.last_rows) > 1:
-                self.diversity.add(step, diversity([str(row.get("output") or "") for row in self.last_rows]))
-            if len(scores) > 1:
-                self.standard_error.add(step, statistics.stdev(scores) / len(scores) ** 0.5)
+        self._folder = folder
+        self._files: list[Path] = []
+        self._last_stamp: object = None
+
+    @property
+    def n_steps(self) -> int:
+        return len(self._files)
+
+    def updated(self, secrets: Sequence[str]) -> "Dumps":
+        """Reads the new files. If a resume has removed or rewritten any of the old, it returns a new summary of all."""
+        files = dump_files(self._folder)
+        # A resume rewrites the dumps from its checkpoint on, so the last one that was read stands for all.
+        if self._files and (files[: len(self._files)] != self._files or stamp(self._files[-1]) != self._last_stamp):
+            return Dumps(self._folder).updated(secrets)
+        for file in files[len(self._files) :]:
+            before = stamp(file)
+            with contextlib.suppress(FileNotFoundError):  # A resume has just removed it.
+                self._add(int(file.stem), read_json_lines(file), secrets)
+            self._files.append(file)
+            self._last_stamp = before
+        return self
+
+    def _add(self, step: int, rows: Iterable[Row], secrets: Sequence[str]) -> None:
+        self.last_rows = []
+        scores: list[float] = []
+        for row in rows:
+            self.examples.add(step, _without(row, secrets))
+            if len(self.last_rows) < DIVERSITY_COMPLETIONS:
+                self.last_rows.append(row)
+            if (score := total_reward(row)) is not None:
+                scores.append(score)
+        if len(self.last_rows) > 1:
+            self.diversity.add(step, diversity([str(row.get("output") or "") for row in self.last_rows]))
+        if len(scores) > 1:
+            self.standard_error.add(step, statistics.stdev(scores) / len(scores) ** 0.5)
 
 
 def _without(row: Row, secrets: Sequence[str]) -> Row:

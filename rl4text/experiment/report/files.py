@@ -28,11 +28,18 @@ def read_json_lines(path: Path) -> Iterator[Row]:
                 raise UsageError(f"{path}:{position}: this line is not a JSON object. Mend or delete it.")
 
 
-def read_dumps(folder: Path) -> Iterator[tuple[int, Iterator[Row]]]:
-    """Each step that has a file in `folder`, in order, with its rows."""
-    names = sorted((path.stem for path in folder.glob("*.jsonl") if path.stem.isdecimal()), key=int)
-    for name in names:
-        yield int(name), read_json_lines(folder / f"{name}.jsonl")
+def dump_files(folder: Path) -> list[Path]:
+    """Lists the files in `folder` that are named for a step, in order."""
+    return sorted((path for path in folder.glob("*.jsonl") if path.stem.isdecimal()), key=lambda path: int(path.stem))
+
+
+def stamp(path: Path) -> tuple[int, int] | None:
+    """Returns a value that changes when the file is written, or when a folder gains or loses an entry."""
+    try:
+        found = path.stat()
+    except FileNotFoundError:
+        return None
+    return found.st_mtime_ns, found.st_size
 
 
 def read_config(path: Path) -> tuple[str, dict[str, Any]]:

@@ -26,7 +26,7 @@ def signs_of_gaming(run: Run) -> list[Sign]:
 
 def _held_out_rose(run: Run) -> bool:
     """With few prompts an iteration, the training curve's noise can hide a rise that the fixed prompts show."""
-    held_out, errors = run.curves.get("eval/reward"), run.held_out.standard_error
+    held_out, errors = run.curves.get("eval/reward"), run.held_out_error
     if held_out is None or not errors:
         return False
     noise = np.hypot(errors.around(held_out.steps[0]), errors.around(held_out.steps[-1]))
@@ -77,7 +77,7 @@ def _held_out_reward_fell(run: Run, reward: Curve) -> Sign | None:
     last, last_step = held_out.values[-1], held_out.steps[-1]
     # Where training got worse too, the run is unstable, which is another matter.
     shared_fall = max(0.0, reward.around(best_step) - reward.around(last_step))
-    errors = run.held_out.standard_error
+    errors = run.held_out_error
     noise = np.hypot(errors.around(best_step), errors.around(last_step)) if errors else 0.0
     if best - last - shared_fall <= max(2.5 * noise, (reward.end - reward.start) / 5):
         return None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
+from rl4text.experiment.evaluation.standard_error import STDERR
 from rl4text.experiment.report.curves import Curve
 from rl4text.experiment.report.noise import mean_of
 from rl4text.experiment.report.run import Run
@@ -17,7 +18,12 @@ class SeedGroup:
     runs: list[Run]
 
     def curves(self, key: str) -> tuple[Curve, Curve]:
-        """The mean over the runs that have reached each step, and its margin: 0 where that is a single run."""
+        """The mean over the runs that have reached each step, and its margin: 0 where that is a single run.
+
+        For a group of one run, the margin is the standard error of a held-out figure.
+        """
+        errors = self.runs[0].curves.get(key + STDERR, Curve()) if len(self.runs) == 1 else Curve()
+        error_at = dict(zip(errors.steps, errors.values, strict=True))
         by_step, mean, margin = defaultdict(list), Curve(), Curve()
         for curve in (run.curves[key] for run in self.runs if key in run.curves):
             for step, value in zip(curve.steps, curve.values, strict=True):
@@ -25,7 +31,7 @@ class SeedGroup:
         for step in sorted(by_step):
             estimate = mean_of(by_step[step])
             mean.add(step, estimate.value)
-            margin.add(step, estimate.margin or 0.0)
+            margin.add(step, estimate.margin or error_at.get(step, 0.0))
         return mean, margin
 
     def finals(self, key: str) -> list[float]:

@@ -1,5 +1,10 @@
 "use strict";
 
+// The reader's place, which is kept in the history entry across a reload
+
+const place = history.state;
+for (const fold of document.querySelectorAll("details")) fold.open = place?.folds[fold.id] ?? fold.open;
+
 // Charts
 
 const muted = "#7b8494";
@@ -28,6 +33,10 @@ const layouts = {
   }),
 };
 
+function chartName(chart) {
+  return chart.previousElementSibling?.textContent ?? "time";
+}
+
 function draw(chart) {
   const layout = {
     margin: { l: 40, r: 10, t: 10, b: 26 },
@@ -36,6 +45,9 @@ function draw(chart) {
     plot_bgcolor: "rgba(0,0,0,0)",
     ...layouts[chart.dataset.layout](),
   };
+  for (const [name, range] of Object.entries(place?.zooms[chartName(chart)] ?? {})) {
+    layout[name] = { ...layout[name], range, autorange: false };
+  }
   Plotly.react(chart, JSON.parse(chart.dataset.traces), layout, { displayModeBar: false, responsive: true });
 }
 
@@ -51,7 +63,8 @@ for (const chart of document.querySelectorAll(".chart")) {
 const PAGE = 10;
 const form = document.querySelector("#completions form");
 const more = document.querySelector("#more");
-let shown = PAGE;
+let shown = place?.shown ?? PAGE;
+for (const [name, value] of Object.entries(place?.choices ?? {})) form.elements[name].value = value;
 
 function matches(article, query) {
   const parts = article.querySelectorAll(".text, .facts");
@@ -81,3 +94,51 @@ more.addEventListener("click", () => {
   showList();
 });
 showList();
+
+// Reloading, under `rl4text report --watch`
+
+const QUIET_MILLISECONDS = 5000;
+
+function zoomOf(chart) {
+  const zoomed = ["xaxis", "yaxis"].filter((name) => chart.layout?.[name].autorange === false);
+  return Object.fromEntries(zoomed.map((name) => [name, chart.layout[name].range]));
+}
+
+function presentPlace() {
+  const each = (selector, entry) => Object.fromEntries([...document.querySelectorAll(selector)].map(entry));
+  // The scroll is measured from a section, since a new chart or warning above it moves it down.
+  const section = [...document.querySelectorAll("section")].findLast((one) => one.offsetTop <= scrollY + innerHeight / 2);
+  return {
+    section: scrollY ? section?.id : null,
+    offset: scrollY - (section?.offsetTop ?? 0),
+    folds: each("details", (fold) => [fold.id, fold.open]),
+    zooms: each(".chart", (chart) => [chartName(chart), zoomOf(chart)]),
+    choices: Object.fromEntries(new FormData(form)),
+    isSearching: document.activeElement === form.elements.query,
+    shown,
+  };
+}
+
+if (place) {
+  const section = document.getElementById(place.section);
+  if (section) scrollTo(0, section.offsetTop + place.offset);
+  if (place.isSearching) form.elements.query.focus({ preventScroll: true });
+  history.replaceState(null, "");
+  history.scrollRestoration = "auto";
+}
+
+if ("reloads" in document.documentElement.dataset) {
+  let timer;
+  const postpone = () => {
+    clearTimeout(timer);
+    timer = setTimeout(reload, QUIET_MILLISECONDS);
+  };
+  const reload = () => {
+    if (document.hidden || String(getSelection())) return postpone();
+    history.scrollRestoration = "manual";
+    history.replaceState(presentPlace(), "");
+    location.reload();
+  };
+  for (const kind of ["pointerdown", "pointermove", "keydown", "scroll"]) addEventListener(kind, postpone, true);
+  postpone();
+}

@@ -1,6 +1,7 @@
 """Puts the page together."""
 
 import os
+import time
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
@@ -14,37 +15,67 @@ from rl4text.experiment.report.examples import KEPT
 from rl4text.experiment.report.gaming import signs_of_gaming
 from rl4text.experiment.report.groups import SeedGroup, by_seed
 from rl4text.experiment.report.results import final_results
-from rl4text.experiment.report.run import Run
+from rl4text.experiment.report.run import Run, has_begun
 from rl4text.experiment.report.stuck import sign_of_no_learning
 from rl4text.support import storage
 
 MAX_BYTES = 9_500_000
+_RELOADING = b'<html lang="en" data-reloads>'
 
 
 def write_report(runs: Sequence[Path], into: Path | None = None) -> Path:
     """Writes `report.html` on these folders of runs or of sweeps, by default into the first. Returns its path."""
-    if not runs:
-        raise UsageError("A report needs at least one run's folder.")
-    folders = {folder.resolve(): folder for given in runs for folder in _runs_in(Path(given))}
-    parent = os.path.commonpath([folder.parent for folder in folders])
-    loaded = [Run(given, name=str(folder.relative_to(parent))) for folder, given in folders.items()]
-
-    groups, rows = by_seed(loaded), KEPT
-    while len(page := _render(groups, rows)) > MAX_BYTES and rows > 1:
-        rows = rows * 2 // 3
-
-    path = Path(into or runs[0]) / "report.html"
-    try:
-        with storage.replacing(path) as scratch:
-            scratch.write_bytes(page)
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
-    return path
+    report = Report(runs, into)
+    report.read()
+    report.write(report.render())
+    return report.path
 
 
-def _runs_in(folder: Path) -> list[Path]:
-    found = [file.parent for pattern in ("seed-*", "*/seed-*") for file in folder.glob(f"{pattern}/metrics.jsonl")]
-    return sorted(found) if found and not (folder / "metrics.jsonl").exists() else [folder]
+class Report:
+    """The runs in some folders, and their page. Each `read` takes in only the dumps that are new."""
+
+    def __init__(self, folders: Sequence[Path], into: Path | None = None) -> None:
+        if not folders:
+            raise UsageError("A report needs at least one run's folder.")
+        self._folders = [Path(folder) for folder in folders]
+        self.path = Path(into or folders[0]) / "report.html"
+        self.runs: list[Run] = []
+
+    def read(self) -> bool:
+        """Brings `runs` up to date, and returns whether anything has changed."""
+        folders = {folder.resolve(): folder for given in self._folders for folder in runs_in(given)}
+        parent = os.path.commonpath([folder.parent for folder in folders])
+        known = {(run.folder, run.name): run for run in self.runs}
+        changes = [run.refresh() for run in self.runs]
+        names = {folder: str(folder.relative_to(parent)) for folder in folders}
+        self.runs = [known.get((folder, name)) or Run(folders[folder], name) for folder, name in names.items()]
+        return any(changes) or self.runs != list(known.values())
+
+    def render(self, *, reloads: bool = False) -> bytes:
+        groups, rows = by_seed(self.runs), KEPT
+        while len(page := _render(groups, rows)) > MAX_BYTES and rows > 1:
+            rows = rows * 2 // 3
+        return page if reloads else without_reloading(page)
+
+    def write(self, page: bytes) -> None:
+        own = self.path.with_name(f".report-{os.getpid()}.html")  # A sweep and its watcher may write at once.
+        try:
+            with storage.replacing(own) as scratch:
+                scratch.write_bytes(page)
+            own.replace(self.path)
+        except OSError as error:
+            raise UsageError(f"Cannot write {self.path}: {error.strerror}.") from None
+
+
+def without_reloading(page: bytes) -> bytes:
+    return page.replace(_RELOADING, b'<html lang="en">', 1)
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """Returns the runs of a sweep that have begun, or else the folder itself."""
+    seeds = (path for pattern in ("seed-*", "*/seed-*") for path in folder.glob(pattern))
+    found = sorted(filter(has_begun, seeds))
+    return found if found and not (folder / "metrics.jsonl").exists() else [folder]
 
 
 def _render(groups: Sequence[SeedGroup], rows: int) -> bytes:
@@ -67,6 +98,7 @@ def _render(groups: Sequence[SeedGroup], rows: int) -> bytes:
         colours=colours,
         results=final_results(groups),
         rows=rows,
+        now=time.strftime("%d %b %H:%M:%S %Z"),
         losses=[name for name in ("loss", "accuracy") if any(f"eval/{name}" in run.curves for run in runs)],
         charts=charts.curve_charts(groups, points=max(50, 3 * rows)),
         time_bars=charts.time_bars(groups),
@@ -83,6 +115,6 @@ def _number(value: float) -> str:
 
 def _duration(seconds: float) -> str:
     if seconds < 100:
-        return f"{seconds:.3g} s"
+        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
     hours, minutes = divmod(round(seconds / 60), 60)
     return f"{hours} h {minutes} min" if hours else f"{seconds / 60:.1f} min"

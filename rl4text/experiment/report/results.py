@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from rl4text.experiment.evaluation.standard_error import STDERR, Figure
 from rl4text.experiment.report.groups import SeedGroup
 from rl4text.experiment.report.noise import Estimate, difference, mean_of
 
@@ -23,15 +24,12 @@ class Result:
     group: SeedGroup
     values: list[float]
     """The criterion, for each seed."""
+    mean: Estimate | Figure | None
     gap: Estimate | None
     """From the best group, which itself has none."""
-    others: list[Estimate | None]
+    others: list[Estimate | Figure | None]
     is_comparable: bool
     """False where the criterion does not mean the same in all runs."""
-
-    @property
-    def mean(self) -> Estimate:
-        return mean_of(self.values)
 
     @property
     def verdict(self) -> str:
@@ -68,8 +66,9 @@ def final_results(groups: Sequence[SeedGroup]) -> Results | None:
         Result(
             group,
             group.finals(key),
+            _final(group, key),
             None if group is ranked[0] or not is_comparable else difference(group.finals(key), ranked[0].finals(key)),
-            [mean_of(values) if (values := group.finals(name)) else None for name in columns],
+            [_final(group, name) for name in columns],
             is_comparable,
         )
         for group in ranked
@@ -77,5 +76,12 @@ def final_results(groups: Sequence[SeedGroup]) -> Results | None:
     return Results(title, [name.removeprefix("eval/") for name in columns], rows)
 
 
+def _final(group: SeedGroup, key: str) -> Estimate | Figure | None:
+    """Returns the mean over seeds or, for a single run, its last evaluation with the standard error."""
+    if not (values := group.finals(key)):
+        return None
+    return group.runs[0].evaluation(-1, key) if len(group.runs) == 1 and key.startswith("eval/") else mean_of(values)
+
+
 def _is_result(name: str) -> bool:
-    return name.startswith("eval/") and not name.endswith(("/failed", "/stderr")) and "/counts/" not in name
+    return name.startswith("eval/") and not name.endswith(("/failed", STDERR)) and "/counts/" not in name

@@ -2,16 +2,20 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from rl4text.errors import UsageError
 from rl4text.experiment.config.changes import sections_of_sources
 from rl4text.experiment.config.paths import edit_texts
 from rl4text.experiment.config.shareable import secrets_in
-from rl4text.experiment.report.curves import read_curves
+from rl4text.experiment.evaluation.against_start import against_start
+from rl4text.experiment.evaluation.standard_error import STDERR, Figure
+from rl4text.experiment.folder.run_folder import RunFolder
+from rl4text.experiment.report.curves import Curve, read_curves
 from rl4text.experiment.report.dumps import Dumps
 from rl4text.experiment.report.excerpts import excerpt
-from rl4text.experiment.report.files import read_config, read_origin
+from rl4text.experiment.report.files import read_config, read_origin, stamp
+from rl4text.experiment.run.progress import Progress, is_running
 from rl4text.models.weights.folders import BASES
 from rl4text.support.settings import listed
 
@@ -19,24 +23,86 @@ DIVERSITY = "report/diversity"
 """The one curve that comes from the dumps and not from `metrics.jsonl`."""
 
 
+def has_begun(folder: Path) -> bool:
+    """Whether the folder is a run's. One that is still loading its model has only its lock."""
+    return (folder / "metrics.jsonl").is_file() or is_running(folder)
+
+
 class Run:
-    """Reads the folder once. `name` is what the page calls the run."""
+    """What the folder held at the last `refresh`. `name` is what the page calls the run."""
 
     def __init__(self, folder: Path, name: str) -> None:
-        if not (folder / "metrics.jsonl").is_file():
+        if not has_begun(folder):
             raise UsageError(f"{folder} is not a run's folder: it has no metrics.jsonl. Give the run's run.output.")
         self.name, self.folder = name, folder.resolve()
+        self.training, self.held_out = Dumps(folder / "rollouts"), Dumps(folder / "evaluations")
+        self._stamps: list[object] = []
+        self.refresh()
+
+    def refresh(self) -> bool:
+        """Reads what has changed, and returns whether anything has."""
+        folder = self.folder
+        # This comes first: once a run has ended, the files that are read after it are complete.
+        self._is_running, self._progress = is_running(folder), Progress.read(folder)
+        names = "metrics.jsonl", "config.yaml", "rollouts", "evaluations"
+        stamps: list[object] = [self._is_running, self._progress, *(stamp(folder / name) for name in names)]
+        if stamps == self._stamps:
+            return False
         config_text, self._config = read_config(folder / "config.yaml")
         self.config_text = excerpt(config_text, 20_000)
         self.curves = read_curves(folder / "metrics.jsonl")
         self.origin = read_origin(folder)
         secrets = sorted({text for text in secrets_in(self._config) if len(text) >= 6}, key=len, reverse=True)
-        self.training = Dumps(folder / "rollouts", secrets)
-        self.held_out = Dumps(folder / "evaluations", secrets)
-        self.dumps = self.training if self.training.examples.count else self.held_out
-        """The source of the best, worst and failed completions."""
+        self.training, self.held_out = self.training.updated(secrets), self.held_out.updated(secrets)
         if self.dumps.diversity:
             self.curves[DIVERSITY] = self.dumps.diversity
+        self._stamps = stamps
+        return True
+
+    @property
+    def dumps(self) -> Dumps:
+        """The source of the best, worst and failed completions."""
+        return self.training if self.training.examples.count else self.held_out
+
+    @property
+    def total(self) -> int | None:
+        """The run's length. Without its own note there is only `run.iterations`, which may not be set."""
+        total = self._progress.total if self._progress else self.setting("run", "iterations")
+        return total if isinstance(total, int) else None
+
+    @property
+    def state(self) -> Literal["running", "finished", "stopped", "ended"]:
+        """An old run of unknown length has just `ended`."""
+        if self._is_running:
+            return "running"
+        if self._progress is not None:
+            return "finished" if self._progress.is_finished else "stopped"
+        if self.total is None:
+            return "ended" if self.iterations else "stopped"
+        return "finished" if self.iterations >= self.total else "stopped"
+
+    @property
+    def seconds_left(self) -> float | None:
+        return self._progress.seconds_left if self._is_running and self._progress else None
+
+    def evaluation(self, position: int, key: str) -> Figure:
+        """Returns the figure of `key` at a position of its curve, such as -1 for the last."""
+        return Figure.of(self._evaluated_at(self.curves[key].steps[position]), key)
+
+    @property
+    def verdicts(self) -> dict[str, str]:
+        """How the last evaluation compares with the start."""
+        last = max((curve.steps[-1] for key, curve in self.curves.items() if key.startswith("eval/")), default=0)
+        return against_start(RunFolder(self.folder), self._evaluated_at(0), self._evaluated_at(last))
+
+    @property
+    def held_out_error(self) -> Curve:
+        """The standard error of the held-out reward. An old run did not record it, so its dumps stand in."""
+        return self.curves.get(f"eval/reward{STDERR}") or self.held_out.standard_error
+
+    def _evaluated_at(self, step: float) -> dict[str, Any]:
+        figures = {key: curve.at(step) for key, curve in self.curves.items() if key.startswith("eval/")}
+        return {"step": int(step), **figures}
 
     def setting(self, section: str, key: str) -> Any:
         """A value of the config, or None."""
