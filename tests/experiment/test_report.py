@@ -1,5 +1,4 @@
 import json
-import os
 import random
 import shutil
 import subprocess
@@ -16,6 +15,7 @@ from rl4text.experiment.report.gaming import signs_of_gaming
 from rl4text.experiment.report.groups import by_seed
 from rl4text.experiment.report.noise import difference, mean_of
 from rl4text.experiment.report.run import Run
+from tests import needs
 from tests.envs import talk
 
 WORDS = [f"word{number}" for number in range(300)]
@@ -78,7 +78,7 @@ def headlines(folder):
 def browser():
     chromium = shutil.which("chromium")
     if chromium is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
+        needs.missing("chromium is not on PATH")
     flags = "gpu quic background-networking component-update sync"
     with sync_playwright() as playwright:
         arguments = ["--no-first-run", *(f"--disable-{flag}" for flag in flags.split())]
@@ -89,6 +89,7 @@ def browser():
 def show(browser):
     """Opens the report of some runs, and checks afterwards that it logged no error and asked for no other file."""
     page = browser.new_page(offline=True)
+    page.set_default_timeout(180_000)  # A loaded machine may need over the default 30 s to draw the charts.
     errors, requests = [], []
     page.on("pageerror", lambda error: errors.append(error.message))
     page.on("console", lambda message: message.type == "error" and errors.append(message.text))
@@ -264,6 +265,7 @@ def test_flat_groups_and_cut_completions_are_drawn_from_0_to_100_percent(show, t
         [0.125, 0.25],
     ]
     assert visible(page, ".ytick") == ["0%", "25%", "50%", "75%", "100%"] * 2
+    assert visible(page, ".xtick") == ["0", "1", "2"] * 2
 
 
 def test_a_supervised_run_shows_its_loss(show, tmp_path):

@@ -138,7 +138,7 @@ def test_a_reload_keeps_the_readers_place(browser, tmp_path):
     report.read()
     report.write(report.render(reloads=True))
     page = browser.new_page(offline=True)
-    page.set_default_timeout(120_000)
+    page.set_default_timeout(180_000)
     page.clock.install(time=0)
     page.clock.pause_at(3600)
     page.goto(report.path.as_uri())
@@ -174,6 +174,7 @@ def test_held_out_figures_have_their_errors_and_no_charts_of_those(browser, tmp_
         lines = [{"step": step, "eval/reward": x, "eval/reward/stderr": 0.03} for step, x in [(0, 0.5), (5, last)]]
         write_lines(tmp_path / name / "metrics.jsonl", lines)
     page = browser.new_page(offline=True)
+    page.set_default_timeout(180_000)
     page.goto(write_report([tmp_path / "near", tmp_path / "far"]).as_uri())
 
     assert visible(page, ".against-start") == ["within the noise of the start", "better than the start"]

@@ -45,10 +45,16 @@ function draw(chart) {
     plot_bgcolor: "rgba(0,0,0,0)",
     ...layouts[chart.dataset.layout](),
   };
+  const traces = JSON.parse(chart.dataset.traces);
+  const last = Math.max(...traces.flatMap((trace) => trace.x));
+  if (chart.dataset.layout !== "bars" && last < 8) {
+    // Plotly would mark halves of a step, and steps before the first.
+    layout.xaxis = { ...layout.xaxis, dtick: 1, autorangeoptions: { minallowed: -0.2, include: 2 } };
+  }
   for (const [name, range] of Object.entries(place?.zooms[chartName(chart)] ?? {})) {
     layout[name] = { ...layout[name], range, autorange: false };
   }
-  Plotly.react(chart, JSON.parse(chart.dataset.traces), layout, { displayModeBar: false, responsive: true });
+  Plotly.react(chart, traces, layout, { displayModeBar: false, responsive: true });
 }
 
 // A chart in a closed fold has no width yet, so it is drawn when the fold opens.

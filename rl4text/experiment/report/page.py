@@ -110,7 +110,8 @@ def _render(groups: Sequence[SeedGroup], rows: int) -> bytes:
 
 
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+    """Rounds to three digits. Anything smaller than float32's rounding, such as the first step's KL, is 0."""
+    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value if abs(value) > 1e-7 else 0:.3g}"
 
 
 def _duration(seconds: float) -> str:
