@@ -12,8 +12,12 @@ from rl4text.support.values import as_json
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A scratch path at which to write a file or a folder. If all goes well, that then takes the place of `path`."""
+def replacing(path: Path, *, synced: bool = True) -> Iterator[Path]:
+    """Yields a scratch path at which to write a file or a folder. If all goes well, that takes the place of `path`.
+
+    Unless `synced`, it does not wait for the disk, and a power cut may damage the result until `sync` is called on it.
+    """
+    flush = sync if synced else lambda _: None
     is_filled = path.is_dir() and is_empty(path)  # It may be a mount point, which cannot be renamed.
     scratch, previous = path / ".partial" if is_filled else _beside(path, "partial"), _beside(path, "previous")
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -21,17 +25,17 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield scratch
         for written in [*scratch.rglob("*"), scratch]:
-            _sync(written)
+            flush(written)
         if is_filled:
             for entry in list(scratch.iterdir()):  # A file cannot take its place, and raises here.
                 entry.rename(path / entry.name)
-            _sync(path)
+            flush(path)
             return
         if path.is_dir():  # A folder cannot be renamed over another.
             remove(previous)
             path.rename(previous)
         scratch.replace(path)
-        _sync(path.parent)
+        flush(path.parent)
         remove(previous)
     finally:
         remove(scratch)
@@ -68,7 +72,8 @@ def _beside(path: Path, state: str) -> Path:
     return path.with_name(f".{path.name}.{state}")
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
+    """Waits until a file's contents, or a folder's entries, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -21,14 +21,19 @@ from rl4text.support import storage
 NOT_SHARED = "With model.shard every rank writes to {folder}, so it must be on a file system that all machines share."
 
 PathOrFile = str | os.PathLike[str] | IO[bytes]
+Fill = Callable[[Path], dict[str, Any]]
+"""Adds a checkpoint's files to a folder, and returns its record."""
+
+_CHUNK = 2**25
+"""The bytes to hash at once. A thread in the background may wait 5 ms for the GIL after each read."""
 
 
 class Damaged(UsageError):
     """A checkpoint has missing or altered files."""
 
 
-def write(place: PathOrFile, fill: Callable[[Path], dict[str, Any]]) -> None:
-    """Writes a folder, or a zip for an open file or a `.zip` path. `fill` adds the files and returns the record."""
+def write(place: PathOrFile, fill: Fill) -> None:
+    """Writes a folder, or a zip for an open file or a `.zip` path."""
     if not isinstance(place, str | os.PathLike):
         _write_zip(place, fill, None)
         return
@@ -41,18 +46,32 @@ def write(place: PathOrFile, fill: Callable[[Path], dict[str, Any]]) -> None:
             _write_folder(scratch, fill)
 
 
-def write_together(place: PathOrFile, fill: Callable[[Path], dict[str, Any]]) -> None:
+def begin(path: Path, start: Callable[[Path], Fill]) -> Callable[[], None]:
+    """Calls `start` on a scratch folder, and returns a function that fills that folder and renames it to `path`."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_explaining(path))
+        (scratch := stack.enter_context(_replacing(path))).mkdir()
+        fill, unfinished = start(scratch), stack.pop_all()
+
+    def finish() -> None:
+        with unfinished:
+            _write_folder(scratch, fill)
+
+    return finish
+
+
+def write_together(place: PathOrFile, fill: Fill) -> None:
     """Has every rank `fill` one folder, which gets its final name only once all have finished."""
     if not isinstance(place, str | os.PathLike) or Path(place).suffix == ".zip":
         raise UsageError("With model.shard, each rank writes a file of its own. Save to a folder, and not to a zip.")
     with ranks.meeting("save a checkpoint"), _explaining(Path(place)):
         with contextlib.ExitStack() as first_rank:
 
-            def begin() -> Path:
+            def make_scratch() -> Path:
                 (scratch := first_rank.enter_context(_replacing(Path(place)))).mkdir()
                 return scratch
 
-            folder = ranks.from_first(begin)
+            folder = ranks.from_first(make_scratch)
             if not folder.is_dir():
                 raise UsageError(NOT_SHARED.format(folder=place))
             record = fill(folder)
@@ -117,14 +136,14 @@ def _explaining(path: Path) -> Iterator[None]:
         raise RunError(f"Cannot write the checkpoint {path}: {error}. Earlier ones are intact.") from error
 
 
-def _write_zip(file: Path | IO[bytes], fill: Callable[[Path], dict[str, Any]], beside: Path | None) -> None:
+def _write_zip(file: Path | IO[bytes], fill: Fill, beside: Path | None) -> None:
     with tempfile.TemporaryDirectory(dir=beside, prefix=".") as folder, zipfile.ZipFile(file, "w") as archive:
         _write_folder(Path(folder), fill)
         for path in sorted(Path(folder).rglob("*")):
             archive.write(path, path.relative_to(folder))
 
 
-def _write_folder(folder: Path, fill: Callable[[Path], dict[str, Any]]) -> None:
+def _write_folder(folder: Path, fill: Fill) -> None:
     record = fill(folder)
     _write_record(folder, record, _checksums(folder, _files(folder), together=False))
 
@@ -148,5 +167,8 @@ def _checksums(folder: Path, files: list[str], *, together: bool) -> dict[str, s
 def _checksum(path: Path) -> str | None:
     if not path.is_file():
         return None
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while chunk := file.read(_CHUNK):
+            digest.update(chunk)
+    return digest.hexdigest()

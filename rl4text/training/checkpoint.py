@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,6 +17,7 @@ from rl4text import migrations
 from rl4text.algorithms.base import Algorithm
 from rl4text.algorithms.registry import BUILT_IN, class_of, nearest_built_in
 from rl4text.errors import UsageError
+from rl4text.models.memory.out_of_memory import is_out_of_memory
 from rl4text.models.model import Policy
 from rl4text.models.settings import SERVER_KEYS, ModelSettings
 from rl4text.models.tokenizer import is_processor, processor_from, tokenizer_from
@@ -26,14 +26,23 @@ from rl4text.models.weights.load import auto_class_for
 from rl4text.models.weights.save import save_generation_config
 from rl4text.models.weights.tensor_files import OPTIMIZER, WEIGHTS, TensorFiles, write_shards, write_whole
 from rl4text.parallel import ranks
+from rl4text.support import main_memory
 from rl4text.support.environ import without_literal_secrets
 from rl4text.support.settings import IdAndArgs
+from rl4text.support.values import as_json
 from rl4text.training import archive
 from rl4text.training.passes import Passes
+from rl4text.training.writer import wait_for_writes
 
 FORMAT = 3
 
 _OWN_FUNCTIONS = ("advantage", "loss", "optimizer")
+
+_SNAPSHOT_SHARE = 0.5
+"""The most of the available main memory that a snapshot takes. Training goes on in the rest."""
+
+_Parts = dict[str, dict[str, Tensor]]
+"""A checkpoint's tensors by name, for `WEIGHTS` and for `OPTIMIZER`."""
 
 
 @dataclasses.dataclass
@@ -72,12 +81,43 @@ def sizes(policy: Policy, n_envs: int, n_tokens: int = 0, max_failure_rate: floa
 
 def write(place: archive.PathOrFile, learner: Saved, record: Mapping[str, Any]) -> None:
     """Writes a checkpoint, on the first rank unless the model is sharded. `record` comes from `sizes`."""
-    write = archive.write_together if learner.policy.lm.is_sharded else ranks.first_only(archive.write)
-    write(place, functools.partial(_fill, learner=learner, record=record))
+    wait_for_writes()
+    is_sharded = learner.policy.lm.is_sharded
+
+    def fill(folder: Path) -> dict[str, Any]:
+        _write_configs(folder, learner.policy)
+        for part, tensors in _tensors(learner).items():
+            (write_shards if is_sharded else write_whole)(tensors, folder, part)
+        return _record(learner, record)
+
+    (archive.write_together if is_sharded else ranks.first_only(archive.write))(place, fill)
+
+
+def snapshot(path: Path, learner: Saved, record: Mapping[str, Any]) -> Callable[[], None] | None:
+    """Copies the state to main memory, and returns a function that writes it as the folder `path`, on any thread.
+
+    It returns None where the caller has to `write`: if memory is short, on ranks that do not write, and for a sharded
+    model, whose ranks write through collectives.
+    """
+    if learner.policy.lm.is_sharded or not ranks.is_first() or (parts := _in_main_memory(_tensors(learner))) is None:
+        return None
+    whole_record = as_json(_record(learner, record))
+
+    def start(folder: Path) -> archive.Fill:
+        _write_configs(folder, learner.policy)  # Two threads cannot share a tokenizer.
+        return fill
+
+    def fill(folder: Path) -> dict[str, Any]:
+        for part in list(parts):
+            write_whole(parts.pop(part), folder, part)  # Each part's memory is freed once it is written.
+        return whole_record
+
+    return archive.begin(path, start)
 
 
 @contextlib.contextmanager
 def opened(place: archive.PathOrFile, *, together: bool = False) -> Iterator["Checkpoint"]:
+    wait_for_writes()
     with archive.opened(place, together=together) as (folder, record):
         if record["format"] > FORMAT:
             raise UsageError(f"{place} has format {record['format']}, which needs a newer rl4text.")
@@ -196,10 +236,10 @@ class Checkpoint:
         return settings
 
 
-def _fill(folder: Path, learner: Saved, record: Mapping[str, Any]) -> dict[str, Any]:
-    policy = learner.policy
+def _write_configs(folder: Path, policy: Policy) -> None:
+    """Writes the model's config and the tokenizer, if they came as objects and so have no name to be loaded by."""
     named = isinstance(policy.settings.name, str)
-    if not named:  # A model that came as an object has no name to reload its config or frozen weights from.
+    if not named:
         policy.lm.net.config.save_pretrained(folder / "model")
         save_generation_config(policy.lm.net.generation_config, folder / "model")
     has_named_tokenizer = named and isinstance(policy.settings.tokenizer, str | None)
@@ -207,19 +247,45 @@ def _fill(folder: Path, learner: Saved, record: Mapping[str, Any]) -> dict[str, 
         if is_processor(policy.settings.tokenizer):
             policy.settings.tokenizer.save_pretrained(folder / "tokenizer")
         policy.tokenizer.save_pretrained(folder / "tokenizer")
-    weights = _policy_weights(policy, whole=not named)
-    for prefix, copy in _copies(learner, whole=not named).items():
+
+
+def _tensors(learner: Saved) -> _Parts:
+    policy = learner.policy
+    whole = not isinstance(policy.settings.name, str)
+    weights = _policy_weights(policy, whole=whole)
+    for prefix, copy in _copies(learner, whole=whole).items():
         weights |= {prefix + name: copy.get_parameter(name) for name in _trained(policy.lm, policy.optimizer)}
-    state = policy.optimizer.state
-    moments = {
-        f"{name}/{key}": moment
+    moments = {key: value for key, value in _optimizer_state(policy).items() if isinstance(value, Tensor)}
+    return {WEIGHTS: weights, OPTIMIZER: moments}
+
+
+def _in_main_memory(parts: _Parts) -> _Parts | None:
+    """Returns a copy of the tensors, or None if there is no room for one."""
+    size = sum(tensor.nbytes for tensors in parts.values() for tensor in tensors.values())
+    if size > _SNAPSHOT_SHARE * main_memory.available_bytes():
+        return None
+    try:
+        return {
+            part: {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+            for part, tensors in parts.items()
+        }
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return None
+
+
+def _optimizer_state(policy: Policy) -> dict[str, Any]:
+    return {
+        f"{name}/{key}": value
         for name, parameter in _trained(policy, policy.optimizer).items()
-        for key, moment in state.get(parameter, {}).items()
+        for key, value in policy.optimizer.state.get(parameter, {}).items()
     }
-    numbers = {key: moment for key, moment in moments.items() if isinstance(moment, int | float)}
-    moments = {key: moment for key, moment in moments.items() if isinstance(moment, Tensor)}
-    for part, tensors in (WEIGHTS, weights), (OPTIMIZER, moments):
-        (write_shards if policy.lm.is_sharded else write_whole)(tensors, folder, part)
+
+
+def _record(learner: Saved, record: Mapping[str, Any]) -> dict[str, Any]:
+    policy = learner.policy
+    numbers = {key: value for key, value in _optimizer_state(policy).items() if isinstance(value, int | float)}
     return {
         "format": FORMAT,
         **record,

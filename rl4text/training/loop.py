@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from rl4text.agents.base import Agent
@@ -79,13 +80,19 @@ class Loop:
         return self._advance(update, batch, metrics, hooks)
 
     def save(self, path: PathOrFile) -> None:
-        sizes = self.learner.policy, self.n_episodes, self.n_tokens, self.failures.max_rate
-        checkpoint.write(path, self.learner, checkpoint.sizes(*sizes))
+        checkpoint.write(path, self.learner, self._sizes())
+
+    def snapshot(self, path: Path) -> Callable[[], None] | None:
+        """Returns a function that saves the present state later, or None if it has to be saved now."""
+        return checkpoint.snapshot(path, self.learner, self._sizes())
 
     def restore(self, saved: checkpoint.Checkpoint) -> None:
         self.learner.restore(saved)
         timesteps: dict[str, Any] = saved.record["timesteps"]
         self.n_tokens = timesteps["reported"] + timesteps["unreported"]
+
+    def _sizes(self) -> dict[str, Any]:
+        return checkpoint.sizes(self.learner.policy, self.n_episodes, self.n_tokens, self.failures.max_rate)
 
     def _iterate(self, batches: Batches, position: Position, hooks: Sequence[Hook]) -> bool:
         """Runs one iteration, and returns False if a hook has ended the run."""

@@ -26,6 +26,7 @@ from rl4text.models.lm import LanguageModel
 from rl4text.models.model import Model, Policy
 from rl4text.rewards import Reward
 from rl4text.training.learner import Learner
+from rl4text.training.writer import wait_for_writes
 from tests import tiny
 from tests.algorithms.test_learning import weights
 
@@ -163,6 +164,7 @@ def test_it_saves_before_it_evaluates_and_resume_makes_up_the_evaluation(project
 
     def stopped(evaluation, collector, passes, step, evaluate=Evaluation.__call__):
         if step == 4:
+            wait_for_writes()
             on_disk.extend(saved_steps(project))
             os.kill(os.getpid(), number)
         return evaluate(evaluation, collector, passes, step)

@@ -93,9 +93,9 @@ class RunFolder:
         self._write_lines(ORIGIN, [origin.model_dump()])
 
     @ranks.first_only
-    def write(self, name: str, fill: Callable[[Path], object]) -> None:
-        """A file or a folder, whole or not at all. `fill` writes it at the path that it is given."""
-        with _explaining(self.path / name), storage.replacing(self.path / name) as scratch:
+    def write(self, name: str, fill: Callable[[Path], object], *, synced: bool = True) -> None:
+        """Writes a file or a folder, whole or not at all. `fill` writes it at the path that it is given."""
+        with _explaining(self.path / name), storage.replacing(self.path / name, synced=synced) as scratch:
             fill(scratch)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
@@ -103,7 +103,8 @@ class RunFolder:
             self.write(name, lambda file: file.write_text(yaml_file.dump(config), encoding="utf-8"))
 
     def dump(self, kind: str, step: int, rollouts: "Rollouts") -> None:
-        self._write_lines(f"{kind}/{step}.jsonl", _rows(rollouts, step))
+        """Writes a step's completions. Those of training do not wait for the disk: see `sync`."""
+        self._write_lines(f"{kind}/{step}.jsonl", _rows(rollouts, step), synced=kind != "rollouts")
 
     def dump_apart(self, rollouts: "Rollouts", tools: Any) -> Path:
         """Writes an evaluation that is of no step of a run, under the next free number, and returns its path."""
@@ -115,11 +116,20 @@ class RunFolder:
         return path
 
     @ranks.first_only
-    def append(self, name: str, line: Mapping[str, Any]) -> None:
+    def append(self, name: str, line: Mapping[str, Any], *, synced: bool = True) -> None:
         with _explaining(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
             file.write(storage.json_line(line) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        if synced:
+            self._sync(name)
+
+    @ranks.first_only
+    def sync(self, steps: Iterable[int]) -> None:
+        """Waits until the metrics and these steps' dumps are on the disk, as they must be before their checkpoint.
+
+        Until then a power cut may damage them, but resume would drop them anyway.
+        """
+        for name in _METRICS, *(f"rollouts/{step}.jsonl" for step in steps), "rollouts", ".":
+            self._sync(name)
 
     @ranks.first_only
     def record(self, metrics: Mapping[str, Any], *, pending: bool = False) -> None:
@@ -127,7 +137,7 @@ class RunFolder:
         if pending:
             self._write_lines(_PENDING, [metrics])
         else:
-            self.append(_METRICS, metrics)
+            self.append(_METRICS, metrics, synced=False)
             self.ranking.note(metrics)
 
     @ranks.first_only
@@ -135,6 +145,7 @@ class RunFolder:
         """Adds to the last step's metrics."""
         if pending := self._read_lines(_PENDING):
             self.record(pending[0] | dict(figures))
+            self._sync(_METRICS)
             storage.remove(self.path / _PENDING)
         elif figures:
             *earlier, last = self.history()
@@ -164,14 +175,11 @@ class RunFolder:
         return max(self.saved_steps, default=None)
 
     @ranks.first_only
-    def prune(self, keep: int | Literal["all"], is_regular: Callable[[int], bool]) -> None:
-        """Keeps the best checkpoints, the last, and `keep` - 1 before it: regular ones before those of a stop."""
+    def prune(self, keep: int | Literal["all"], is_regular: Callable[[int], bool], best: Iterable[int]) -> None:
+        """Keeps the `best` checkpoints, the last, and `keep` - 1 before it: regular ones before those of a stop."""
         earlier = self.saved_steps[:-1]
         spares = sorted(filter(None, earlier), key=lambda step: (is_regular(step), step), reverse=True)
-        for step in set(earlier) - {
-            *(spares if keep == "all" else spares[: keep - 1]),
-            *self.ranking.best_of_each_period(),
-        }:
+        for step in set(earlier) - {*(spares if keep == "all" else spares[: keep - 1]), *best}:
             storage.remove(self.checkpoint(step))
 
     def set_aside(self, path: Path) -> Path:
@@ -205,12 +213,16 @@ class RunFolder:
         storage.remove(self.path / _PENDING)
         vars(self).pop("ranking", None)
 
-    def _write_lines(self, name: str, lines: Iterable[Mapping[str, Any]]) -> None:
+    def _sync(self, name: str) -> None:
+        with _explaining(self.path / name), contextlib.suppress(FileNotFoundError):  # Dumps are optional.
+            storage.sync(self.path / name)
+
+    def _write_lines(self, name: str, lines: Iterable[Mapping[str, Any]], *, synced: bool = True) -> None:
         def write(path: Path) -> None:
             with path.open("w", encoding="utf-8") as file:
                 file.writelines(storage.json_line(line) + "\n" for line in lines)
 
-        self.write(name, write)
+        self.write(name, write, synced=synced)
 
     def _read_lines(self, name: str) -> list[dict[str, Any]]:
         """A kill may have left half a line after the last newline."""

@@ -1,5 +1,6 @@
 """Records a run's dumps, metrics, checkpoints, evaluations and model."""
 
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -20,20 +21,25 @@ from rl4text.training.hooks import Hook
 from rl4text.training.loop import Loop
 from rl4text.training.schedule import Position
 from rl4text.training.summary import CORE, Metrics
+from rl4text.training.writer import Writer
 
 if TYPE_CHECKING:
     from rl4text.sb3.hook import TrainerHook
 
 
 class Recorder(Hook):
-    """Saves the last complete iteration, however the run ends. Under torchrun only the first rank writes, except for a
-    sharded model's checkpoints."""
+    """Saves the last complete iteration, however the run ends.
+
+    Checkpoints are written and pruned in the background, by `writer`. Under torchrun only the first rank writes, except
+    for a sharded model's checkpoints.
+    """
 
     def __init__(
         self,
         plan: Plan,
         loop: Loop,
         folder: RunFolder,
+        writer: Writer,
         evaluation: Evaluation,
         signals: Signals,
         listeners: Sequence[Callable[[Mapping[str, Any]], None]],
@@ -41,7 +47,7 @@ class Recorder(Hook):
     ) -> None:
         self.run, self.total, self.loop, self.learner = plan.config.run, plan.iterations, loop, loop.learner
         self.folder, self.evaluation, self.sb3, self.signals = folder, evaluation, sb3, signals
-        self.listeners = listeners
+        self.listeners, self.writer = listeners, writer
         self._start_step = self.step
         self._recorded = folder.last_saved  # A checkpoint must never be ahead of the metrics.
         self._stop_requested = False
@@ -67,40 +73,51 @@ class Recorder(Hook):
             self._evaluate_if_missing()
         self._recorded = self.step
 
+    def before_sampling(self, position: Position) -> None:
+        self.writer.check()
+
     def after_sampling(self, batch: Batch) -> None:
         if self.run.dump_rollouts and self.learner.algorithm.is_sampled:
             self.folder.dump("rollouts", self.step + 1, batch.sampled)
 
+    def before_update(self, batch: Batch) -> bool:
+        self.writer.check()
+        return True
+
     def after_update(self, metrics: Metrics) -> None:
-        """Records and saves before any evaluation, which may outlast a stopped run's grace period."""
+        """Records and begins to save before any evaluation, which may outlast a stopped run's grace period."""
         self.folder.record(metrics, pending=self._evaluates_at(self.step))
         self._recorded, self._is_shortened = self.step, self.loop.is_cut_short
         if self._saves_at(self.step) and not self.loop.is_cut_short:  # If cut, ranks differ until `on_end`.
             self.learner.check_weights()
-            self._save()
+            self._save(in_background=True)
 
     def after_iteration(self, metrics: Metrics) -> None:
         self._notify(metrics | (self._evaluate() if self._evaluates_at(self.step) else {}))
 
     def on_end(self, error: BaseException | None) -> None:
         with self.signals.held():
+            self.writer.wait()
             can_save = self._can_save(error)
             if isinstance(error, Diverged):
                 self._set_aside_diverged()
                 self._write_last_good_model()
             elif can_save:
-                self._save()
+                self._save(in_background=False)
+                self.writer.wait()  # Pruning makes room for the model.
                 self._write_model()
             self.folder.complete({})
         if error is None and self.step < self.total:  # A callback or `run.patience` has ended it.
             self.folder.cut_back(self.step)
             self._evaluate_if_missing()
+        self.writer.wait()
         self._say_how_it_ended()
 
     def _can_save(self, error: BaseException | None) -> bool:
         """Whether the state is consistent enough to save. A sharded model needs every rank at the same step."""
         is_whole = self.learner.is_whole and self._recorded == self.step and not isinstance(error, Diverged)
         is_whole &= not (self._is_shortened and isinstance(error, KeyboardInterrupt))  # Resume repeats it exactly.
+        is_whole &= not self.writer.has_failed  # Another try would only hide the cause.
         if not self.learner.policy.lm.is_sharded:
             return is_whole
         return ranks.regroup(error) and set(ranks.gather((is_whole, self.step))) == {(True, self.step)}
@@ -132,17 +149,33 @@ class Recorder(Hook):
         if rollouts is not None:
             self.folder.dump("evaluations", self.step, rollouts)
         self.folder.complete(figures)
-        self.folder.prune(self.run.keep_checkpoints, self._saves_at)
+        self._prune()
+        if self.run.callbacks:  # Their `on_evaluation` may read this step's checkpoint.
+            self.writer.wait()
         self._stop_requested = self.sb3 is not None and not self.sb3.report_evaluation(self.step, figures)
         return figures
 
-    def _save(self) -> None:
+    def _save(self, *, in_background: bool) -> None:
+        self._recorded = None  # If this fails, a retry in `on_end` would only hide the cause.
+        self.writer.wait()
         is_sharded, last = self.learner.policy.lm.is_sharded, self.folder.last_saved if ranks.is_first() else None
         if (ranks.gather(last)[0] if is_sharded else last) != self.step:
-            self._recorded = None  # If this fails, a retry in `on_end` would only hide the cause.
-            self.loop.save(self.folder.checkpoint(self.step))
-            self._recorded = self.step
-        self.folder.prune(self.run.keep_checkpoints, self._saves_at)
+            path = self.folder.checkpoint(self.step)
+            sync = partial(self.folder.sync, range((last or 0) + 1, self.step + 1))
+            if in_background and (write := self.loop.snapshot(path)):
+                self.writer.submit(sync)
+                self.writer.submit(write)
+            else:
+                sync()
+                self.loop.save(path)
+        self._recorded = self.step
+        self._prune()
+
+    @ranks.first_only
+    def _prune(self) -> None:
+        """Prunes once the last checkpoint is written, by the evaluations so far. Resume could forget a later one."""
+        best = self.folder.ranking.best_of_each_period()
+        self.writer.submit(partial(self.folder.prune, self.run.keep_checkpoints, self._saves_at, best))
 
     def _write_model(self) -> None:
         if self.step == 0:
@@ -170,10 +203,15 @@ class Recorder(Hook):
     @ranks.first_only
     def _write_last_good_model(self) -> None:
         """Writes the last checkpoint's model. A sharded model would need every rank, so it is left to `export`."""
-        if (step := self.folder.last_saved) and not self.learner.policy.lm.is_sharded:
+        run, step = self.folder.path, self.folder.last_saved
+        if step and self.learner.policy.lm.is_sharded:
+            command = shlex.join(["rl4text", "export", str(run), "FOLDER", "--step", "last"])
+            say(f"{run / 'model'} is not updated, as the model is sharded. For that of step {step}, run: {command}")
+        elif step:
             with checkpoint.opened(self.folder.checkpoint(step)) as saved:
                 self.loop.restore(saved)
             self._write_model()
+            say(f"{run / 'model'} has the weights of step {step}, from before they diverged.")
 
     @ranks.first_only
     def _say_how_it_ended(self) -> None:

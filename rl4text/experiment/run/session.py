@@ -22,6 +22,7 @@ from rl4text.experiment.run.tensorboard_log import is_logged, open_log
 from rl4text.experiment.run.trackers import Trackers
 from rl4text.support import user_files
 from rl4text.training.loop import Loop
+from rl4text.training.writer import Writer
 
 if TYPE_CHECKING:
     from rl4text.sb3.hook import TrainerHook
@@ -64,8 +65,8 @@ def train_in(
         if (has_log := is_logged(plan.config.run.tensorboard)) or callbacks:
             log = folder.path / "tensorboard" if has_log else None
             sb3 = stack.enter_context(_sb3_hook(session.trainer, plan, callbacks, log, resumed_at))
-        with Signals() as signals, display.progress(resumed_at or 0, plan.iterations) as show:
-            recorder = Recorder(plan, loop, folder, evaluation, signals, [show, trackers.log], sb3)
+        with Writer() as writer, Signals() as signals, display.progress(resumed_at or 0, plan.iterations) as show:
+            recorder = Recorder(plan, loop, folder, writer, evaluation, signals, [show, trackers.log], sb3)
             loop.run(agent, recorder.positions(), [*filter(None, [sb3]), recorder, signals])
     return session
 
