@@ -60,7 +60,7 @@ class RunFolder:
             made = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
             try:
                 path.mkdir(parents=True, exist_ok=True)
-                lock = FileLock(path / ".lock").acquire(blocking=False)
+                lock = FileLock(path / ".lock").acquire(timeout=0.2)  # A report takes it for a moment.
             except Timeout:
                 continue
             except OSError as error:
