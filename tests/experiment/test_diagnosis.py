@@ -24,7 +24,7 @@ from rl4text.training.diagnosis import likely_cause
 def test_the_warning_and_the_top_of_the_report_give_the_cause(project, caplog, keys, cause):
     project.add_code("def constant(completion): return 1")
     project.train(f"rewards={project.folder}/mine.py:constant", "run.iterations=2", *keys)
-    assert "Iteration 2 learned nothing" in caplog.text and cause in caplog.text
+    assert "Iteration 1 learned nothing" in caplog.text and caplog.text.count(cause) == 1
     project.run("report", project.out)
     top = html.unescape((project.out / "report.html").read_text().partition("<table>")[0])
     assert "learns nothing from its reward" in top and "In 2 of 2 iterations" in top and cause in top
