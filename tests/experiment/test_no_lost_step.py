@@ -263,7 +263,7 @@ def test_an_evaluation_that_mostly_failed_decides_nothing(project, caplog):
 def test_it_says_when_nothing_beat_the_start(project):
     project.add_code("def sinking(prompts, trainer_state): return [-trainer_state.global_step] * len(prompts)")
     _, _, errors = project.run("train", project.config, reward(project, "sinking"))
-    assert "No step beat the start: eval/reward was 0, and later at most -2." in errors and "best" not in errors
+    assert "No step beat the start: eval/reward was 0 ± 0, and later at most -2 ± 0." in errors and "best" not in errors
 
 
 def test_rewards_see_the_runs_own_progress_everywhere(project):

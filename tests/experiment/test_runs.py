@@ -31,7 +31,7 @@ ROOT = Path(__file__).parents[2]
 def test_a_run_leaves_its_folder_and_its_config_runs_again(project):
     status, output, errors = project.run("train", project.config, "run.iterations=5", "run.tensorboard=true")
     assert (status, output) == (0, f"{project.out}\n")
-    assert re.search(r"1/5  reward \d.\d+  KL -?\d.\d+  \d:\d\d:\d\d left", errors)
+    assert re.search(r"step +reward +KL .* left\n 1/5 +\d.\d+ +-?\d.\d+ .* \d:\d\d:\d\d\n", errors)
     metrics = project.read("metrics.jsonl")
     assert [line["step"] for line in metrics] == list(range(6))
     assert [line["step"] for line in metrics if "eval/reward" in line] == [0, 2, 4, 5]

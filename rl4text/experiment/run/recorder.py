@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rl4text.errors import Diverged
 from rl4text.experiment.checks.plan import Plan
 from rl4text.experiment.evaluation.figures import Evaluation
+from rl4text.experiment.evaluation.standard_error import Figure
 from rl4text.experiment.folder.run_folder import RunFolder
 from rl4text.experiment.folder.saved_run import SavedRun
 from rl4text.experiment.run.display import say
@@ -224,10 +225,12 @@ class Recorder(Hook):
             say(f"It stopped early, as run.patience is {self.run.patience}. To go on, raise that and use --resume.")
         elif saved < self.total:
             say("To go on, train again with --resume.")
-        name, values = ranking.criterion, ranking.values
+        name = ranking.criterion
         if best is not None and ranking.fails_to_beat_start(best):
             bound = "most" if name == "eval/reward" else "least"
-            say(f"No step beat the start: {name} was {values[0]:.4g}, and later at {bound} {values[best]:.4g}.")
+            lines = {line["step"]: line for line in self.folder.history()}
+            before, after = Figure.of(lines[0], name), Figure.of(lines[best], name)
+            say(f"No step beat the start: {name} was {before}, and later at {bound} {after}.")
         elif best != saved and best in self.folder.saved_steps:
             say(f"The best by {name} was step {best}, whose checkpoint is kept too.")
         if earlier := [str(step) for step in ranking.best_of_each_period()[:-1] if step != saved]:

@@ -15,7 +15,8 @@ from rl4text.experiment.evaluation.figures import Evaluation
 from rl4text.experiment.folder.origin import FORMAT, Origin, data_files, file_digest, weights_of
 from rl4text.experiment.folder.run_folder import RunFolder
 from rl4text.experiment.folder.saved_run import prompt_form
-from rl4text.experiment.run import build, display, resume
+from rl4text.experiment.run import build, resume
+from rl4text.experiment.run.monitor import Monitor
 from rl4text.experiment.run.recorder import Recorder
 from rl4text.experiment.run.signals import Signals
 from rl4text.experiment.run.tensorboard_log import is_logged, open_log
@@ -65,9 +66,10 @@ def train_in(
         if (has_log := is_logged(plan.config.run.tensorboard)) or callbacks:
             log = folder.path / "tensorboard" if has_log else None
             sb3 = stack.enter_context(_sb3_hook(session.trainer, plan, callbacks, log, resumed_at))
-        with Writer() as writer, Signals() as signals, display.progress(resumed_at or 0, plan.iterations) as show:
-            recorder = Recorder(plan, loop, folder, writer, evaluation, signals, [show, trackers.log], sb3)
-            loop.run(agent, recorder.positions(), [*filter(None, [sb3]), recorder, signals])
+        with Writer() as writer, Signals() as signals:
+            monitor = Monitor(folder, resumed_at or 0, plan.iterations)
+            recorder = Recorder(plan, loop, folder, writer, evaluation, signals, [monitor.show, trackers.log], sb3)
+            loop.run(agent, recorder.positions(), [monitor, *filter(None, [sb3]), recorder, signals])
     return session
 
 
