@@ -64,7 +64,8 @@ def compare(folder: Path) -> None:
     guesses = [row for _ in range(80) for row in mix(rng, guess=True)]
     train(folder / "toy", warm, 60, data={"train": guesses}, algorithm={"id": "sft", "learning_rate": 5e-3})
     data = {"train": mix(rng), "eval": rows("learnable", rng)}
-    grpo = {"rewards": is_right, "algorithm": {"id": "grpo", "group_size": 8, "learning_rate": 2e-4}, "eval": {"n": 8}}
+    grpo = {"rewards": is_right, "algorithm": {"id": "grpo", "group_size": 8, "learning_rate": 2e-4}}
+    grpo["eval"] = {"n": 8, "allow_trained": True}
 
     print("| Order | Seed | Completions in groups that do not vary | Learnable prompts right, before | After |")
     print("| --- | --- | --- | --- | --- |")
@@ -76,6 +77,6 @@ def compare(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    logging.disable(logging.WARNING)  # The evaluated prompts are also trained on, and meant to be.
+    logging.disable(logging.WARNING)  # Many groups here are meant not to vary.
     with tempfile.TemporaryDirectory() as scratch:
         compare(Path(scratch))

@@ -13,6 +13,7 @@ from collections import deque
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import psutil
 from measure import machine, run
@@ -42,11 +43,12 @@ def one_iteration(n_episodes: int) -> dict[str, float]:
     import rl4text
     from rl4text.algorithms import GRPOAlgorithm
     from rl4text.sampling.sampler import Request, Sampler, Turn
-    from rl4text.training import loop
+    from rl4text.training import learner, loop
 
     class AtRandom(Sampler):
         def __init__(self, _: Any) -> None:
             self.waiting: deque[tuple[Request, Future[Turn]]] = deque()
+            self.length = 2
 
         @property
         def is_busy(self) -> bool:
@@ -85,10 +87,15 @@ def one_iteration(n_episodes: int) -> dict[str, float]:
         yield from positions
         found.update(seconds=time.perf_counter() - start, bytes=max(sizes) - before)
 
-    loop.sampler_for = AtRandom
-    loop.Loop.run = lambda self, agent, positions, hooks: run_loop(self, agent, positions_timed(positions), hooks)
+    def run_timed(self: loop.Loop, agent: Any, positions: Any, hooks: Any) -> None:
+        run_loop(self, agent, positions_timed(positions), hooks)
+
     net = GPT2LMHeadModel(GPT2Config(n_embd=4, n_layer=1, n_head=1, n_positions=TOKENS + 8))
-    with tempfile.TemporaryDirectory() as folder:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(learner, "sampler_for", AtRandom),
+        mock.patch.object(loop.Loop, "run", run_timed),
+    ):
         config = {
             "model": {"name": net, "tokenizer": "openai-community/gpt2", "device": "cpu", "precision": "float32"},
             "data": {"train": [f"Prompt {n}" for n in range(n_episodes // 4)]},

@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -69,6 +70,7 @@ class Calls:
         self.waits = [[round(draw.uniform(0.2, 2), 1) for _ in range(N_CALLS)] for _ in range(N_EPISODES)]
         self._tokenizer, self._tools = tokenizer, tool_by_iteration
         self._numbers: dict[Any, int] = {}
+        self._n_turns: Counter[Any] = Counter()
         self._endless: dict[int, Any] = {}
 
     def submit(self, sampler: BuiltinSampler, request: Request, submit: Any = BuiltinSampler.submit) -> Future[Turn]:
@@ -82,9 +84,10 @@ class Calls:
 
     def _turn(self, episode: Any) -> list[int]:
         iteration, row = divmod(self._numbers.setdefault(episode, len(self._numbers)), N_EPISODES)
-        text = "Done."
-        if len(episode.turns) < N_CALLS:
-            call = {"name": self._tools[iteration], "arguments": {"seconds": self.waits[row][len(episode.turns)]}}
+        text, turn = "Done.", self._n_turns[episode]
+        self._n_turns[episode] += 1
+        if turn < N_CALLS:
+            call = {"name": self._tools[iteration], "arguments": {"seconds": self.waits[row][turn]}}
             text = f"<tool_call>{json.dumps(call)}</tool_call>"
         return self._tokenizer.encode(text + self._tokenizer.eos_token, add_special_tokens=False)
 
