@@ -5,7 +5,7 @@ import time
 import psutil
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=200):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"

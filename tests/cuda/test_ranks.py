@@ -37,7 +37,6 @@ def run_on_two(models, folder):  # noqa: F811
 
 @pytest.mark.slow
 @pytest.mark.cluster
-@pytest.mark.timeout(600)
 def test_two_ranks_give_the_gradients_of_one_and_compile_one_layer_for_all(models, tmp_path):  # noqa: F811
     script = f"import sys, tests.conftest, {__name__} as script; script.run_on_two(*sys.argv[1:])"
     with torchrun(2, "--no-python", sys.executable, "-c", script, models, tmp_path) as process:

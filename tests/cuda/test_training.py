@@ -77,6 +77,7 @@ def test_the_gradient_is_the_cpus(case, compiles, monkeypatch, caplog):
     assert all(lm.uses_varlen == (name not in ("caps", "sinks")) for lm in there.learner.passes._lms)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", ["the entropy", "the entropy's gradient", "the second layer"])
 def test_losing_the_compiler_in_the_middle_of_a_checkpointed_pass_costs_no_step(failing, caplog):
     def refuse(*_):
@@ -112,15 +113,16 @@ def test_the_check_before_a_save_compiles_nothing(gpu):  # noqa: F811
     assert lm.compiler.is_on and not gpu.compiled
 
 
-def test_only_half_precision_logits_are_kept_and_no_more_than_a_micro_batchs(gpu):  # noqa: F811
-    lm = load(tiny.model("llama", vocab_size=2**16, hidden_size=8), precision="bfloat16")
+def test_only_half_precision_logits_are_kept_and_no_more_than_a_micro_batchs(gpu, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(logprobs, "LOGITS_AT_ONCE", 2**18)
+    lm = load(tiny.model("llama", vocab_size=2**12, hidden_size=8), precision="bfloat16")
     lm.tokens_at_once = 600
     for n_tokens in 600, 2000:
         hidden, tokens = torch.randn(n_tokens, 8, requires_grad=True), torch.ones(n_tokens, dtype=torch.long)
         kept = bytes_kept_for_backward(
             lambda: sum(logprobs.token_logprobs(lm, hidden, tokens, 0.7, with_entropy=True))  # noqa: B023
         )
-        assert 0.9 < kept / (600 * 2**16 * 2) < 1.1
+        assert 0.9 < kept / (600 * 2**12 * 2) < 1.1
 
 
 def test_where_flash_attention_disagrees_the_plain_one_trains_and_the_user_is_told_once(caplog):

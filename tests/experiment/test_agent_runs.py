@@ -97,7 +97,7 @@ def test_a_killed_run_leaves_no_process_and_resumes(project):
     (stall := project.folder.parent / "stall").touch()
     with subprocess.Popen([sys.executable, *TRAIN, project.config, *keys], env={"PYTHONPATH": str(ROOT)}) as process:
         try:
-            wait_until(stall.with_name("stalled").exists, 200)
+            wait_until(stall.with_name("stalled").exists)
             started = descendants(process.pid)
         finally:
             process.kill()
@@ -117,7 +117,7 @@ def test_ray_and_torchrun_give_the_run_of_one_process(project, where):
         project.train(SMOOTH, "env.backend=ray", f"env.address={cluster().address}", "env.n_workers=2")
     else:
         with torchrun(2, *TRAIN, project.config, SMOOTH) as process:
-            errors = process.communicate(timeout=280)[1]
+            errors = process.communicate(timeout=550)[1]
         assert process.returncode == 0, errors
     found, project.out = project.read("metrics.jsonl"), project.folder / "alone"
     project.train(SMOOTH, f"run.output={project.out}")

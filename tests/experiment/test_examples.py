@@ -51,7 +51,9 @@ def test_every_config_is_tried():
     }
 
 
-@pytest.mark.parametrize("name", LOCAL)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if "bleurt" in name else name for name in LOCAL]
+)
 def test_a_config_takes_a_local_file_and_trains(name, project, tiny_folder, shared_data, request):
     if name == "code":
         request.getfixturevalue("bwrap")

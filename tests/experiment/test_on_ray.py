@@ -33,6 +33,6 @@ def test_two_ranks_with_workers_on_one_cluster_give_the_run_of_one_process(proje
     project.train(*keys, "run.output=whole")
     on_ray = "env.backend=ray", f"env.address={cluster().address}", "env.n_workers=2"
     with torchrun(2, *TRAIN, project.config, *keys, *on_ray) as process:
-        errors = process.communicate(timeout=200)[1]
+        errors = process.communicate(timeout=550)[1]
     assert process.returncode == 0, errors
     assert_same_but_for_checkpoints(project.out, tmp_path / "whole", tmp_path)

@@ -11,6 +11,7 @@ from transformers import Qwen2Config
 
 from rl4text.experiment.checks import peak_memory
 from rl4text.experiment.config.schema import Config
+from rl4text.models.memory import footprint
 from rl4text.models.memory.footprint import Footprint
 from rl4text.models.settings import ModelSettings
 from rl4text.parallel import ranks
@@ -108,7 +109,14 @@ def test_sharded_models_share_their_base_and_the_mask_model_is_whole_too(estimat
         (12, {"precision": "bfloat16", "lora": True, "shard": True}, ["model.shard=false", "model.quantize=nf4"]),
     ],
 )
-def test_several_ranks_are_told_to_shard_or_to_quantize_but_not_both(config_on, gib, model, expected):
+def test_several_ranks_are_told_to_shard_or_to_quantize_but_not_both(config_on, monkeypatch, gib, model, expected):
+    def built_once(settings, dtype, build=footprint.skeleton):
+        """Adding an adapter to 28 layers takes a second, and most keys change no shape."""
+        key = repr(settings.lora), settings.quantize, dtype
+        return built[key] if key in built else built.setdefault(key, build(settings, dtype))
+
+    built = {}
+    monkeypatch.setattr(footprint, "skeleton", built_once)
     keys, peak = peak_memory.keys_that_fit(config_on(8, **model), torch.device("cuda"), gib * 2**30)
     assert keys == expected
     assert peak < gib * 2**30

@@ -86,7 +86,7 @@ def test_odd_extras_are_valid_json_and_averaged_where_present(project):
 def test_of_a_thousand_in_training_exactly_the_faulty_fail_and_the_run_goes_on(project):
     faults = dict(zip([0, 333, 334, 500, 777, 999], unruly.FAULTS, strict=True))
     project.write_rows([{"prompt": "a", "id": row, "order": faults.get(row, str(row))} for row in range(1000)])
-    reward = json.dumps({"id": "tests.rewards.unruly:by_prompt", "timeout": 1})
+    reward = json.dumps({"id": "tests.rewards.unruly:by_prompt", "timeout": 5})
     data = json.dumps({"train": str(project.folder / "train.jsonl")})
     project.train(f"rewards={reward}", f"data={data}", "env.n_envs=250", "env.n_workers=2")
     rows = {row["id"]: row for step in range(1, 5) for row in project.read(f"rollouts/{step}.jsonl")}

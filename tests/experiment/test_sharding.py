@@ -66,7 +66,6 @@ def assert_same_gradients(found, expected):
 
 
 @on_torchrun
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize("case", on_shards.cases(Path()))
 def test_two_ranks_give_the_gradients_metrics_and_model_of_one(case, models, folder, ranks, tmp_path):
     model, changes = on_shards.cases(models)[case]

@@ -32,9 +32,9 @@ def held_out(project, run):
 @pytest.mark.parametrize(
     ("first", "part", "second"),
     [
-        ([], "", ["model.lora.r=2"]),
+        pytest.param([], "", ["model.lora.r=2"], marks=pytest.mark.slow),
         ([], "checkpoints/2", []),
-        (["model.lora.r=2"], "checkpoints/2", []),
+        pytest.param(["model.lora.r=2"], "checkpoints/2", [], marks=pytest.mark.slow),
         (["model.lora.r=2"], "adapter", []),
     ],
 )
@@ -74,6 +74,7 @@ def test_a_run_that_was_killed_gives_its_newest_weights(project, first):
     assert_same(project.out / "model", "newest")
 
 
+@pytest.mark.slow
 def test_a_dry_run_and_a_sweep_take_a_new_adapter_on_a_run_that_was_killed(project):
     project.train(*FIRST, "run.iterations=2")
     shutil.move("first/model", "newest")

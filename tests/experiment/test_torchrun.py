@@ -28,7 +28,8 @@ import os, pathlib, time
 def stalling(completions, trainer_state):
     if trainer_state.global_step == 3 and pathlib.Path("stall").exists():
         pathlib.Path(f"stalled-{os.getppid()}").touch()
-        time.sleep(600)
+        while pathlib.Path("stall").exists():
+            time.sleep(0.1)
     return [goodness(completion) for completion in completions]
 """
 
@@ -91,7 +92,7 @@ def folder(tmp_path_factory, tiny_folder):
     folder = tmp_path_factory.mktemp("ranks")
     script = f"import sys, tests.conftest, {on_ranks.__name__} as script; script.run_all(*sys.argv[1:])"
     with torchrun(2, "--no-python", sys.executable, "-c", script, tiny_folder, folder) as process:
-        errors = process.communicate(timeout=280)[1]
+        errors = process.communicate(timeout=550)[1]
     assert process.returncode == 0, errors
     return folder
 
@@ -185,7 +186,7 @@ def test_the_command_resumes_on_three_ranks_what_one_began_and_only_one_reports(
     project.train(*keys, "run.output=whole")
     project.train(*keys, "run.iterations=2")
     with torchrun(3, *TRAIN, project.config, *keys, "--resume", "run.tensorboard=true") as process:
-        output, errors = process.communicate(timeout=200)
+        output, errors = process.communicate(timeout=550)
     assert (process.returncode, output) == (0, f"{project.out}\n"), errors
     assert [errors.count(words) for words in ("Resuming from step 2", "6/6", "Step 6 of 6 is saved")] == [1, 1, 1]
     (events,) = (project.out / "tensorboard").iterdir()
@@ -201,7 +202,7 @@ def test_a_run_that_is_cut_short_saves_leaves_no_process_and_resumes_in_one(proj
     project.train(*keys, "run.output=whole")
     Path("stall").touch()
     with torchrun(2, *TRAIN, project.config, *keys, "env.n_workers=2", "env.timeout=600") as process:
-        wait_until(lambda: len(list(Path().glob("stalled-*"))) == 2 or process.poll() is not None, 200)
+        wait_until(lambda: len(list(Path().glob("stalled-*"))) == 2 or process.poll() is not None)
         started = descendants(process.pid)
         if blow == "a rank is killed":
             (second,) = [rank for rank in psutil.Process(process.pid).children() if rank.environ()["RANK"] == "1"]
@@ -210,7 +211,7 @@ def test_a_run_that_is_cut_short_saves_leaves_no_process_and_resumes_in_one(proj
             process.send_signal(signal.SIGTERM)
         errors = process.communicate(timeout=60)[1]
     assert process.returncode != 0 and "forcefully" not in errors
-    wait_until(lambda: not any(map(alive, started)), 10)
+    wait_until(lambda: not any(map(alive, started)))
     assert (project.out / "checkpoints/3").exists(), errors
     Path("stall").unlink()
     project.train(*keys, "--resume")

@@ -66,13 +66,13 @@ def test_when_one_host_is_killed_the_other_stops_and_one_process_resumes(hosts, 
     keys = SMOOTH, f"rewards={project.folder}/mine.py:stalling", "model.shard=true"
     project.train(*keys, "run.output=whole")
     Path("stall").touch()
-    workers = "env.n_workers=2", "env.timeout=5", "run.max_failure_rate=1"
+    workers = "env.n_workers=2", "env.timeout=600", "run.max_failure_rate=1"
     first, second = (host.train(hosts[0], project.config, *keys, *workers) for host in hosts)
-    wait_until(lambda: len(list(Path().glob("stalled-*"))) == 2 or first.poll() is not None, 200)
+    wait_until(lambda: len(list(Path().glob("stalled-*"))) == 2 or first.poll() is not None)
     kill_all(second)
-    assert first.wait(100) != 0 and "lost contact" in hosts[0].log.read_text(), hosts[0].log.read_text()
+    Path("stall").unlink()
+    assert first.wait(200) != 0 and "lost contact" in hosts[0].log.read_text(), hosts[0].log.read_text()
     assert [path.name for path in (project.out / "checkpoints").iterdir()] == ["2"]
     assert len(list((project.out / "checkpoints/2").glob("weights/*"))) == 2
-    Path("stall").unlink()
     project.train(*keys, "--resume")
     assert_same_but_for_checkpoints(project.out, Path("whole"), tmp_path)

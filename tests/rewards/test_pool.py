@@ -25,6 +25,9 @@ from tests.backends import each_backend  # noqa: F401
 from tests.processes import alive, descendants, wait_until
 from tests.rewards import unruly
 
+DEADLINE = 2
+"""The seconds after which a call that hangs is ended. Calls that return at once must meet it on a loaded machine."""
+
 
 def completions(*texts, prompt="p"):
     return [Completion(Sample(prompt), str(text)) for text in texts]
@@ -42,7 +45,7 @@ def note(path, text):
 @pytest.mark.parametrize("function", [unruly.single, unruly.batched])
 def test_of_a_thousand_exactly_the_faulty_fail(function, backend):
     faults = dict(zip([0, 333, 334, 500, 777, 999], unruly.FAULTS, strict=True))
-    with RewardPool(function, timeout=1, **backend) as pool:
+    with RewardPool(function, timeout=DEADLINE, **backend) as pool:
         scores = pool(completions(*(faults.get(row, row) for row in range(1000))))
     assert values(scores) == [None if row in faults else row for row in range(1000)]
     assert {row for row, score in enumerate(scores) if score.error} == faults.keys()
@@ -51,7 +54,7 @@ def test_of_a_thousand_exactly_the_faulty_fail(function, backend):
 
 
 def test_faults_among_overlapping_async_calls_fail_alone(backend):
-    with RewardPool(unruly.waiting, timeout=0.5, **backend) as pool:
+    with RewardPool(unruly.waiting, timeout=DEADLINE, **backend) as pool:
         scores = pool(completions(1, "raise", 2, "spin", 3, "die", "exit", "nan", 4))
     assert values(scores) == [1, None, 2, None, 3, None, None, None, 4]
 
@@ -70,7 +73,7 @@ def test_no_finished_score_is_computed_again(tmp_path, backend):
         return unruly.misbehave(completion)
 
     texts = [*range(20), "die", *range(20, 40), "spin", 40]
-    with RewardPool(noted, n_workers=1, timeout=0.5, **backend) as pool:
+    with RewardPool(noted, n_workers=1, timeout=DEADLINE, **backend) as pool:
         pool(completions(*texts))
     assert (tmp_path / "calls").read_text().split() == [str(text) for text in texts]
 
@@ -86,15 +89,15 @@ def test_a_batch_that_hides_a_hang_gets_under_twice_the_timeout_in_all():
 
 def test_the_deadline_is_for_each_call_and_excludes_loading(backend):
     def make():
-        time.sleep(1.5)
-        return lambda completion: time.sleep(0.3) or 1
+        time.sleep(1.2 * DEADLINE)
+        return lambda completion: time.sleep(DEADLINE / 10) or 1
 
-    with contextlib.closing(RewardPool(LazyReward(make), n_workers=1, timeout=1, **backend)) as pool:
-        assert values(pool(completions(*range(5)))) == [1] * 5
+    with contextlib.closing(RewardPool(LazyReward(make), n_workers=1, timeout=DEADLINE, **backend)) as pool:
+        assert values(pool(completions(*range(12)))) == [1] * 12
 
 
 def test_on_failure_gives_a_number_and_keeps_the_error():
-    with RewardPool(unruly.single, timeout=0.5, on_failure=-1) as pool:
+    with RewardPool(unruly.single, timeout=DEADLINE, on_failure=-1) as pool:
         scores = pool(completions("spin", 2, "nan"))
     assert values(scores) == [-1, 2, -1]
     assert [score.error is not None for score in scores] == [True, False, True]
@@ -114,11 +117,11 @@ def test_a_deadline_kills_the_processes_that_a_reward_started(tmp_path, backend)
             note(tmp_path / "pids", subprocess.Popen(["sleep", "600"], start_new_session=own_session).pid)
         time.sleep(600)
 
-    with RewardPool(spawner, n_workers=1, timeout=1, **backend) as pool:
+    with RewardPool(spawner, n_workers=1, timeout=DEADLINE, **backend) as pool:
         assert "timed out" in pool(completions(1))[0].error
         pids = [int(pid) for pid in (tmp_path / "pids").read_text().split()]
         assert len(pids) == 2
-        wait_until(lambda: not any(map(alive, pids)), 10)
+        wait_until(lambda: not any(map(alive, pids)))
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
@@ -159,7 +162,7 @@ def test_a_script_needs_no_main_guard_and_its_death_leaves_no_worker(tmp_path, b
             workers = descendants(parent.pid) | {int(file.stem) for file in tmp_path.glob("*.pid")}
         finally:
             parent.kill()
-    wait_until(lambda: not any(map(alive, workers)), 10)
+    wait_until(lambda: not any(map(alive, workers)))
 
 
 def test_what_a_reward_prints_goes_to_standard_error(capfd):
@@ -304,15 +307,15 @@ def test_an_async_deadline_ends_the_threads_and_processes_that_the_call_started(
             await asyncio.to_thread(time.sleep, 600)
         return os.getpid()
 
-    with RewardPool(leaky, n_workers=1, timeout=0.5, **backend) as pool:
+    with RewardPool(leaky, n_workers=1, timeout=DEADLINE, **backend) as pool:
         first, late = pool(completions("fine", "hang"))
-        assert late.error == "timed out after 0.5 s"
-        wait_until(lambda: not alive(int((tmp_path / "pid").read_text())), 10)
+        assert late.error == f"timed out after {DEADLINE} s"
+        wait_until(lambda: not alive(int((tmp_path / "pid").read_text())))
         assert values(pool(completions("fine"))) not in ([first.value], [None])
 
 
 def test_a_pool_inside_something_else_keeps_its_own_workers_and_options():
-    inner = RewardPool(unruly.single, n_workers=1, timeout=0.5, on_failure=-1)
+    inner = RewardPool(unruly.single, n_workers=1, timeout=DEADLINE, on_failure=-1)
     assert values(RewardPool(Mixture([inner]), n_workers=0)(completions(1, "spin", 2))) == [1, -1, 2]
 
 

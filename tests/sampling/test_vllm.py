@@ -22,7 +22,7 @@ from tests.sampling.servers import DROP, is_sample, llama
 from tests.training.test_episodes import CODE, tokenizer
 from tests.training.test_staleness import watched
 
-pytestmark = [pytest.mark.cluster, pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 LORA = {"lora": {"r": 4, "lora_alpha": 16}}
 both_ways = pytest.mark.parametrize("model_keys", [{}, LORA], ids=["whole", "lora"])

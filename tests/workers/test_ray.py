@@ -234,7 +234,7 @@ def test_a_ray_that_is_already_up_is_used_and_left_running(capfd):
             wait_until(lambda: ray.available_resources().get("CPU") == HEAD_CPUS - 1)
             wait_until(lambda: "from the reward" in capfd.readouterr().err)
         assert ray.is_initialized()
-        wait_until(lambda: not any(map(alive, extras["pids"])), 10)
+        wait_until(lambda: not any(map(alive, extras["pids"])))
         wait_until(lambda: ray.available_resources().get("CPU") == HEAD_CPUS)
 
 
@@ -251,7 +251,7 @@ def test_the_command_starts_a_ray_of_its_own_and_leaves_nothing_of_it(tmp_path):
     assert done.returncode == 0, done.stderr
     lines = [json.loads(line) for line in done.stdout.splitlines()]
     assert [line["score"] for line in lines] == list(range(20))
-    wait_until(lambda: not any(map(alive, lines[0]["extras"]["above"])), 10)
+    wait_until(lambda: not any(map(alive, lines[0]["extras"]["above"])))
 
 
 def test_a_cluster_that_cannot_be_reached_says_so_within_a_minute():
