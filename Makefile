@@ -49,6 +49,7 @@ bench: .venv/dev
 	$(BIN)/python benchmarks/sampling.py many-turns long-context device-waits
 	$(BIN)/python benchmarks/update.py
 	$(BIN)/python benchmarks/host.py
+	$(BIN)/python benchmarks/saves.py
 	$(BIN)/python benchmarks/experts.py moe-lora
 	$(BIN)/python benchmarks/many_episodes.py
 	$(BIN)/python benchmarks/scale.py
