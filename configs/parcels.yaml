@@ -5,4 +5,4 @@ data: {train: ../runs/parcels.jsonl, eval_size: 48}
 env: {agent: ../envs/parcel_agent.py:answer, max_turn_length: 64, max_episode_length: 256, timeout: 120}
 rewards: [../rewards/agent_answer.py:is_right]
 algorithm: {id: grpo, group_size: 4, learning_rate: 1e-5}
-run: {iterations: 6, eval_every: 0, save_every: 0}
+run: {iterations: 4, eval_every: 0, save_every: 0}

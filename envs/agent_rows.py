@@ -34,7 +34,8 @@ def story(rng: random.Random) -> dict:
 def warm_start(rng: random.Random) -> list[dict]:
     """Chats that teach the form of each agent's turns. They leave it to RL to find out what pays.
 
-    The help desk tracks a quarter of the parcels and guesses the rest. The reader sums up a page by any one of its lines.
+    The help desk tracks a quarter of the parcels, and guesses the rest. The reader sums up a page by one of its
+    lines, which half of the time it picks blindly.
     """
     number = rng.randrange(100_000, 200_000)
     desk = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": f"Where is my parcel {number}?"}]
@@ -44,9 +45,10 @@ def warm_start(rng: random.Random) -> list[dict]:
         desk.append({"role": "assistant", "content": track(number)})
     else:
         desk.append({"role": "assistant", "content": rng.choice(CITIES)})
-    *lines, question = story(rng)["prompt"].splitlines()
-    page = lines[: rng.choice([4, 5])]
-    reader = [*request(page, question), {"role": "assistant", "content": rng.choice(page)}]
+    page = rng.sample(story(rng)["prompt"].splitlines()[:-1], rng.choice([4, 5]))
+    wanted = rng.choice(page)
+    summary = wanted if rng.random() < 0.5 else rng.choice(page)
+    reader = [*request(page, f"Who has the {wanted.split()[-1][:-1]}?"), {"role": "assistant", "content": summary}]
     return [{"messages": desk, "tools": [TRACK]}, {"messages": reader}]
 
 
