@@ -11,7 +11,7 @@ from rl4text.experiment.evaluation.standard_error import Figure
 from rl4text.experiment.folder.run_folder import RunFolder
 from rl4text.experiment.run import monitor
 from rl4text.experiment.run.monitor import Monitor
-from rl4text.experiment.run.progress import Progress, is_running
+from rl4text.experiment.run.progress import RunProgress, is_running
 from rl4text.models.rollouts import Rollouts
 from rl4text.training.batches import Batch
 from rl4text.training.summary import Clock
@@ -52,7 +52,7 @@ def test_a_run_shows_its_metrics_its_errors_and_a_completion(project):
     assert errors.count("Prompt:") == 1 and f"  | {row['input']}\n" in errors and f"  | {row['output']}\n" in errors
     assert re.search(r"0/4  held-out reward [\d.]+ ± [\d.]+\n", errors)
     assert re.search(r"4/4  held-out reward [\d.]+ ± [\d.]+, .* the start\n", errors)
-    assert Progress.read(project.out) == Progress(4, is_finished=True) and not is_running(project.out)
+    assert RunProgress.read(project.out) == RunProgress(4, is_finished=True) and not is_running(project.out)
 
     status, output, errors = project.run("eval", project.out)
     value, error = re.search(r"length/mean +([\d.]+) ± ([\d.]+)\n", errors).groups()

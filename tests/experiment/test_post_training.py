@@ -88,7 +88,7 @@ def test_without_a_reward_the_best_step_has_the_lowest_held_out_loss(project, ch
     set_up(project, chat_model, "dpo", [{"prompt": "h", "chosen": " bad", "rejected": " good good"}])
     _, _, errors = project.run("train", project.config, "run.eval_every=1", "run.iterations=5")
     assert sorted(path.name for path in project.out.glob("checkpoints/*")) == ["1", "4", "5"]
-    assert "No step beat the start: eval/loss was 0.6931 ± 0, and later at least" in errors
+    assert "No step beat the start: eval/loss was 0.6931, and later at least" in errors
     assert project.run("report", project.out)[0] == 0
     assert "<th>Held-out accuracy</th>" in (project.out / "report.html").read_text()
 

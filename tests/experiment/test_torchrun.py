@@ -188,7 +188,8 @@ def test_the_command_resumes_on_three_ranks_what_one_began_and_only_one_reports(
     with torchrun(3, *TRAIN, project.config, *keys, "--resume", "run.tensorboard=true") as process:
         output, errors = process.communicate(timeout=550)
     assert (process.returncode, output) == (0, f"{project.out}\n"), errors
-    assert [errors.count(words) for words in ("Resuming from step 2", "6/6", "Step 6 of 6 is saved")] == [1, 1, 1]
+    once = "Resuming from step 2", "6/6  held-out reward", "Step 6 of 6 is saved"
+    assert [errors.count(words) for words in once] == [1, 1, 1]
     (events,) = (project.out / "tensorboard").iterdir()
     for path in events, project.out / "config.yaml", Path("whole/config.yaml"):
         path.unlink()

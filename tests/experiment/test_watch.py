@@ -12,7 +12,7 @@ from rl4text.errors import UsageError
 from rl4text.experiment.report import dumps, watch, write_report
 from rl4text.experiment.report.page import Report
 from rl4text.experiment.report.watch import watch_report
-from rl4text.experiment.run.progress import Progress
+from rl4text.experiment.run.progress import RunProgress
 from tests.experiment import test_report
 from tests.experiment.test_report import make_run, row, run_of, visible, write_lines
 
@@ -32,10 +32,10 @@ class Training:
         write_lines(self.folder / f"rollouts/{step}.jsonl", [row("prompt", f"{output} {step}", step)])
         with (self.folder / "metrics.jsonl").open("a") as file:
             file.write(json.dumps({"step": step, "reward/mean": step}) + "\n")
-        Progress(self.total, seconds_left=150).write(self.folder)
+        RunProgress(self.total, seconds_left=150).write(self.folder)
 
     def finish(self):
-        Progress(self.total, is_finished=True).write(self.folder)
+        RunProgress(self.total, is_finished=True).write(self.folder)
         self.lock.release()
 
 

@@ -15,7 +15,7 @@ from rl4text.experiment.report.curves import Curve, read_curves
 from rl4text.experiment.report.dumps import Dumps
 from rl4text.experiment.report.excerpts import excerpt
 from rl4text.experiment.report.files import read_config, read_origin, stamp
-from rl4text.experiment.run.progress import Progress, is_running
+from rl4text.experiment.run.progress import RunProgress, is_running
 from rl4text.models.weights.folders import BASES
 from rl4text.support.settings import listed
 
@@ -43,7 +43,7 @@ class Run:
         """Reads what has changed, and returns whether anything has."""
         folder = self.folder
         # This comes first: once a run has ended, the files that are read after it are complete.
-        self._is_running, self._progress = is_running(folder), Progress.read(folder)
+        self._is_running, self._progress = is_running(folder), RunProgress.read(folder)
         names = "metrics.jsonl", "config.yaml", "rollouts", "evaluations"
         stamps: list[object] = [self._is_running, self._progress, *(stamp(folder / name) for name in names)]
         if stamps == self._stamps:

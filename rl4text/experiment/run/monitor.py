@@ -12,7 +12,7 @@ from rl4text.experiment.evaluation.against_start import against_start
 from rl4text.experiment.evaluation.standard_error import held_out_figures
 from rl4text.experiment.folder.run_folder import RunFolder
 from rl4text.experiment.run.display import say
-from rl4text.experiment.run.progress import Progress
+from rl4text.experiment.run.progress import RunProgress
 from rl4text.models.rollouts import Rollouts
 from rl4text.parallel import ranks
 from rl4text.training.batches import Batch
@@ -53,7 +53,7 @@ class Monitor(Hook):
         self._heading, self._rows = "", 0
         self._completion: list[str] = []
         self._completion_step, self._completion_time = -math.inf, -math.inf
-        self._note(Progress(total))
+        self._note(RunProgress(total))
 
     @ranks.first_only
     def after_sampling(self, batch: Batch) -> None:
@@ -71,7 +71,7 @@ class Monitor(Hook):
             self._started = time.monotonic()
         if "time/iteration" in metrics:
             seconds_left = (time.monotonic() - self._started) / (step - self.done) * (self.total - step)
-            self._note(Progress(self.total, seconds_left))
+            self._note(RunProgress(self.total, seconds_left))
             lines += self._table_lines(label, metrics, seconds_left)
         lines += (f"{label}  {line}" for line in self._held_out_lines(metrics))
         if self._completion and step - self._completion_step >= ITERATIONS_BETWEEN_COMPLETIONS:
@@ -82,10 +82,10 @@ class Monitor(Hook):
             say("\n".join(lines))
 
     def on_end(self, error: BaseException | None) -> None:
-        self._note(Progress(self.total, is_finished=error is None))
+        self._note(RunProgress(self.total, is_finished=error is None))
 
     @ranks.first_only
-    def _note(self, progress: Progress) -> None:
+    def _note(self, progress: RunProgress) -> None:
         progress.write(self.folder.path)
 
     def _table_lines(self, label: str, metrics: Mapping[str, Any], seconds_left: float) -> Iterator[str]:

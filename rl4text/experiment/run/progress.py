@@ -11,7 +11,7 @@ _FILE = ".progress.json"
 
 
 @dataclass
-class Progress:
+class RunProgress:
     total: int | None = None
     """The number of iterations that the run is to make."""
     seconds_left: float | None = None
