@@ -13,6 +13,8 @@ from huggingface_hub import HfApi
 from rl4text.errors import RunError, UsageError
 from rl4text.experiment.commands.card import write_card
 from rl4text.experiment.config.shareable import shareable
+from rl4text.experiment.evaluation.against_start import against_start
+from rl4text.experiment.evaluation.standard_error import Figure
 from rl4text.experiment.folder.saved_run import SavedRun
 from rl4text.experiment.run.display import hide_loading_bars, say
 from rl4text.models.settings import ModelSettings, Sampling
@@ -48,16 +50,18 @@ def export(path: Path, target: Path, which: str, repo: str | None, dtype: str) -
 
 def _announce(run: SavedRun, step: int, which: str) -> None:
     ranking = run.folder.ranking
-    name, values = ranking.criterion, ranking.values
+    name, lines = ranking.criterion, {line["step"]: line for line in run.folder.history()}
     if which != "best":
         say(f"Exporting step {step}.")
-    elif step not in values:
+    elif step not in ranking.values:
         say(f"Exporting step {step}, the last, as the run has no evaluations to choose the best by.")
     else:
         since = " since the last change on resume" if ranking.best_of_each_period()[1:] else ""
-        say(f"Exporting step {step}, the best by {name}{since}: {values[step]:.4g}.")
-    if ranking.fails_to_beat_start(step):
-        say(f"It is no better than the model before training, whose {name} was {values[0]:.4g}.")
+        say(f"Exporting step {step}, the best by {name}{since}: {Figure.of(lines[step], name)}.")
+    if verdicts := against_start(run.folder, lines.get(0, {}), lines.get(step, {})):
+        say(f"It is {verdicts[name.removeprefix('eval/')]}, whose {name} was {Figure.of(lines[0], name)}.")
+    elif ranking.fails_to_beat_start(step):  # An old run has no standard errors.
+        say(f"It is no better than the model before training, whose {name} was {Figure.of(lines[0], name)}.")
 
 
 def write_model(run: SavedRun, step: int, folder: Path, dtype: str = "float32", *, with_adapter: bool = False) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rl4text.errors import printable
+from rl4text.experiment.evaluation.standard_error import held_out_figures
 
 CONFIG = Path(__file__).with_name("demo.yaml")
 
@@ -22,6 +23,6 @@ def before_and_after(run: Path, count: int = 6) -> Iterator[str]:
             score = "none" if row["score"] is None else f"{row['score']:.2f}"
             yield f"  {when:<6} {score}  {printable(' '.join(row['output'].split()))}"
     metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_bytes().splitlines()]
-    first, last = metrics[0].get("eval/reward"), metrics[-1].get("eval/reward")
+    first, last = (held_out_figures(line).get("reward") for line in (metrics[0], metrics[-1]))
     if first is not None and last is not None:
-        yield f"\nReward on {len(after)} held-out completions: {first:.2f} before, {last:.2f} after."
+        yield f"\nReward on {len(after)} held-out completions: {first} before, {last} after."
