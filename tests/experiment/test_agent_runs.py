@@ -85,7 +85,7 @@ def test_a_column_that_the_agent_needs_is_looked_for_before_training(project):
 def test_a_killed_run_leaves_no_process_and_resumes(project):
     (project.folder / "program.py").write_text(
         "import json, os, pathlib, sys, time, plain\n"
-        "if pathlib.Path('stall').exists() and list(pathlib.Path('project/out').glob('checkpoints/*')):\n"
+        "if pathlib.Path('stall').exists() and list(pathlib.Path('project/out').glob('checkpoints/1')):\n"
         "    pathlib.Path('stalled').touch()\n"
         "    time.sleep(600)\n"
         "prompt = json.load(sys.stdin)['prompt']\n"

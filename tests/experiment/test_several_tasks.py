@@ -149,3 +149,10 @@ def test_a_sources_rewards_cannot_leave_with_it_on_resume():
     before, now = tree([{"source": "a.csv", "rewards": ["math"]}]), tree("a.csv")
     with pytest.raises(UsageError, match=r"data\.train\.rewards was .* on resume"):
         changes.allowed(before, now, Config.parse(now), "out")
+
+
+def test_a_when_of_the_configs_may_match_only_a_source_with_its_own_environment(tasks):
+    project = tasks({"plain": "train.jsonl", "talk": {**SOURCES["talk"], "rewards": None, "metrics": None}})
+    rewards = 'rewards=[{"id": "project/mine.py:badness", "when": {"wanted": "bad"}}, "length"]'
+    status, _, errors = project.run("train", project.config, "--dry-run", rewards)
+    assert status == 0, errors

@@ -147,7 +147,7 @@ def test_a_stopped_sweep_goes_on_to_the_weights_of_a_plain_run(project, stop):
     project.add_code(
         "import pathlib, time\nplain = goodness\n"
         "def goodness(completion):\n"
-        "    if pathlib.Path('hold').exists() and list(pathlib.Path().glob('project/out/*/*/checkpoints/2')):\n"
+        "    if pathlib.Path('hold').exists() and list(pathlib.Path().glob('project/out/*/*/evaluations/2.jsonl')):\n"
         "        pathlib.Path('held').touch(); time.sleep(200)\n"
         "    return plain(completion)\n"
     )

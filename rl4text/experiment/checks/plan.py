@@ -124,7 +124,9 @@ class Plan(Setup[Config]):
         train, held_out = list(map(as_text, self.train)), list(map(as_text, held_out))
         for setup in self.setups.values():
             own_train, own_held_out = self._samples_of(setup, train), self._samples_of(setup, held_out)
-            setup.rewards.prepare(own_train or own_held_out, others=own_held_out, check_when=check_when)
+            is_shared = setup.config.rewards is self.config.rewards  # Then a `when` may be meant for another source.
+            others = [*train, *held_out] if is_shared and self._own else own_held_out
+            setup.rewards.prepare(own_train or own_held_out, others=others, check_when=check_when)
         for own in self._own.values():
             own.follow(self)
         for name, metrics in self.source_metrics.items():

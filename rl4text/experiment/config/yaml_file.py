@@ -1,6 +1,8 @@
 """YAML in and out, with the line of each key."""
 
 import contextlib
+import copy
+import functools
 import io
 import re
 from collections.abc import Iterator
@@ -36,6 +38,11 @@ def read(path: Path) -> tuple[Any, dict[Key, int]]:
         raise UsageError(f"{path}: cannot read the config: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise UsageError(f"{path}: a config may be at most {MAX_BYTES // 2**20} MiB. Put prompts in a data file.")
+    return copy.deepcopy(_parsed(path, content))
+
+
+@functools.lru_cache(maxsize=16)  # A command reads a run's stored config several times.
+def _parsed(path: Path, content: bytes) -> tuple[Any, dict[Key, int]]:
     text = content.decode("utf-8-sig", errors="replace")
     _check_spaces(path, text)
     with _explaining(path):
