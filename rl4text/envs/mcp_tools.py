@@ -5,7 +5,6 @@ import base64
 import contextlib
 import functools
 import json
-import sys
 import time
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BeforeValidator, Field, model_validator
 
 from rl4text.envs.connections import Connection, ConnectionLost
+from rl4text.envs.mcp_stdio import stdio_transport
 from rl4text.envs.tool_schemas import ServerTool, standard_schema
 from rl4text.errors import RunError, UsageError, suggestion
 from rl4text.support.environ import expand
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 
 _Text = Annotated[str, BeforeValidator(lambda value: str(value) if isinstance(value, int | float | Path) else value)]
 """YAML reads a port or a count as a number."""
+
+_NOT_SERVED = (401, 403, 429, 502, 503, 504)
+"""With these HTTP statuses, a request has not reached a tool."""
 
 _listings: dict[str, list[dict[str, Any]]] = {}
 _shared: dict[str, Connection["Client"]] = {}
@@ -109,7 +112,7 @@ class McpServer:
             session.close()
             if self._own_sessions.get(self._key) is session:
                 del self._own_sessions[self._key]
-            raise ConnectionLost(f"{self._name} dropped its session: {error}") from None
+            raise ConnectionLost(f"{self._name} dropped its session: {self._explain(error)}") from None
         except MCPError as error:
             return f"Error: {error}"
         return content_of(result.model_dump(mode="json"))
@@ -144,25 +147,35 @@ class McpServer:
         return "The MCP server at that URL" if isinstance(mcp, str) else f"The MCP server started by {mcp[0]}"
 
     def _explain(self, error: Exception) -> str:
+        import httpx2
+
         if isinstance(error, TimeoutError):
             return f"it gave no answer within {self._settings.max_wait:g} s, its max_wait."
-        return f"{type(error).__name__}: {error}"
+        cause = error.__cause__  # Other errors of httpx2 may quote a header.
+        return (
+            str(cause) if isinstance(cause, httpx2.NetworkError) and str(cause) else f"{type(error).__name__}: {error}"
+        )
 
 
 @contextlib.asynccontextmanager
 async def _connect(settings: McpSettings, folder: Path | None) -> AsyncIterator["Client"]:
     import httpx2
-    from mcp import Client, StdioServerParameters
-    from mcp.client.stdio import stdio_client
+    from mcp import Client
     from mcp.client.streamable_http import streamable_http_client
 
+    async def check_status(response: httpx2.Response) -> None:
+        """`mcp` would give the model such a refusal as its tool's error, though no call of that session can work."""
+        request, status = response.request, response.status_code
+        is_refused = status in _NOT_SERVED or (status >= 400 and "mcp-session-id" in request.headers)
+        if is_refused and request.method == "POST":
+            raise httpx2.NetworkError(f"status {status}")
+
     if not isinstance(settings.mcp, str):
-        command = StdioServerParameters(command=settings.mcp[0], args=settings.mcp[1:], env=settings.env, cwd=folder)
-        errors: Any = sys.__stderr__  # A notebook's own stream has no file descriptor to give to a process.
-        async with Client(stdio_client(command, errors), validate_tool_results=False) as client:
+        async with Client(stdio_transport(settings.mcp, settings.env, folder), validate_tool_results=False) as client:
             yield client
         return
-    async with httpx2.AsyncClient(headers=settings.headers, timeout=None) as http, contextlib.AsyncExitStack() as stack:
+    http = httpx2.AsyncClient(headers=settings.headers, timeout=None, event_hooks={"response": [check_status]})
+    async with http, contextlib.AsyncExitStack() as stack:
         # The protocol's versions since 2026 have no sessions, so they are only for a server that speaks no other.
         for mode in "legacy", "auto":
             transport = streamable_http_client(
@@ -187,9 +200,8 @@ def content_of(result: Mapping[str, Any]) -> Any:
         text = inner.get("text")
         return {"type": "text", "text": f"({block['type']} {inner.get('uri', 'left out')})" if text is None else text}
 
-    parts = [each for block in result.get("content") or () for each in ({"type": "text", "text": "\n"}, part(block))][
-        1:
-    ]
+    newline = {"type": "text", "text": "\n"}
+    parts = [each for block in result.get("content") or () for each in (newline, part(block))][1:]
     if not parts and result.get("structured_content") is not None:
         parts = [{"type": "text", "text": json.dumps(result["structured_content"], ensure_ascii=False)}]
     is_unmarked = result.get("is_error") and not (parts and parts[0].get("text", "").startswith("Error"))

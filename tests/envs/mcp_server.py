@@ -4,14 +4,18 @@ import asyncio
 import collections
 import io
 import os
+import subprocess
 import sys
 
+import uvicorn
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from pydantic import BaseModel
+from starlette.responses import Response
 
 server = MCPServer("shop", log_level="CRITICAL")
 carts = collections.defaultdict(list)
+refusals = []
 
 
 class Item(BaseModel):
@@ -47,5 +51,34 @@ def photo() -> list:
     return ["Here.", Image(data=data.getvalue(), format="png")]
 
 
-if __name__ == "__main__":
-    server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1])) if sys.argv[1:] else server.run()
+@server.tool()
+def spawn() -> str:
+    """Starts a process that does not end with its input, as a browser."""
+    return str(subprocess.Popen(["sleep", "600"], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL).pid)
+
+
+@server.tool()
+def crash() -> str:
+    os._exit(1)
+
+
+@server.tool()
+def refuse(status: int, context: Context) -> str:
+    """From now on, this session's requests get that HTTP status."""
+    refusals.append(((b"mcp-session-id", context.headers["mcp-session-id"].encode()), status))
+    return "Refusing."
+
+
+def behind_gateway(app):
+    async def gateway(scope, receive, send):
+        refused = (Response(status_code=status) for header, status in refusals if header in scope.get("headers", ()))
+        await next(refused, app)(scope, receive, send)
+
+    return gateway
+
+
+if __name__ == "__main__" and sys.argv[1:]:
+    uvicorn.run(behind_gateway(server.streamable_http_app()), port=int(sys.argv[1]), log_level="critical")
+elif __name__ == "__main__":
+    print("A banner, which is no message.", flush=True)
+    server.run()

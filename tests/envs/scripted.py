@@ -15,6 +15,7 @@ from rl4text.models.tokenizer import Vocabulary
 from rl4text.sampling.sampler import Sampler, Turn
 from rl4text.training.collect import Collector
 from rl4text.training.summary import Clock
+from rl4text.workers.settings import WorkerSettings
 from tests import tiny
 from tests.envs import talk
 from tests.processes import wait_until
@@ -39,16 +40,18 @@ class Script(Sampler):
 
 
 @contextlib.contextmanager
-def playing(*, n_envs=2, n_workers=1, timeout=60, **arguments):
+def playing(*, n_envs=2, n_workers=1, timeout=120, workers=(), **arguments):
     """Gives a function that plays one episode in each environment, and returns their traces."""
 
-    def play(*turns, sample=None):
+    def play(*turns, sample=None, n_episodes=n_envs):
         collector = Collector(agent, Vocabulary.of(tiny.byte_tokenizer()), Script(turns))
-        round = collector.start([Task(7, sample)], n_envs, collector.params(Sampling()))
+        round = collector.start([Task(7, sample)], n_episodes, collector.params(Sampling()))
         collector.wait(round, Clock())
         return round.groups[0]
 
-    envs = PooledEnvironments([functools.partial(talk.make, **arguments)] * n_envs, n_workers, timeout)
+    env_fns = [functools.partial(talk.make, **arguments)] * n_envs
+    envs = PooledEnvironments(env_fns, n_workers, timeout, WorkerSettings(**dict(workers)))
+    play.envs = envs
     with contextlib.closing(EnvironmentAgent(envs)) as agent:
         yield play
 

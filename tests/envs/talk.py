@@ -19,6 +19,17 @@ def add(a: int, b: int) -> int:
     return a + b
 
 
+HURRY = "Hurry."
+
+
+class Hasty(TextGenEnv):
+    """Only a turn that says `HURRY` has a short `tool_timeout`, so that no other must be quick on a busy machine."""
+
+    async def _answer_turn(self, *, threads):
+        self._toolbox.timeout = 0.2 if HURRY in self.vocabulary.decode(self._tokens) else 120
+        return await super()._answer_turn(threads=threads)
+
+
 def call(name="add", **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 

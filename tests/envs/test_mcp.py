@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -10,9 +12,11 @@ import pytest
 
 from rl4text import Sample, UsageError
 from rl4text.cli import main
+from rl4text.envs.connections import ConnectionLost
 from rl4text.envs.tools import Toolbox
 from rl4text.experiment.config.shareable import shareable
 from tests import tiny
+from tests.backends import on_ray
 from tests.envs import scripted, talk
 from tests.envs.scripted import answers, playing
 from tests.envs.talk import CHAT, call
@@ -22,7 +26,7 @@ pytestmark = pytest.mark.cluster
 
 COMMAND = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
 TEA, JAM = (call("put", item={"name": name}) for name in ("tea", "jam"))
-ROOMY = {"max_prompt_length": 3000, "max_episode_length": 3000}
+ROOMY = {"max_prompt_length": 4000, "max_episode_length": 3000, "tool_timeout": 120}
 
 
 @pytest.fixture(scope="module")
@@ -31,13 +35,43 @@ def server():
         yield server
 
 
-def test_each_episode_has_a_process_of_its_own_that_ends_with_it():
-    with playing(tools=[{"mcp": COMMAND, "env": {"SHOP_KEY": 17}}], n_workers=0, **ROOMY) as play:
-        traces = play(TEA, JAM + call("about"), "Done.", sample=Sample(CHAT))
+@pytest.mark.parametrize("backend", ["here", pytest.param("ray", marks=pytest.mark.slow)])
+def test_each_episode_has_a_process_of_its_own_that_ends_with_it_and_its_children(backend):
+    where = {"workers": on_ray()} if backend == "ray" else {"n_workers": 0}
+    with playing(tools=[{"mcp": COMMAND, "env": {"SHOP_KEY": 17}, "max_wait": 180}], **where, **ROOMY) as play:
+        traces = play(TEA, JAM + call("about") + call("spawn"), "Done.", sample=Sample(CHAT))
         assert [answers(trace)[:2] for trace in traces] == [["tea", "tea+jam"]] * 2
         pids, keys, _ = zip(*(answers(trace)[2].split() for trace in traces), strict=True)
         assert len(set(pids)) == 2 and keys == ("17", "17")
-        wait_until(lambda: not any(alive(int(pid)) for pid in pids))
+        children = [answers(trace)[3] for trace in traces]
+        wait_until(lambda: not any(alive(int(pid)) for pid in [*pids, *children]))
+
+
+@pytest.mark.slow
+def test_a_server_leaves_no_process_behind_when_its_worker_is_killed():
+    def worker():
+        return os.getpid()
+
+    tools = [{"mcp": COMMAND, "shared": True, "max_wait": 180}, worker]
+    with playing(tools=tools, n_envs=1, **ROOMY) as play:
+        child, pid = answers(*play(call("spawn") + call("worker"), "Done.", sample=Sample(CHAT)))
+        assert alive(int(child))
+        os.kill(int(pid), signal.SIGKILL)
+        wait_until(lambda: not alive(int(child)))
+
+
+def test_a_server_that_crashes_in_a_call_loses_its_episode():
+    with pytest.raises(ConnectionLost, match="dropped its session"):
+        talk.play(talk.make(tools=[{"mcp": COMMAND, "max_wait": 180}], **ROOMY), call("crash"))
+
+
+@pytest.mark.parametrize("status", [400, 503])
+def test_a_session_that_is_refused_is_lost_and_the_model_is_not_blamed(server, status):
+    """Servers of `mcp` 1 answer a session that they do not know with 400, and a gateway a restart with 503."""
+    env = talk.make(tools=[{"mcp": f"{server.url}/mcp?key=hunter2{status}", "shared": True}], **ROOMY)
+    with pytest.raises(ConnectionLost) as lost:
+        talk.play(env, call("refuse", status=status), TEA)
+    assert "hunter2" not in str(lost.value) and talk.play(env, JAM, "Done.").results == ["jam"]
 
 
 def test_a_servers_tools_are_described_as_it_lists_them(server):
@@ -55,13 +89,13 @@ def test_each_episode_has_a_session_unless_it_is_shared(server, shared, second):
 
 
 def test_calls_that_go_wrong_are_told_to_the_model_and_the_session_goes_on(server):
-    env = talk.make(tools=[{"mcp": f"{server.url}/mcp"}], tool_timeout=3, **ROOMY)
-    turns = TEA, call("wait", seconds=-1), call("put"), call("wait", seconds=60), call("photo"), JAM, "Done."
+    env = talk.make(talk.Hasty, tools=[{"mcp": f"{server.url}/mcp"}], **ROOMY)
+    turns = TEA, call("wait", seconds=-1), call("put"), call("wait", seconds=600) + talk.HURRY, call("photo"), JAM, "."
     with pytest.warns(UserWarning, match="answered with an image"):
         _, raised, bad, late, photo, cart = talk.play(env, *turns).results
     assert raised.startswith("Error") and "Time cannot go back." in raised
     assert bad.startswith("Error") and "item" in bad
-    assert (late, cart) == ("Error: wait timed out after 3 s.", "tea+jam")
+    assert (late, cart) == ("Error: wait timed out after 0.2 s.", "tea+jam")
     assert photo == "Here.\n(An image, which cannot be shown.)"
 
 
@@ -73,7 +107,7 @@ def test_episodes_that_a_restart_interrupts_are_replaced(server):
         return JAM
 
     restarts = []
-    with playing(tools=[{"mcp": f"{server.url}/mcp"}], **ROOMY) as play:
+    with playing(tools=[{"mcp": f"{server.url}/mcp", "max_wait": 180}], **ROOMY) as play:
         assert list(map(answers, play(TEA, restart_once, "Done.", sample=Sample(CHAT)))) == [["tea", "tea+jam"]] * 2
 
 
