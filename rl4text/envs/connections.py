@@ -13,13 +13,19 @@ from rl4text.support.event_loop import Caller
 C = TypeVar("C")
 T = TypeVar("T")
 
+LONG_WAIT = 10.0
+"""Seconds after which the user is told why an episode has not begun."""
+
 
 class ConnectionLost(RunError):
     """A server has lost the episode's state, so a trainer begins a new episode in its place."""
 
 
 class NotReady(Exception):
-    """A server has not begun the episode yet. The trainer asks again later, and its worker is free meanwhile."""
+    """A server has not begun the episode yet. The trainer asks again later, and its worker is free meanwhile.
+
+    Its message, if it has one, is for a user whose episodes have waited for long.
+    """
 
 
 class Connection(Generic[C]):

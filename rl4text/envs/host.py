@@ -72,22 +72,22 @@ class Host:
         can_be_copied = type(self.envs[item[0]]) is TextGenEnv and not core._toolbox.on_servers
         return replace(core._rules(*item[1:]), can_be_copied=can_be_copied)
 
-    def start(self, item: tuple[int, Task, int, Progress]) -> Started | NotReady:
+    def start(self, item: tuple[int, Task, int, Progress, float]) -> Started | NotReady:
         """Begins an episode. The task's seed, which a group shares, seeds the global generators for `reset`."""
-        index, task, seed, now = item
+        index, task, seed, now, stalled_seconds = item
         if index >= self.n_envs:
             self.envs[index] = copy.copy(self.envs[index % self.n_envs])
         self._lost.discard(index)
         self._episodes[index] = seed, now
         style, reset = self._style(index), functools.partial(task.reset, self.envs[index])
-        self._core(index)._may_block = False
+        self._core(index)._stalled_seconds = stalled_seconds
         try:
             return Started(reset() if style.on == "side" else self._in_episode(index, reset, task.seed), style)
-        except NotReady:
+        except NotReady as waiting:
             self._lost.add(index)  # For a new worker that is rebuilding an episode, and so does not ask again.
-            return NotReady()
+            return NotReady(*waiting.args)
         finally:
-            self._core(index)._may_block = True
+            self._core(index)._stalled_seconds = None
 
     def play(self, item: tuple[int, Sequence[int]]) -> TurnResult | Interrupted:
         index, tokens = item

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import json
 import logging
+import threading
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 from pydantic import BeforeValidator
 
 from rl4text.envs.adapter import Adapter
-from rl4text.envs.connections import Connection, ConnectionLost, NotReady
+from rl4text.envs.connections import LONG_WAIT, Connection, ConnectionLost, NotReady
 from rl4text.envs.mcp_tools import content_of
 from rl4text.envs.settings import OPENENV
 from rl4text.envs.tool_schemas import ServerTool, standard_schema
@@ -30,8 +31,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("rl4text")
 
 _FULL = "CAPACITY_REACHED"
-_LONG_QUEUE = 60
-"""Seconds after which the user is told that episodes are waiting for a session."""
+_WAITING = "The OpenEnv server is full, and episodes wait for a session. Raise its max_concurrent_envs."
 
 
 class OpenEnvSettings(Section):
@@ -61,6 +61,35 @@ class _Session(NamedTuple):
     socket: "ClientConnection"
     first: dict[str, Any]
     """The server's answer to `reset`."""
+
+
+class _Opening:
+    """A session that has been asked for, with the arguments of its reset."""
+
+    def __init__(self, server: OpenEnvServer, arguments: dict[str, Any]) -> None:
+        self.arguments, self._max_wait, self._is_queued = arguments, server.settings.max_wait, threading.Event()
+        self.connection = Connection(functools.partial(_session, server, arguments, self._is_queued))
+
+    def check(self, stalled_seconds: float) -> None:
+        """Raises `NotReady` until there is an answer, and gives up on a server that others keep full."""
+        if self.connection.client.done():
+            return
+        if not self._is_queued.is_set():
+            raise NotReady
+        if stalled_seconds <= self._max_wait:
+            raise NotReady(_WAITING)
+        limit = f"{self._max_wait:g} s, its max_wait"
+        raise RunError(f"Other clients have kept the OpenEnv server full for {limit}. Raise its max_concurrent_envs.")
+
+    def wait(self) -> None:
+        since, is_told = time.monotonic(), False
+        while not concurrent.futures.wait([self.connection.client], 0.1).done:
+            try:
+                self.check(waited := time.monotonic() - since)
+            except NotReady as waiting:
+                if waiting.args and waited > LONG_WAIT and not is_told:
+                    is_told = True
+                    logger.warning(_WAITING)
 
 
 def find_server(url: str, settings: OpenEnvSettings) -> OpenEnvServer:
@@ -97,8 +126,10 @@ def find_server(url: str, settings: OpenEnvSettings) -> OpenEnvServer:
 
 
 def _list_tools(server: OpenEnvServer) -> list[dict[str, Any]]:
-    connection = Connection(functools.partial(_session, server, server.settings.reset))
+    opening = _Opening(server, server.settings.reset)
+    connection = opening.connection
     try:
+        opening.wait()
         answer = connection.submit(lambda it: _ask(server, it.socket, "step", {"type": "list_tools"})).result()
     finally:
         connection.close(wait=5)
@@ -112,7 +143,7 @@ def _list_tools(server: OpenEnvServer) -> list[dict[str, Any]]:
 class OpenEnvAdapter(Adapter):
     """Plays a server's environment. Each step pays its reward, and the one that is `done` ends the episode."""
 
-    _waits_to_start = True
+    _waits_to_start = _runs_last_calls = True
 
     def __init__(self, *, server: OpenEnvServer, tools: Sequence[Any] = (), **kwargs: Any) -> None:
         own = [
@@ -120,21 +151,25 @@ class OpenEnvAdapter(Adapter):
         ]
         super().__init__(tools=[*listed(tools), *own], **kwargs)
         self._server = server
-        self._opening: tuple[dict[str, Any], Connection[_Session]] | None = None
-        """The arguments of a reset that the server has yet to answer, and its connection."""
+        self._opening: _Opening | None = None
         self._connection: Connection[_Session] | None = None
 
     def begin_episode(self) -> None:
         seed = {"seed": int(self.np_random.integers(2**31))}
         arguments = json.loads(json.dumps(seed | self._server.settings.reset | dict(self.sample.meta), default=_plain))
-        if self._opening is None or self._opening[0] != arguments:
+        if self._opening is None or self._opening.arguments != arguments:
             self._give_up_opening()
-            self._opening = arguments, Connection(functools.partial(_session, self._server, arguments))
-        connection = self._opening[1]
-        if not concurrent.futures.wait([connection.client], None if self._may_block else 0).done:
-            raise NotReady
+            self._opening = _Opening(self._server, arguments)
+        try:
+            self._opening.wait() if self._stalled_seconds is None else self._opening.check(self._stalled_seconds)
+        except RunError:
+            self._give_up_opening()
+            raise
+        connection = self._opening.connection
         self._opening, self._connection, self._unpaid, self._is_done = None, connection, 0.0, False
-        self._add_to_prompt(self._shown(connection.client.result().first), "\n\n")
+        first = connection.client.result().first
+        self._note_state(first)
+        self._add_to_prompt(self._shown(first), "\n\n")
 
     async def reply(self, messages: Sequence[Message]) -> Reply:
         if self._server.text_field is None:
@@ -154,7 +189,7 @@ class OpenEnvAdapter(Adapter):
 
     def _give_up_opening(self) -> None:
         if self._opening is not None:
-            self._opening[1].close()
+            self._opening.connection.close()
             self._opening = None
 
     async def _answer_turn(self, *, threads: bool) -> float:
@@ -186,9 +221,12 @@ class OpenEnvAdapter(Adapter):
             asked = self._connection.submit(lambda it: _ask(self._server, it.socket, "step", action))
             answer = await asyncio.wrap_future(asked)
         self._unpaid, self._is_done = self._unpaid + float(answer.get("reward") or 0), bool(answer.get("done"))
+        self._note_state(answer)
+        return answer
+
+    def _note_state(self, answer: Mapping[str, Any]) -> None:
         fields = answer.get("observation", {})
         self.state |= {key: value for key, value in fields.items() if isinstance(value, str | int | float)}
-        return answer
 
     def _shown(self, answer: Mapping[str, Any]) -> str:
         """Returns an observation as the model sees it: a line for each field, or a lone field's value."""
@@ -226,7 +264,9 @@ async def _ask(server: OpenEnvServer, socket: "ClientConnection", kind: str, dat
 
 
 @contextlib.asynccontextmanager
-async def _session(server: OpenEnvServer, arguments: Mapping[str, Any]) -> AsyncIterator[_Session]:
+async def _session(
+    server: OpenEnvServer, arguments: Mapping[str, Any], is_queued: threading.Event
+) -> AsyncIterator[_Session]:
     """Opens a session and resets it. A server that is down is tried again until `max_wait` has passed."""
     from websockets.exceptions import InvalidHandshake
 
@@ -234,7 +274,7 @@ async def _session(server: OpenEnvServer, arguments: Mapping[str, Any]) -> Async
     while True:
         async with contextlib.AsyncExitStack() as stack:
             try:
-                socket = await stack.enter_async_context(await _wait_for_place(server))
+                socket = await stack.enter_async_context(await _wait_for_place(server, is_queued))
                 first = await _ask(server, socket, "reset", arguments)
             except (OSError, InvalidHandshake, ConnectionLost) as error:
                 deadline = deadline or time.monotonic() + server.settings.max_wait
@@ -251,17 +291,19 @@ async def _session(server: OpenEnvServer, arguments: Mapping[str, Any]) -> Async
         await asyncio.sleep(0.5)
 
 
-async def _wait_for_place(server: OpenEnvServer) -> "ClientConnection":
+async def _wait_for_place(server: OpenEnvServer, is_queued: threading.Event) -> "ClientConnection":
     """Returns a connection that the server has given a session. While it is full, one episode at a time asks it."""
     if socket := await _connect(server):
         return socket
-    async with _queue(server.url, asyncio.get_running_loop()):
-        since = time.monotonic()
-        while not (socket := await _connect(server)):
-            await asyncio.sleep(min(1, 0.02 + (time.monotonic() - since) / 20))
-            if time.monotonic() - since > _LONG_QUEUE:
-                _warn_of_queue()
-        return socket
+    is_queued.set()
+    try:
+        async with _queue(server.url, asyncio.get_running_loop()):
+            since = time.monotonic()
+            while not (socket := await _connect(server)):
+                await asyncio.sleep(min(1, 0.02 + (time.monotonic() - since) / 20))
+            return socket
+    finally:
+        is_queued.clear()
 
 
 async def _connect(server: OpenEnvServer) -> "ClientConnection | None":
@@ -284,8 +326,3 @@ async def _connect(server: OpenEnvServer) -> "ClientConnection | None":
 @functools.cache
 def _queue(url: str, loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
     return asyncio.Lock()
-
-
-@functools.cache
-def _warn_of_queue() -> None:
-    logger.warning("The OpenEnv server is full, and episodes wait for a session. Raise its max_concurrent_envs.")

@@ -13,7 +13,7 @@ from typing import Any
 
 import gymnasium
 
-from rl4text.envs.connections import NotReady
+from rl4text.envs.connections import LONG_WAIT, NotReady
 from rl4text.envs.history import History, Started, env_of
 from rl4text.envs.host import Host
 from rl4text.envs.turns import Replaced, Rules, Task, TurnResult
@@ -49,6 +49,8 @@ class _Playing:
     n_lost: int = 0
     is_suspect: bool = False
     """Whether it may have brought its worker down. It then takes its turns alone, so that the next time will tell."""
+    player: asyncio.Task[Any] | None = None
+    """Once the episode has begun, the task that plays it, which is done when the episode is over or abandoned."""
 
 
 class PooledEnvironments:
@@ -76,6 +78,7 @@ class PooledEnvironments:
         self._playing: dict[int, _Playing] = {}
         self._blocked_seconds, self._began_at = defaultdict[int, float](float), 0.0
         self._said: set[str] = set()
+        self._n_begun = 0
 
     def ask(self, method: str, items: Sequence[Any]) -> list[Any]:
         """Returns each item's answer from the `Host` of its environment. Any failure is raised."""
@@ -165,12 +168,24 @@ class PooledEnvironments:
         self._env_scorers = None
 
     async def _start(self, env: int) -> list[int] | Failure:
+        """Asks until the episode begins. It is stalled only while no other is under way, whose end may let it in."""
         playing, style = self._playing[env], self._histories[env % self.n_envs].style
         call = MethodCall("start", on="side" if style.on == "side" else "main")
-        item, pause = (env, playing.task, playing.seed, playing.now), 0.005
-        while isinstance(started := (await self._send(self.pool.submit, call, [item]))[0], NotReady):
+        playing.player, since, pause, stalled_seconds = None, time.monotonic(), 0.005, 0.0
+        while True:
+            item, n_begun = (env, playing.task, playing.seed, playing.now, stalled_seconds), self._n_begun
+            [started] = await self._send(self.pool.submit, call, [item])
+            if not isinstance(started, NotReady):
+                break
+            if started.args and time.monotonic() - since > LONG_WAIT:
+                self._say_once(str(started))
             await asyncio.sleep(pause := min(1.5 * pause, _LONGEST_PAUSE))
-        return started.prompt if isinstance(started, Started) else started
+            others_play = any(other.player and not other.player.done() for other in self._playing.values())
+            stalled_seconds = 0 if others_play or n_begun != self._n_begun else stalled_seconds + pause
+        if not isinstance(started, Started):
+            return started
+        playing.player, self._n_begun = asyncio.current_task(), self._n_begun + 1
+        return started.prompt
 
     def _send(self, send: Callable[..., Any], call: MethodCall, items: Sequence[Any], **how: Any) -> Any:
         """Sends by the pool's `map` or `submit`. Each answer is noted at once, as the next may end its worker."""

@@ -95,6 +95,8 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
     _presets = Presets()
     _waits_to_start = _prompts_may_differ = False
     """`Rules` explains these."""
+    _runs_last_calls = False
+    """Whether the calls of an episode's last turn are run, though the model cannot read their results."""
 
     def __init__(
         self,
@@ -167,7 +169,8 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self.state: dict[str, Any] = {}
         self._scores_itself = self._copies_observations = True
         self._raises_failures = True  # Our trainers leave a failed completion out instead.
-        self._may_block = True  # Our trainers would rather get `NotReady` from `reset`, and ask again.
+        self._stalled_seconds: float | None = None
+        """With None, `reset` may block. Our trainers get `NotReady` instead, and say how long nothing has played."""
         self._over, self._is_begun = True, False
         self._scorer: tuple[Reward, Scorer] | None = None
         self._surroundings = Surroundings()
@@ -383,13 +386,13 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
             reply = _checked(await event_loop.call_user(self.reply, list(transcript.messages)))
             last, reward = last or reply.done, float(reply.reward)
             answers = [{"role": "user", "content": reply.content}] if reply.content or not last else []
-        elif not last and self._end < self._limit:
+        elif self._runs_last_calls or (not last and self._end < self._limit):
             transcript.tool_calls += sum(call is not None for call in calls)
             advice = chats.parser.advice(in_chat=transcript.is_chat)
             for answer in await self._toolbox.answer(calls, offered, advice, threads=threads):
                 content = shortened(answer["content"], self.max_tool_output, chats, self.vocabulary)
                 answers.append({**answer, "content": content})
-            last = self._tools_have_ended_it()
+            last = last or self._tools_have_ended_it()
         if images := images_in(answers):  # The processor may take seconds to load, so it runs as a call of its own.
             answers, bridge = await event_loop.call_user(self._with_images, turn, answers, images)
         else:

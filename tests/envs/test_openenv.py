@@ -9,10 +9,12 @@ import pytest
 
 import rl4text
 from rl4text import Sample, UsageError
-from rl4text.envs.openenv import OpenEnvAdapter, OpenEnvSettings, find_server
+from rl4text.envs import openenv, pooled
+from rl4text.envs.openenv import OpenEnvAdapter, OpenEnvSettings, _Opening, find_server
+from rl4text.errors import RunError
 from rl4text.experiment.config.shareable import shareable
 from tests import tiny
-from tests.envs import scripted
+from tests.envs import scripted, talk
 from tests.envs.scripted import answers, paid
 from tests.envs.talk import CHAT, call
 
@@ -59,6 +61,12 @@ def test_an_action_with_fields_is_a_tool_and_done_ends_the_episode(server):
     assert paid(one) == [0, 0, 4] and one.completion.finished and one.completion.state["text"] == "At 3."
 
 
+def test_the_last_turns_action_is_taken_and_the_first_observation_is_state(server):
+    with playing(server, "line", n_envs=1, max_turns=1) as play:
+        assert paid(*play(call("step", steps=2))) == [2]
+        assert play("No move.")[0].completion.state["text"] == "Go to 3."
+
+
 def test_a_servers_own_tools_are_the_models(server):
     with playing(server, "shop") as play:
         for trace in play(call("put", item="tea"), call("put", item="jam") + call("put"), "Done.", sample=Sample(CHAT)):
@@ -74,18 +82,45 @@ def test_a_slow_server_that_restarts_costs_no_episode(server):
         return "hi"
 
     restarts = []
-    with playing(server, "echo", {"observation": "text"}, n_workers=1, timeout=2) as play:
+    with playing(server, "echo", {"observation": "text"}, n_workers=1) as play:
         for trace in play("no", restart_once, sample=Sample(CHAT)):
             assert (answers(trace), paid(trace)) == (["Turn 1.", "Turn 2."], [0.25, 1.25])
-    with playing(server, "echo", {"reset": {"delay": 2.5}}, n_envs=1, n_workers=1, timeout=2, max_turns=1) as play:
-        assert paid(*play("hi")) == [1.25]
+        play.envs.timeout = 3  # Only now, as the worker's first episodes have imported all that they need.
+        slow = play("hi", "hi", sample=Sample(CHAT, meta={"delay": 3.5}), n_episodes=1)
+        assert paid(*slow) == [1.25, 1.25]
 
 
 def test_a_server_that_never_answers_fails_only_its_episodes(server):
-    with playing(server, "echo", {"max_wait": 1}, n_envs=1) as play:
-        [trace] = play("hi", "hi", sample=Sample(CHAT, meta={"delay": 2}))
-        assert "did not answer a reset within 1 s" in trace.score.error
+    with playing(server, "echo", n_envs=1) as play:
+        [patient] = play.envs.ask("get", [(0, "_server")])
+        play.envs.ask("assign", [(0, "_server", patient._replace(settings=OpenEnvSettings(max_wait=1)))])
+        [trace] = play("hi", "hi", sample=Sample(CHAT, meta={"delay": 5}))
+        assert "1 s, its max_wait" in trace.score.error
+        play.envs.ask("assign", [(0, "_server", patient)])
         assert paid(*play("hi", "hi", sample=Sample(CHAT))) == [1.25, 1.25]
+
+
+def holding_a_session(server, name):
+    env = talk.make(OpenEnvAdapter, server=find_server(f"{server.url}/{name}", OpenEnvSettings()))
+    env.reset(options={"sample": Sample(CHAT)})
+    return contextlib.closing(env)
+
+
+def test_a_server_that_others_keep_full_is_pointed_out_and_given_up(server, caplog, monkeypatch):
+    def impatient(opening, seconds):
+        """To it, `max_wait` has passed as soon as the user has been told."""
+        return check(opening, 301 if "is full, and episodes wait" in caplog.text else seconds)
+
+    check = _Opening.check
+    with holding_a_session(server, "echo"), holding_a_session(server, "shop"), monkeypatch.context() as patch:
+        patch.setattr(_Opening, "check", impatient)
+        patch.setattr(pooled, "LONG_WAIT", 0)
+        patch.setattr(openenv, "LONG_WAIT", 0)
+        with playing(server, "echo") as play:
+            assert all("kept the OpenEnv server full for 300 s" in trace.score.error for trace in play("hi"))
+        caplog.clear()
+        with pytest.raises(RunError, match="full for 300 s"):
+            find_server(f"{server.url}/shop", OpenEnvSettings())
 
 
 def test_a_run_trains_and_evaluates_on_a_server_with_one_session(server, tmp_path):

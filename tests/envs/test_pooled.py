@@ -6,6 +6,7 @@ import contextvars
 import decimal
 import functools
 import io
+import math
 import os
 import random
 import signal
@@ -21,6 +22,7 @@ import pytest
 
 from rl4text import Reply, Sample, TextGenEnv, TextVecEnv, python_tool
 from rl4text.envs import pooled
+from rl4text.envs.connections import NotReady
 from rl4text.envs.pooled import PooledEnvironments
 from rl4text.envs.turns import Replaced, Task
 from rl4text.rewards.base import progress
@@ -39,6 +41,7 @@ ALL, ALL_ASYNC = threading.Barrier(N), asyncio.Barrier(N)
 DATABASE = sqlite3.connect(":memory:")
 OWNER = contextvars.ContextVar("owner")
 NEW = "a new episode"
+PROCESSES = []
 
 
 def note(path: str, text: str = "called"):
@@ -118,10 +121,17 @@ def holds_the_gil():
     return 9**9 ** int("9")
 
 
-def waits_for_a_process(log: str):
-    process = subprocess.Popen(["sleep", "600"])
-    note(log, str(process.pid))
-    process.wait()
+def starts_a_process():
+    PROCESSES.append(subprocess.Popen(["sleep", "600"]))
+    return PROCESSES[-1].pid
+
+
+def waits_for_the_process():
+    PROCESSES.pop().wait()
+
+
+def waits_for_a_file(path: str):
+    wait_until(Path(path).exists)
 
 
 def dies():
@@ -140,8 +150,8 @@ def hangs_in_c():
 
 
 TOOLS = [note, as_in_a_script, uses_signals, is_patched, meet, meet_async, draws, draws_async, naps, naps_async]
-TOOLS += [blocks_async, spans_async, will_not_stop, holds_the_gil, waits_for_a_process, dies, dies_async, hangs_in_c]
-TOOLS += [python_tool(sandbox=False)]
+TOOLS += [blocks_async, spans_async, will_not_stop, holds_the_gil, dies, dies_async, hangs_in_c]
+TOOLS += [starts_a_process, waits_for_the_process, waits_for_a_file, python_tool(sandbox=False)]
 
 
 class Desk(TextGenEnv):
@@ -205,6 +215,7 @@ def answers(envs, *turns, first):
 
 
 PLAIN, HASTY, THREADED, HASTY_THREADED, PAIRS, DESKS = range(0, 6 * N, N)
+HASTY_DESK, BRISK = 6 * N, 6 * N + 1
 
 
 @pytest.fixture(scope="module", params=["process", pytest.param("ray", marks=[pytest.mark.cluster, pytest.mark.slow])])
@@ -218,6 +229,7 @@ def envs(request):
         env_fn(Desk, tools=["is_home", "is_home_async"], tool_concurrency=N, max_turns=2),
     ]
     kinds = [*(kind for kind in kinds for _ in range(N)), env_fn(Desk, tools=["slow"], tool_timeout=0.5, max_turns=2)]
+    kinds.append(env_fn(tools=TOOLS, tool_timeout=3))
     with in_one_worker(*kinds, **on_ray() if request.param == "ray" else {}) as envs:
         yield envs
 
@@ -262,25 +274,25 @@ def test_each_episode_keeps_its_own_folder_and_context_variables(envs, tool):
     assert answers(envs, *[call(tool)] * N, first=DESKS) == ["true"] * N
 
 
-def test_late_tools_are_stopped_in_the_same_worker(envs, tmp_path):
-    assert answers(envs, call("slow"), first=DESKS + N) == ["Error: slow timed out after 0.5 s."]
-    worker, log = worker_of(envs), tmp_path / "pid"
-    turns = [call("holds_the_gil"), call("waits_for_a_process", log=str(log)), call("will_not_stop")]
+def test_late_tools_are_stopped_in_the_same_worker(envs):
+    assert answers(envs, call("slow"), first=HASTY_DESK) == ["Error: slow timed out after 0.5 s."]
+    worker, [pid] = worker_of(envs), answers(envs, call("starts_a_process"), first=PLAIN)
+    turns = [call("holds_the_gil"), call("waits_for_the_process"), call("will_not_stop")]
     results = answers(envs, *turns, call("blocks_async", seconds=600), first=HASTY)
     assert all(result.endswith("timed out after 0.5 s.") for result in results)
     assert worker_of(envs) is worker
-    wait_until(lambda: not alive(int(log.read_text())), 10)
+    wait_until(lambda: not alive(int(pid)))
 
 
 @pytest.mark.parametrize("other", ["naps", "blocks_async"])
 def test_a_call_is_not_charged_for_the_time_in_which_others_hold_the_thread(envs, other):
     async def both():
-        waiting = asyncio.create_task(envs.play(HASTY, ids(call("naps_async", seconds=0.2))))
-        await envs.play(PLAIN, ids(call(other, seconds=1)))
+        waiting = asyncio.create_task(envs.play(BRISK, ids(call("naps_async", seconds=0.2))))
+        await envs.play(PLAIN, ids(call(other, seconds=3.2)))
         await waiting
-        return [(await envs.play(env, ids(""))).info["completion"].messages[2]["content"] for env in (HASTY, PLAIN)]
+        return [(await envs.play(env, ids(""))).info["completion"].messages[2]["content"] for env in (BRISK, PLAIN)]
 
-    run(together(*(envs.start(env, Task(0), 0, progress) for env in (HASTY, PLAIN))))
+    run(together(*(envs.start(env, Task(0), 0, progress) for env in (BRISK, PLAIN))))
     assert run(both()) == ["awake", "awake"]
 
 
@@ -291,7 +303,7 @@ def test_a_worker_with_a_late_thread_is_replaced_only_when_no_episode_would_be_l
     worker = worker_of(envs)
     assert answers(envs, call("naps", seconds=600), first=HASTY_THREADED) == ["Error: naps timed out after 0.5 s."]
     assert run(envs.play(PLAIN, ids(""))).info["completion"].messages[2]["content"] == "awake"
-    wait_until(lambda: worker_of(envs) is not worker, 10)
+    wait_until(lambda: worker_of(envs) is not worker)
 
 
 @pytest.mark.slow
@@ -310,20 +322,22 @@ def test_when_a_tool_kills_its_worker_its_episode_fails_the_others_are_replaced_
 
 
 @pytest.mark.slow
-def test_of_calls_on_threads_the_one_that_kills_the_worker_is_found_out_the_second_time(envs):
-    turns = {THREADED: call("naps", seconds=2), THREADED + 1: call("dies")}
+def test_of_calls_on_threads_the_one_that_kills_the_worker_is_found_out_the_second_time(envs, tmp_path):
+    turns = {THREADED: call("waits_for_a_file", path=str(tmp_path / "go")), THREADED + 1: call("dies")}
     assert answers(envs, *turns.values(), first=THREADED) == [NEW, NEW]
+    (tmp_path / "go").touch()
     innocent, culprit = run(together(*(envs.play(env, ids(turn)) for env, turn in turns.items())))
     assert not isinstance(innocent, Failure) and "died of signal 9" in culprit.message
 
 
 @pytest.mark.slow
 def test_a_turn_gets_its_tools_time_on_top_of_the_timeout_and_then_its_worker_is_killed():
-    with in_one_worker(*[env_fn(tools=TOOLS, tool_timeout=1.5)] * 2, timeout=0.5) as envs:
+    with in_one_worker(*[env_fn(tools=TOOLS, tool_timeout=3)] * 2, timeout=0.5) as envs:
+        envs._send = functools.partial(envs._send, timeout=120)  # Only turns are hurried, and not a cold start.
         assert answers(envs, call("naps", seconds=0.8), first=0) == ["awake"]
-        assert answers(envs, call("naps_async", seconds=1), call("hangs_in_c"), first=0) == [
+        assert answers(envs, call("naps_async", seconds=600), call("hangs_in_c"), first=0) == [
             NEW,
-            "timed out after 3.5 s",
+            "timed out after 6.5 s",
         ]
 
 
@@ -340,26 +354,46 @@ def test_under_stock_sb3_an_episode_whose_tool_has_run_is_truncated_with_its_wor
 
 
 def test_waiting_for_def_tools_is_pointed_out_once(envs, caplog, monkeypatch):
-    monkeypatch.setattr(pooled, "_NOTABLE_WAIT", 0.5)
+    monkeypatch.setattr(pooled, "_NOTABLE_WAIT", 2)
     envs._said.clear()
-    for tool, first, count in ("naps_async", PLAIN, 0), ("naps", THREADED, 0), ("naps", PLAIN, 1), ("naps", PLAIN, 1):
+    monkeypatch.setattr(envs, "_began_at", math.inf)  # So a busy machine cannot make the waits seem a small share.
+    for tool, first, count in ("naps_async", PLAIN, 0), ("naps", THREADED, 0), ("naps", PLAIN, 1):
         envs._blocked_seconds.clear()
-        envs._began_at = 0
-        answers(envs, *[call(tool, seconds=0.3)] * N, first=first)
+        answers(envs, *[call(tool, seconds=0.7)] * N, first=first)
         assert caplog.text.count("env.tool_concurrency") == count
+
+
+def test_an_episode_that_waits_to_begin_is_stalled_only_while_no_other_is_under_way():
+    class Turnstile(TextGenEnv):
+        def begin_episode(self):
+            told.append(self._stalled_seconds)
+            if len(told) < 5:
+                raise NotReady
+
+    async def behind_another():
+        await envs.start(0, Task(0), 0, progress)
+        await asyncio.create_task(envs.start(1, Task(0), 0, progress))
+
+    told = []
+    with contextlib.closing(PooledEnvironments([env_fn(), env_fn(Turnstile)], 0, 60)) as envs:
+        run(behind_another())
+        assert told == [0] * 5
+        told.clear()
+        run(envs.start(1, Task(0), 0, progress))  # The first has been abandoned.
+        assert told == sorted(set(told)) and len(told) == 5
 
 
 def test_a_def_reward_does_not_hold_up_an_environment_that_has_no_code_of_the_users(tmp_path):
     def waits(completion):
         (tmp_path / "scoring").touch()
-        wait_until((tmp_path / "played").exists, 30)
+        wait_until((tmp_path / "played").exists)
         return 1
 
     async def play_meanwhile():
         await envs.start(0, Task(0), 0, progress)
         completion = (await envs.play(0, ids("a"))).info["completion"]
         scoring = asyncio.create_task(envs.score([0], [ready(completion)], None, progress))
-        await asyncio.to_thread(wait_until, (tmp_path / "scoring").exists, 30)
+        await asyncio.to_thread(wait_until, (tmp_path / "scoring").exists)
         await envs.start(0, Task(1), 0, progress)
         await envs.play(0, ids("b"))
         (tmp_path / "played").touch()

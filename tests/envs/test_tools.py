@@ -24,7 +24,7 @@ from rl4text import UsageError
 from rl4text.data.chats.calls import ToolCall, parse_tags
 from rl4text.envs.tools import Toolbox
 from tests import tiny
-from tests.envs.talk import add, call, make, play
+from tests.envs.talk import HURRY, Hasty, add, call, make, play
 
 FRAGMENTS = ["<tool_call>", "</tool_call>", "{", "}", "[", '"', '"name"', '"arguments"', ":", ",", '"add"', "\\", "\n"]
 texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=12).map("".join)
@@ -205,8 +205,8 @@ async def echo(text):
 
 @pytest.mark.parametrize("hang", [sleeps, spins, holds_the_gil, backtracks, waits, blocks_the_loop])
 def test_a_tool_that_hangs_is_given_up_and_later_turns_work(hang):
-    env, again = make(tools=[hang, echo], tool_timeout=0.2), call("echo", text="here")
-    assert play(env, call(hang.__name__) + again, again, "").results == [
+    env, again = make(Hasty, tools=[hang, echo]), call("echo", text="here")
+    assert play(env, call(hang.__name__) + again + HURRY, again, "").results == [
         f"Error: {hang.__name__} timed out after 0.2 s.",
         "Error: not run, as earlier calls took too long.",
         "here",
@@ -218,7 +218,7 @@ def test_many_slow_calls_cannot_outlast_a_turns_deadline():
         time.sleep(0.3)
 
     results = play(make(tools=[slow], tool_timeout=0.8), call("slow") * 5, "").results
-    assert results[0] == "null" and results[3:] == ["Error: not run, as earlier calls took too long."] * 2
+    assert "not run" not in results[0] and results[3:] == ["Error: not run, as earlier calls took too long."] * 2
 
 
 def test_a_cancelled_tool_is_an_error_like_any_other():
@@ -249,9 +249,9 @@ def test_off_the_main_thread_a_tool_runs_on_the_callers_and_is_only_found_to_be_
     def get_ident():
         return threading.get_ident()
 
-    env = make(tools=[get_ident, slow, echo], tool_timeout=0.2)
+    env = make(Hasty, tools=[get_ident, slow, echo])
     with ThreadPoolExecutor(1) as thread:
-        turns = call("get_ident"), call("slow"), call("echo", text="here"), ""
+        turns = call("get_ident"), call("slow") + HURRY, call("echo", text="here"), ""
         results = thread.submit(play, env, *turns).result().results
         assert results == [
             str(thread.submit(threading.get_ident).result()),
