@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,8 @@ from rl4text.support.user_code import load_object, make_portable
 def find_env(id: Any) -> Any:
     """Returns a class, a function or an `EnvSpec`, any of which a worker can use without Gymnasium's registry."""
     found = _named(id) if isinstance(id, str) else id
+    if isinstance(found, Mapping) and found:  # TRL's factories, by the name with which a row chooses one.
+        return {name: find_env(factory) for name, factory in found.items()}
     if isinstance(found, gymnasium.Env):
         name = type(found.unwrapped).__name__
         raise UsageError(f"Episodes cannot share one {name}. Give its class, or a function that makes one.")
@@ -35,6 +37,10 @@ def is_game(found: Any) -> bool:
 
 def is_for_trl(found: Any, *, has_data: bool) -> bool:
     """Returns whether it is a factory for TRL. A function that does not say what it returns is one if there is data."""
+    if isinstance(found, Mapping):
+        if not has_data:
+            raise UsageError("With a dict of factories in env.id, data.train is required, with a column environment.")
+        return True
     while isinstance(found, functools.partial):
         found = found.func
     if inspect.isfunction(found):
@@ -45,8 +51,10 @@ def is_for_trl(found: Any, *, has_data: bool) -> bool:
     return isinstance(found, type) and not issubclass(found, gymnasium.Env)
 
 
-def game_maker(found: Any, args: Mapping[str, Any]) -> Callable[[], Any]:
-    """Returns what makes the environment with `args`, or refuses those if they do not fit."""
+def game_maker(found: Any, args: Mapping[str, Any]) -> Any:
+    """Returns what makes the environment with `args`, or refuses those if they do not fit. A dict gives a dict."""
+    if isinstance(found, Mapping):
+        return {name: game_maker(factory, args) for name, factory in found.items()}
     is_spec = isinstance(found, EnvSpec)
     function, given = (found.entry_point, {**found.kwargs, **args}) if is_spec else (found, args)
     try:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import re
 import typing
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Annotated, Any, NamedTuple
@@ -15,6 +16,7 @@ from rl4text.rewards.functions import name_of
 from rl4text.workers.deadlines import Timer
 
 _KNOWN_TO_TRANSFORMERS = (str, int, float, bool, type(None), list, tuple, dict, Any)
+_REFERENCE = re.compile(r"'#/\$defs/([^']+)'")
 _PARAMETER_KEYS = ("parameters", "input_schema", "inputSchema")
 """OpenAI, Anthropic and MCP each have their own name for the schema of a tool's arguments."""
 
@@ -110,7 +112,7 @@ def _needs_pydantic(hint: Any) -> bool:
 
 
 def _inlined(schema: Any, definitions: Mapping[str, Any], within: tuple[str, ...]) -> Any:
-    """Replaces each `$ref` by its definition, as many chat templates follow none. A type within itself keeps one."""
+    """Replaces each `$ref` by its definition, as many chat templates follow none. One that leads back is kept."""
     if isinstance(schema, list):
         return [_inlined(item, definitions, within) for item in schema]
     if not isinstance(schema, dict):
@@ -119,7 +121,16 @@ def _inlined(schema: Any, definitions: Mapping[str, Any], within: tuple[str, ...
     if "propertyName" in own.get("discriminator", ()):  # Its mapping holds references too.
         del own["discriminator"]
     name = str(own.get("$ref")).removeprefix("#/$defs/")
-    if name not in definitions or name in within:
+    if name not in definitions or not _reached_from(name, definitions).isdisjoint(within):
         return own
     del own["$ref"]
     return _inlined(definitions[name], definitions, (*within, name)) | own
+
+
+def _reached_from(name: str, definitions: Mapping[str, Any]) -> set[str]:
+    """Returns `name`, and the names of all the definitions that it refers to, however indirectly."""
+    reached, waiting = set[str](), {name}
+    while waiting:
+        reached |= waiting
+        waiting = set(_REFERENCE.findall(repr([definitions.get(one) for one in waiting]))) - reached
+    return reached

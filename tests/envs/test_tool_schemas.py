@@ -81,6 +81,10 @@ def test_each_row_chooses_among_the_tools():
     env = talk.make(tools=TOOLS, samples=[CHAT] * 9)
     for cell in ["weather"], "weather", '["weather"]', "['weather']", [WEATHER], json.dumps([WEATHER]):
         assert shown_and_results(env, tools=cell) == ONE
+    assert shown_and_results(env, tools=[json.dumps(WEATHER)]) == ONE
+    for cell in False, "false", 0:
+        with pytest.raises(UsageError, match="should be a list of JSON schemas or names"):
+            shown_and_results(env, tools=cell)
     for cell in None, "", "weather, add", ["add", "weather"]:
         assert shown_and_results(env, tools=cell) == BOTH
     none = talk.play(env, call(a=1, b=2), sample=Sample(CHAT, meta={"tools": []}))
@@ -100,3 +104,18 @@ def test_the_run_decides_which_columns_count():
     env = made("chat_template_kwargs", tokenizer=tiny.byte_tokenizer(tiny.CHATML + "{{ mood }}"))
     episode = talk.play(env, call(a=1, b=2), ".", sample=Sample(CHAT, meta={"chat_template_kwargs": {"mood": "Glad"}}))
     assert episode.prompt.endswith("Glad") and "Glad" in episode.text
+
+
+def test_types_that_refer_to_each_other_are_not_written_out_in_every_order():
+    names = "abcdefg"
+    node = {"type": "object", "properties": {name: {"$ref": f"#/$defs/{name}"} for name in names}}
+    schema = {"name": "tree", "parameters": {**node, "$defs": dict.fromkeys(names, node)}}
+    [shown] = Toolbox([{"schema": schema, "function": look_up}], 1).schemas
+    assert shown["function"]["parameters"]["properties"] == dict.fromkeys(names, node)
+    assert shown["function"]["parameters"]["$defs"] == dict.fromkeys(names, node)
+
+
+def test_a_row_with_a_schema_that_cannot_run_gets_no_tool_that_it_did_not_choose():
+    env = talk.make(tools=[add, {"schema": WEATHER, "function": look_up}])
+    episode = talk.play(env, call(a=1, b=2), ".", sample=Sample(CHAT, meta={"tools": [WEATHER, {"name": "other"}]}))
+    assert episode.results == ["Error: there is no tool add. Choose from: weather."]

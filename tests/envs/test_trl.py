@@ -130,3 +130,61 @@ def test_what_reset_lacks_or_returns_wrongly_is_named():
         talk.play(talk.make(TrlEnv, factory=Counter))
     with pytest.raises(UsageError, match=r"subclass of gymnasium\.Env"):
         talk.play(talk.make(TrlEnv, factory=OldGym))
+
+
+def test_an_attribute_that_was_too_large_once_is_there_for_later_episodes():
+    class Pad:
+        text = "the class's own"
+
+        def reset(self, size, **row):
+            self.text = "x" * size
+
+    env = talk.make(TrlEnv, factory=Pad, reward_function=lambda environments, **_: [environments[0].text.count("x")])
+    assert [talk.play(env, ".", sample=Sample(CHAT, meta={"size": size})).rewards[-1] for size in (2**21, 3)] == [0, 3]
+
+
+class Abacus:
+    """Its tool has the name of another class's, and a different argument."""
+
+    def reset(self, **row):
+        self.row = row
+
+    def add(self, beads: str) -> str:
+        """Slides beads.
+
+        Args:
+            beads: Which.
+        """
+        return f"Slid {beads}."
+
+
+FACTORIES = {"count": Paying, "slide": Abacus, "roll": Dice}
+
+
+def test_with_a_dict_of_factories_a_row_chooses_its_instance_and_sees_only_its_tools():
+    def play(name, *turns):
+        episode = talk.play(env, *turns, sample=Sample(CHAT, meta={"environment": name, "target": 3}))
+        shown = [word for word in ("Adds to", "Slides", '"look"', '"call"') if word in episode.prompt]
+        return shown, episode.results, episode.rewards[-1]
+
+    env = talk.make(TrlEnv, factory=FACTORIES, tools=[talk.call], reward_function=lambda completion: 0)
+    for _ in range(2):
+        assert play("count", call(n=2), ".") == (["Adds to", '"look"', '"call"'], ["At 2."], 9)
+        results = ["Slid red.", "Error: there is no tool look. Choose from: call, add."]
+        assert play("slide", call(beads="red") + call("look"), ".") == (["Slides", '"call"'], results, 0)
+        assert env._instance.row == {"prompt": CHAT, "target": 3}
+    with pytest.raises(UsageError, match=r"one of env\.id's factories, and is 'slid'\. Did you mean slide"):
+        play("slid")
+
+
+def test_a_dict_of_factories_trains(tmp_path):
+    tiny.byte_tokenizer().save_pretrained(tmp_path / "model")
+    tiny.model(n_positions=1024, vocab_size=320).save_pretrained(tmp_path / "model")
+    env = {"id": f"{__name__}:FACTORIES", "n_envs": 6, "n_workers": 0, "max_episode_length": 3}
+    rows = [{"prompt": f"Play {name}.", "environment": name, "target": 4} for name in FACTORIES]
+    run, algorithm = {"iterations": 1, "output": tmp_path / "run"}, {"id": "grpo", "group_size": 2}
+    rl4text.train(model=str(tmp_path / "model"), data={"train": rows}, env=env, algorithm=algorithm, run=run)
+    last = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
+    assert (last["reward/failed"], last["reward/mean"]) == (0, pytest.approx((6 + 0 + 0.5) / 3))
+    with pytest.raises(UsageError, match="with a column environment"):
+        rl4text.train(model=str(tmp_path / "model"), env=env, algorithm=algorithm)

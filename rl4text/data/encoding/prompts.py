@@ -78,6 +78,12 @@ class PromptEncoder:
         encoder.max_length, encoder.side = max_length, side
         return encoder
 
+    def with_options(self, options: Mapping[str, Any]) -> "PromptEncoder":
+        """Returns an encoder that gives the chat template these options too."""
+        encoder = copy.copy(self)
+        encoder.chats, encoder._overheads = self.chats.with_options(options), {}
+        return encoder
+
     def row_options(self, sample: Sample, *, is_stored: bool = False) -> dict[str, Any]:
         """Returns the template options in a sample's row. A transcript or pair (`is_stored`) always uses them."""
         columns = TEMPLATE_COLUMNS if is_stored else self.row_columns
@@ -106,16 +112,16 @@ class PromptEncoder:
         options = self.row_options(sample, is_stored=is_stored)
         if "tools" in options and not is_stored:
             text, names, own = sample.prompt_text, tool_names(options["tools"]), self._own_tools
-            if own and own.keys() >= set(names):
+            if own:
                 options["tools"] = [schema for name, schema in own.items() if name in names] or None
-            elif own or all(f'"{name}"' in text or f"'{name}'" in text for name in names):
+            elif all(f'"{name}"' in text or f"'{name}'" in text for name in names):
                 del options["tools"]
         elif options.get("tools") == []:
             del options["tools"]
         if not options:
             return self
-        encoder = copy.copy(self)
-        encoder.chats, encoder.row_columns, encoder._overheads = self.chats.with_options(options), [], {}
+        encoder = self.with_options(options)
+        encoder.row_columns = []
         return encoder
 
     def demonstration(

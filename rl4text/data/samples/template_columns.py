@@ -22,11 +22,14 @@ def template_options(values: Mapping[str, Any], where: str) -> dict[str, Any]:
     tools, options = (_parsed(values.get(column)) for column in TEMPLATE_COLUMNS)
     if isinstance(tools, str) and _NAMES.fullmatch(tools):
         tools = re.findall(r"[\w./-]+", tools)
-    if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping | str) for tool in tools)):
+    if isinstance(tools, list):  # Data sets store each schema as a text, since Arrow needs one type for all.
+        tools = [_parsed(tool) if isinstance(tool, str) and tool.startswith("{") else tool for tool in tools]
+    is_unset = tools in (None, "", {})
+    if not is_unset and not (isinstance(tools, list) and all(isinstance(tool, Mapping | str) for tool in tools)):
         raise UsageError(f"{where}: tools should be a list of JSON schemas or names, not {reprlib.repr(tools)}.")
     if options and not isinstance(options, Mapping):
         raise UsageError(f"{where}: chat_template_kwargs should be a mapping, not {reprlib.repr(options)}.")
-    listed = {"tools": list(map(_as_schema, tools))} if isinstance(tools, list | tuple) else {}
+    listed = {"tools": list(map(_as_schema, tools))} if isinstance(tools, list) else {}
     return listed | without_nulls(options or {})
 
 
