@@ -163,10 +163,11 @@ def test_a_busy_server_is_waited_out_with_one_warning(judge, server, caplog):
 
 @pytest.mark.parametrize("n_workers", [0, 1])
 def test_waiting_for_a_busy_server_trips_no_deadline(judge, server, n_workers):
-    server.errors, server.retry_after = [429], ("retry-after", "3")
-    with RewardPool(judge(), n_workers=n_workers, timeout=2) as pool:
+    with RewardPool(judge(), n_workers=n_workers, timeout=4) as pool:
+        pool([said("The first request also builds the client, which takes long on a busy machine.")])
+        server.errors, server.retry_after = [429], ("retry-after", "4.5")
         [score] = pool([said("Grade: 5")])
-    assert (score.value, score.error, len(server.requests)) == (0.5, None, 2)
+    assert (score.value, score.error, server.errors) == (0.5, None, [])
 
 
 def test_a_request_that_hangs_still_times_out(judge, server):
@@ -351,3 +352,11 @@ def test_the_order_and_the_ids_follow_the_seed_alone(judge, server):
 def test_a_group_with_one_grade_missing_fails_whole(judge):
     scores = judge().with_options(scope="group")(group("3", "good"))
     assert all(score.value is None and "no grade from 0 to 10 for the attempt" in score.error for score in scores)
+
+
+def test_rows_with_one_prompt_are_each_graded_by_their_own_rubric(judge, server):
+    samples = [Sample("Why?", meta={"wanted": wanted}) for wanted in ("Short.", "Long.")]
+    completions = [Completion(sample, text) for sample in samples for text in "38"]
+    assert values(judge(rubric="{wanted}").with_options(scope="group"), *completions) == approx([0.3, 0.8] * 2)
+    instructions = [request["messages"][0]["content"] for request in server.requests]
+    assert sorted("Long." in text for text in instructions) == [False, True]

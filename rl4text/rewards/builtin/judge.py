@@ -2,11 +2,13 @@
 
 import asyncio
 import functools
+import itertools
 import json
 import logging
 import os
 import reprlib
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -79,6 +81,11 @@ class Judge(AsyncReward):
         """Grades a group in one request. Episodes that are the same are shown once, and so get the same grade."""
         if len(completions) > 1 and self.scope in ("completion", "iteration"):
             return [score for [score] in await asyncio.gather(*(self.call([one]) for one in completions))]
+        rubrics = [self._rubric.filled(one.sample) for one in completions]
+        if len(set(rubrics)) > 1:  # Without groups, as in PPO, rows with one prompt come together.
+            runs = itertools.groupby(zip(rubrics, completions, strict=True), key=itemgetter(0))
+            by_rubric = await asyncio.gather(*(self.call([one for _, one in run]) for _, run in runs))
+            return [score for own in by_rubric for score in own]
         keys = [None if is_cut_in_reasoning(one) else quoted(work_of(one)) for one in completions]
         works = {key: json.loads(key) for key in keys if key is not None}
         scores: dict[str | None, Score] = {None: Score(0.0, extras={"grade": self._scale[0]})}
