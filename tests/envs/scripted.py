@@ -92,3 +92,7 @@ class Server:
         """Returns while the server is still down."""
         self.close()
         self.start()
+
+
+def files_with(text, folder):
+    return [file for file in folder.rglob("*") if file.is_file() and text.encode() in file.read_bytes()]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import rl4text
 from rl4text import Sample, UsageError
 from rl4text.cli import main
 from rl4text.envs.connections import ConnectionLost
@@ -147,3 +148,16 @@ def test_a_config_finds_the_server_beside_it_and_shares_no_secret(tmp_path, caps
     said = capsys.readouterr().out
     assert '"name": "wait"' in said and '"name": "put"' not in said and "A dry run calls no tool" in said
     assert "hunter2" not in str(shareable({"env": env}))
+
+
+def test_a_secret_from_the_environment_is_in_no_file_of_a_run(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("KEY", "hunter2")
+    tiny.byte_tokenizer().save_pretrained(tmp_path / "model")
+    tiny.model(n_positions=1024, vocab_size=320).save_pretrained(tmp_path / "model")
+    tool = {"mcp": server.url + "/mcp?key=${env:KEY}", "only": "about", "headers": {"x-key": "Bearer ${env:KEY}"}}
+    env = {"tools": [tool], "n_envs": 2, "n_workers": 0, "max_episode_length": 3}
+    run, algorithm = {"iterations": 1, "output": tmp_path / "run"}, {"id": "grpo", "group_size": 2}
+    data = {"train": ["Hi"]}
+    rl4text.train(model=str(tmp_path / "model"), data=data, rewards="length", env=env, algorithm=algorithm, run=run)
+    assert main(["report", str(tmp_path / "run")]) == 0
+    assert scripted.files_with("${env:KEY}", tmp_path / "run") and not scripted.files_with("hunter2", tmp_path / "run")

@@ -1,8 +1,7 @@
-"""A real OpenEnv server, from the environment that `make openenv` builds."""
+"""A real OpenEnv server, from the environment that `make test-slow` builds."""
 
 import contextlib
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -22,12 +21,9 @@ pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")
-def server():
-    python = Path(os.environ.get("RL4TEXT_OPENENV") or Path(__file__).parents[2] / ".venv-openenv", "bin/python")
-    if not python.is_file():
-        why = f"{python} is missing. `make openenv` builds it, or set RL4TEXT_OPENENV."
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
-    with contextlib.closing(scripted.Server(python, "-I", Path(__file__).with_name("openenv_server.py"))) as server:
+def server(openenv_python):
+    command = openenv_python, "-I", Path(__file__).with_name("openenv_server.py")
+    with contextlib.closing(scripted.Server(*command)) as server:
         yield server
 
 
@@ -123,14 +119,17 @@ def test_a_server_that_others_keep_full_is_pointed_out_and_given_up(server, capl
             find_server(f"{server.url}/shop", OpenEnvSettings())
 
 
-def test_a_run_trains_and_evaluates_on_a_server_with_one_session(server, tmp_path):
+def test_a_run_trains_and_evaluates_on_a_server_with_one_session(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("KEY", "hunter2")
     tiny.byte_tokenizer().save_pretrained(tmp_path / "model")
     tiny.model(n_positions=512, vocab_size=320).save_pretrained(tmp_path / "model")
     env = {"id": f"openenv:{server.url}/echo", "n_envs": 4, "n_workers": 0, "max_turn_length": 3}
+    env["args"] = {"headers": {"Authorization": "Bearer ${env:KEY}"}}
     run, algorithm = {"iterations": 2, "output": tmp_path / "run"}, {"id": "grpo", "group_size": 2, "max_staleness": 1}
     rl4text.train(model=str(tmp_path / "model"), env=env, algorithm=algorithm, eval={"limit": 3}, run=run)
     last = json.loads((tmp_path / "run/metrics.jsonl").read_text().splitlines()[-1])
     assert (last["step"], last["reward/failed"], last["reward/mean"], last["eval/reward"]) == (2, 0, 0.5, 0.5)
+    assert not scripted.files_with("hunter2", tmp_path / "run")
     assert str(server.port) not in str(shareable({"env": env}))
 
 
