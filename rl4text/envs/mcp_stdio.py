@@ -42,7 +42,7 @@ async def stdio_transport(command: Sequence[str], env: Mapping[str, str], folder
         )
         received, from_server = anyio.create_memory_object_stream[SessionMessage]()
         to_server, to_send = anyio.create_memory_object_stream[SessionMessage]()
-        pumps = asyncio.create_task(read(process.stdout)), asyncio.create_task(write(process.stdin))
+        tasks = [asyncio.create_task(each) for each in (read(process.stdout), write(process.stdin), process.wait())]
         try:
             with from_server, to_server:
                 yield from_server, to_server
@@ -50,6 +50,6 @@ async def stdio_transport(command: Sequence[str], env: Mapping[str, str], folder
             assert process.stdin is not None
             process.stdin.close()
             for number in signal.SIGTERM, signal.SIGKILL:
-                await asyncio.wait(pumps, timeout=_GRACE)
+                await asyncio.wait(tasks, timeout=_GRACE)
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(guard.pid, number)

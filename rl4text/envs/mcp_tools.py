@@ -151,10 +151,9 @@ class McpServer:
 
         if isinstance(error, TimeoutError):
             return f"it gave no answer within {self._settings.max_wait:g} s, its max_wait."
-        cause = error.__cause__  # Other errors of httpx2 may quote a header.
-        return (
-            str(cause) if isinstance(cause, httpx2.NetworkError) and str(cause) else f"{type(error).__name__}: {error}"
-        )
+        if isinstance(error.__cause__, httpx2.NetworkError):  # Other errors of httpx2 may quote a header.
+            return str(error.__cause__) or str(error)
+        return f"{type(error).__name__}: {error}"
 
 
 @contextlib.asynccontextmanager
