@@ -18,13 +18,15 @@ from rl4text.experiment.config import yaml_file
 from rl4text.experiment.config.source import ConfigSource
 from rl4text.experiment.folder.origin import Stored
 from tests import tiny
-from tests.released.write import OTHER_RUNS, RUNS
+from tests.released.write import OTHER_RUNS, RUNS, new_learner, take_a_step
 
 only_format_1 = pytest.mark.parametrize("stored", ["format-1"], indirect=True)
-since_format_2 = pytest.mark.parametrize("stored", ["format-2"], indirect=True)
+only_format_2 = pytest.mark.parametrize("stored", ["format-2"], indirect=True)
+since_format_2 = pytest.mark.parametrize("stored", ["format-2", "format-3"], indirect=True)
+since_format_3 = pytest.mark.parametrize("stored", ["format-3"], indirect=True)
 
 
-@pytest.fixture(autouse=True, params=["format-1", "format-2"])
+@pytest.fixture(autouse=True, params=["format-1", "format-2", "format-3"])
 def stored(request, tmp_path, monkeypatch):
     """A copy in the working directory. The absolute paths in it are all that is changed."""
     shutil.copytree(Path(__file__).with_name(request.param), tmp_path, dirs_exist_ok=True)
@@ -64,18 +66,23 @@ def test_a_run_of_any_other_kind_resumes_to_the_same_weights(name):
 @pytest.mark.parametrize("name", [*RUNS, *(name for name in OTHER_RUNS if name != "reward-model")])
 def test_a_run_is_evaluated_as_it_was_then(name, capsys):
     then = json.loads(Path(name, "metrics.jsonl").read_text().splitlines()[-1])
-    assert (
-        main(
-            [
-                "eval",
-                name,
-            ]
-        )
-        == 0
-    )
+    assert main(["eval", name]) == 0
     now = json.loads(capsys.readouterr().out)
     key = "eval/loss" if "eval/loss" in then else "eval/reward"
     assert now[key] == pytest.approx(then[key], abs=1e-4)
+
+
+@since_format_3
+def test_an_agents_run_resumes_to_the_same_weights():
+    assert_has_weights(rl4text.train("agent.yaml", run={"output": "agent"}, resume=True).policy, "agent")
+
+
+@since_format_3
+def test_a_learners_checkpoint_trains_on_to_the_same_weights():
+    with new_learner() as learner:
+        learner.load("learner")
+        take_a_step(learner)
+        assert_has_weights(learner.policy, "learner")
 
 
 @since_format_2
@@ -100,13 +107,13 @@ def test_a_run_keeps_its_defaults_through_every_resume():
     assert_has_weights(rl4text.train("defaults.yaml", run={"output": "defaults"}, resume=True).policy, "defaults")
 
 
-@since_format_2
+@only_format_2
 def test_the_old_default_of_tool_concurrency_puts_no_tool_on_a_thread():
     source = ConfigSource("defaults/config.yaml", ["run.callbacks=[]"]).continuing(Stored.read(Path("defaults")))
     assert source.config.env.tool_concurrency is None
 
 
-@since_format_2
+@only_format_2
 def test_a_run_keeps_its_pass_at_k_on_the_total_of_several_rewards():
     for file in Path("sft/.used.yaml"), Path("sft/config.yaml"):
         config = yaml_file.read(file)[0]
@@ -123,7 +130,7 @@ def test_a_new_stage_holds_out_what_a_stored_one_did():
     assert [json.loads(line)["input"] for line in now] == [json.loads(line)["input"] for line in then]
 
 
-@since_format_2
+@only_format_2
 def test_a_run_whose_rows_or_base_have_changed_is_refused(capsys):
     Path("pairs.jsonl").write_text(
         '{"prompt": "e", "chosen": " a", "rejected": " b"}\n' + Path("pairs.jsonl").read_text()

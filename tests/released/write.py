@@ -20,6 +20,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 import rl4text
 from rl4text.cli import main
 from tests import tiny
+from tests.agents.endpoint import plain
 
 # A large `adam_eps`, as Adam would otherwise make a whole step of a gradient that is only a rounding error.
 COMMON = """\
@@ -52,6 +53,10 @@ OTHER_RUNS = {
     "sharded": f"model: {{{MODEL}, shard: true}}\n{DATA}\n{GROUPS}\n{COMMON}",
 }
 """Whole configs, from format 2 on."""
+AGENT = f"model: {{{MODEL.replace('tiny', 'roomy')}}}\n{DATA}\n{GROUPS}\n" + NO_REWARDS.replace(
+    "8, max_episode_length: 5", "48, max_episode_length: 48, agent: plain.py:summarising"
+)
+"""From format 3 on."""
 MINE = """\
 def goodness(completion):
     return completion.split().count("good") / 5
@@ -87,6 +92,7 @@ def write_inputs():
     tiny.tokenizer().save_pretrained("roomy")
     Path("mine.py").write_text(MINE)
     Path("echo.py").write_text(ECHO)
+    shutil.copy(plain.__file__, "plain.py")
     prompts = [*tiny.PROMPTS, "c", "d a", "h", "g f"]
     for name, rows in ("train", prompts), ("repeated", prompts * 3):
         Path(f"{name}.jsonl").write_text("".join(json.dumps({"prompt": p, "answer": f"good {p}"}) + "\n" for p in rows))
@@ -125,6 +131,25 @@ def write_zips():
     trainer.policy.save("policy.pt")
 
 
+def new_learner():
+    model = {"name": "./tiny", "precision": "float32", "device": "cpu"}
+    return rl4text.Learner(model, algorithm={"id": "grpo", "learning_rate": 1e-2, "adam_eps": 1e-3})
+
+
+def take_a_step(learner):
+    rollouts = learner.sample(tiny.PROMPTS, n=8, max_new_tokens=5)
+    learner.backward(learner.score(rollouts, rewards=["mine.py:goodness"]))
+    learner.step()
+
+
+def write_learner():
+    with new_learner() as learner:
+        take_a_step(learner)
+        learner.save("learner")
+        take_a_step(learner)
+        save_weights(learner.policy, "learner.safetensors")
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     target = Path(sys.argv[1]).absolute()
@@ -135,6 +160,8 @@ if __name__ == "__main__":
             write_run(name, config_of(*settings))
         for name, config in OTHER_RUNS.items():
             write_run(name, config)
+        write_run("agent", AGENT)
+        write_learner()
         assert main(["export", "grpo-lora", "exported"]) == 0
         assert (
             main(["sweep", "sft.yaml", "algorithm.learning_rate=[1e-2,2e-2]", "run.iterations=1", "run.output=sweep"])

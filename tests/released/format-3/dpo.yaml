@@ -1,0 +1,5 @@
+model: {name: ./tiny, precision: float32, device: cpu}
+data: {train: pairs.jsonl, eval_size: 3}
+algorithm: {id: dpo, learning_rate: 1e-2, adam_eps: 1e-3}
+env: {n_envs: 8, n_workers: 0, max_prompt_length: 8, max_episode_length: 5}
+run: {iterations: 4, eval_every: 2, save_every: 2, output: out, tensorboard: false}

@@ -1,0 +1,2 @@
+def goodness(completion):
+    return completion.split().count("good") / 5

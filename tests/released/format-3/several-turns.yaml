@@ -1,0 +1,6 @@
+model: {name: ./roomy, precision: float32, device: cpu}
+data: {train: train.jsonl, ground_truth: answer, eval_size: 3, chat: true}
+algorithm: {id: grpo, group_size: 4, learning_rate: 1e-2, adam_eps: 1e-3}
+rewards: [mine.py:goodness]
+env: {n_envs: 8, n_workers: 0, max_prompt_length: 8, max_episode_length: 24, max_turn_length: 3, id: echo.py:Echo}
+run: {iterations: 4, eval_every: 2, save_every: 2, output: out, tensorboard: false}
