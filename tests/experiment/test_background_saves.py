@@ -1,5 +1,6 @@
 """Training goes on while a checkpoint is written, and the run's folder is as safe as if it had waited."""
 
+import contextlib
 import errno
 import os
 import shutil
@@ -199,6 +200,18 @@ def test_the_metrics_and_dumps_reach_the_disk_before_their_checkpoint_and_not_on
     before = synced[: synced.index(("checkpoints/.2.partial", False))]
     assert {"metrics.jsonl", "rollouts/1.jsonl", "rollouts/2.jsonl", "rollouts"} <= {name for name, _ in before}
     assert not any(on_the_loop for _, on_the_loop in synced[: synced.index(("checkpoints/.4.partial", False))])
+
+
+def test_a_write_does_not_follow_a_change_of_the_working_directory(project, monkeypatch):
+    def wander():
+        disk.assert_still_writing()
+        with contextlib.chdir(project.folder):
+            disk.finish()
+
+    disk = SlowDisk(monkeypatch, 2)
+    while_sampling(monkeypatch, 3, wander)
+    rl4text.train(project.config, run={"output": "relative"})
+    assert sorted(path.name for path in Path("relative/checkpoints").iterdir()) == ["2", "4"]
 
 
 FULL_DISK = """

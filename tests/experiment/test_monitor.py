@@ -1,13 +1,15 @@
 import io
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
 from rich.cells import cell_len
 
+from rl4text.experiment.commands.export import _announce
 from rl4text.experiment.evaluation.against_start import against_start
-from rl4text.experiment.evaluation.standard_error import Figure
+from rl4text.experiment.evaluation.standard_error import Figure, mean_and_error
 from rl4text.experiment.folder.run_folder import RunFolder
 from rl4text.experiment.run import monitor
 from rl4text.experiment.run.monitor import Monitor
@@ -143,9 +145,41 @@ def test_there_is_no_verdict_without_errors_or_across_a_change(tmp_path):
     assert against_start(folder, first, now) == {}
 
 
-def test_a_reward_that_fails_on_the_hard_rows_is_no_gain(tmp_path):
-    for step, scores in (0, [1, 1, 0, 0]), (5, [1, 1, None, None]):
-        (tmp_path / "evaluations").mkdir(exist_ok=True)
+@pytest.mark.parametrize(
+    ("start", "later", "word"),
+    [
+        ([1, 1, 0, 0], [1, 1, None, None], "within"),
+        ([1, 1, 0, 0], [1.001, 1, None, None], "within"),
+        ([1, 1, None, None], [1, 1, 0, 0], "within"),
+        ([1, 1, 0, 0], [2, 2, None, None], "better"),
+        ([1, 1, 0, 0], [0.5, 0.5, None, None], "worse"),
+    ],
+)
+def test_the_verdict_is_by_the_rows_that_both_steps_scored(tmp_path, start, later, word):
+    (tmp_path / "evaluations").mkdir()
+    lines = []
+    for step, scores in (0, start), (5, later):
         (tmp_path / f"evaluations/{step}.jsonl").write_text("".join(json.dumps({"score": x}) + "\n" for x in scores))
-    verdicts = against_start(RunFolder(tmp_path), evaluated(0, "reward", 0.5, 0.29), evaluated(5, "reward", 1, 0))
-    assert verdicts == {"reward": "within the noise of the start"}
+        lines.append({"step": step, **mean_and_error("eval/reward", scores, range(4))})
+    assert against_start(RunFolder(tmp_path), *lines)["reward"].startswith(word)
+
+
+@pytest.mark.parametrize("is_closed", [False, True], ids=["ascii", "closed"])
+def test_a_log_file_that_refuses_a_line_does_not_end_the_run(tmp_path, monkeypatch, is_closed):
+    with (tmp_path / "log").open("w", encoding="ascii") as log:
+        monkeypatch.setattr("sys.stderr", log)
+        if is_closed:
+            log.close()
+        shown = Monitor(RunFolder(tmp_path), 0, 2)
+        shown.after_sampling(batch_of("?", "漢字"))
+        shown.show(evaluated(1, "reward", 0.5, 0.1) | {"time/iteration": 1})
+        monkeypatch.undo()
+    assert RunProgress.read(tmp_path).seconds_left is not None
+
+
+def test_export_names_the_figure_that_both_steps_have(tmp_path, capsys):
+    folder = RunFolder(tmp_path)
+    for line in evaluated(0, "loss", 2, 0.1), evaluated(2, "loss", 1, 0.1), evaluated(4, "reward", 1, 0.1):
+        folder.record(line)
+    _announce(SimpleNamespace(folder=folder), 2, "2")
+    assert "It is better than the start, whose eval/loss was 2.00 ± 0.10." in capsys.readouterr().err

@@ -76,7 +76,7 @@ def _sources(given: Any) -> list[str]:
 
 
 def _results(run: SavedRun, step: int) -> Iterator[str]:
-    lines = {line["step"]: line for line in run.folder.history()}
+    lines = run.folder.metrics_by_step()
     before, now = lines.get(0, {}), lines.get(step, {})
     if figures := held_out_figures(now):
         errors = " ± is the standard error over prompts." * any(each.error is not None for each in figures.values())

@@ -50,7 +50,7 @@ def export(path: Path, target: Path, which: str, repo: str | None, dtype: str) -
 
 def _announce(run: SavedRun, step: int, which: str) -> None:
     ranking = run.folder.ranking
-    name, lines = ranking.criterion, {line["step"]: line for line in run.folder.history()}
+    name, lines = ranking.criterion, run.folder.metrics_by_step()
     if which != "best":
         say(f"Exporting step {step}.")
     elif step not in ranking.values:
@@ -59,7 +59,8 @@ def _announce(run: SavedRun, step: int, which: str) -> None:
         since = " since the last change on resume" if ranking.best_of_each_period()[1:] else ""
         say(f"Exporting step {step}, the best by {name}{since}: {Figure.of(lines[step], name)}.")
     if verdicts := against_start(run.folder, lines.get(0, {}), lines.get(step, {})):
-        say(f"It is {verdicts[name.removeprefix('eval/')]}, whose {name} was {Figure.of(lines[0], name)}.")
+        [(shared, verdict)] = verdicts.items()  # It is the loss if neither step has a reward, though others do.
+        say(f"It is {verdict}, whose eval/{shared} was {Figure.of(lines[0], f'eval/{shared}')}.")
     elif ranking.fails_to_beat_start(step):  # An old run has no standard errors.
         say(f"It is no better than the model before training, whose {name} was {Figure.of(lines[0], name)}.")
 

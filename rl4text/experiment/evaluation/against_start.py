@@ -24,8 +24,5 @@ def against_start(folder: RunFolder, first: Mapping[str, Any], now: Mapping[str,
     before, after = Figure.of(first, name), Figure.of(now, name)
     if before.error is None or after.error is None:
         return {}
-    gain = (after.value - before.value) * (-1 if name == "eval/loss" else 1)
-    noise = math.hypot(before.error, after.error)
-    # The ranking compares the rows that both steps scored, so a reward that fails on hard rows brings no gain.
-    is_better = gain > noise and not ranking.fails_to_beat_start(now["step"])
-    return {name.removeprefix("eval/"): BETTER if is_better else WORSE if gain < -noise else WITHIN_NOISE}
+    gain, noise = ranking.gain(now["step"], 0), math.hypot(before.error, after.error)
+    return {name.removeprefix("eval/"): BETTER if gain > noise else WORSE if gain < -noise else WITHIN_NOISE}

@@ -55,7 +55,7 @@ class Ranking:
         return [self._winner(steps) for steps in candidates if steps]
 
     def fails_to_beat_start(self, step: int) -> bool:
-        return any({0, step} <= set(period) for period in self.periods) and not self._beats(step, 0)
+        return any({0, step} <= set(period) for period in self.periods) and not self.gain(step, 0) > 0
 
     @property
     def evaluations_since_best(self) -> int:
@@ -67,17 +67,17 @@ class Ranking:
 
     def _winner(self, steps: Sequence[int]) -> int:
         """Returns the last step to beat the best before it, so its checkpoint has never been pruned."""
-        return functools.reduce(lambda best, step: step if self._beats(step, best) else best, steps)
+        return functools.reduce(lambda best, step: step if self.gain(step, best) > 0 else best, steps)
 
-    def _beats(self, step: int, other: int) -> bool:
-        """Compares two steps on the rows that both scored, so that failures on hard rows flatter neither."""
+    def gain(self, step: int, other: int) -> float:
+        """Returns how much better `step` is, on the rows that both scored, so that failures flatter neither."""
         if self.criterion == "eval/loss":
-            return self.values[step] < self.values[other]
+            return self.values[other] - self.values[step]
         own, others = self._returns(step), self._returns(other)
         if len(own) == len(others) and (None in own or None in others):
             gaps = [mine - theirs for mine, theirs in zip(own, others, strict=True) if None not in (mine, theirs)]
-            return bool(gaps) and fmean(gaps) > 0
-        return self.values[step] > self.values[other]
+            return fmean(gaps) if gaps else 0.0
+        return self.values[step] - self.values[other]
 
     def _read_returns(self, step: int) -> list[Any]:
         try:

@@ -60,7 +60,7 @@ class RunFolder:
             made = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
             try:
                 path.mkdir(parents=True, exist_ok=True)
-                lock = FileLock(path / ".lock").acquire(timeout=0.2)  # A report takes it for a moment.
+                lock = FileLock(path / ".lock").acquire(timeout=0.2)  # `is_running` holds it for a moment.
             except Timeout:
                 continue
             except OSError as error:
@@ -155,6 +155,9 @@ class RunFolder:
         """The metrics so far, with any line that is pending."""
         lines = self._read_lines(_METRICS)
         return lines + [line for line in self._read_lines(_PENDING) if not lines or line["step"] > lines[-1]["step"]]
+
+    def metrics_by_step(self) -> dict[int, dict[str, Any]]:
+        return {line["step"]: line for line in self.history()}
 
     def changes(self) -> list[dict[str, Any]]:
         return self._read_lines(CHANGES)

@@ -8,7 +8,7 @@ from rl4text.parallel import ranks
 
 @ranks.first_only
 def say(message: str) -> None:
-    with contextlib.suppress(OSError):  # A closed terminal must not prevent a save.
+    with contextlib.suppress(OSError, ValueError):  # A stream that is closed, or ASCII, must not end a run.
         print(message, file=sys.stderr, flush=True)
 
 

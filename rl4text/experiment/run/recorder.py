@@ -174,7 +174,10 @@ class Recorder(Hook):
 
     @ranks.first_only
     def _prune(self) -> None:
-        """Prunes once the last checkpoint is written, by the evaluations so far. Resume could forget a later one."""
+        """Has the writer prune checkpoints, after the one that it may be writing.
+
+        The best steps are chosen now, since the ranking changes as training goes on.
+        """
         best = self.folder.ranking.best_of_each_period()
         self.writer.submit(partial(self.folder.prune, self.run.keep_checkpoints, self._saves_at, best))
 
@@ -228,7 +231,7 @@ class Recorder(Hook):
         name = ranking.criterion
         if best is not None and ranking.fails_to_beat_start(best):
             bound = "most" if name == "eval/reward" else "least"
-            lines = {line["step"]: line for line in self.folder.history()}
+            lines = self.folder.metrics_by_step()
             before, after = Figure.of(lines[0], name), Figure.of(lines[best], name)
             say(f"No step beat the start: {name} was {before}, and later at {bound} {after}.")
         elif best != saved and best in self.folder.saved_steps:
