@@ -23,17 +23,17 @@ async def stdio_transport(command: Sequence[str], env: Mapping[str, str], folder
     from mcp.shared.message import SessionMessage
     from mcp.types import jsonrpc_message_adapter
 
-    async def read(output: Any) -> None:
+    async def read(stdout: Any) -> None:
         with received:
-            async for line in output:
+            async for line in stdout:
                 with contextlib.suppress(ValueError, anyio.BrokenResourceError):  # A server may print other lines.
                     message = jsonrpc_message_adapter.validate_json(line.decode(errors="replace"), by_name=False)
                     await received.send(SessionMessage(message))
 
-    async def write(input: Any) -> None:
+    async def write(stdin: Any) -> None:
         with to_send:
             async for each in to_send:
-                input.write(f"{each.message.model_dump_json(by_alias=True, exclude_unset=True)}\n".encode())
+                stdin.write(f"{each.message.model_dump_json(by_alias=True, exclude_unset=True)}\n".encode())
 
     pipe, variables = asyncio.subprocess.PIPE, get_default_environment() | dict(env)
     with start_guard(0) as guard:

@@ -168,7 +168,7 @@ class PooledEnvironments:
         self._env_scorers = None
 
     async def _start(self, env: int) -> list[int] | Failure:
-        """Asks until the episode begins. It is stalled only while no other is under way, whose end may let it in."""
+        """Retries until the episode begins. The wait counts as a stall only while no other episode holds a session."""
         playing, style = self._playing[env], self._histories[env % self.n_envs].style
         call = MethodCall("start", on="side" if style.on == "side" else "main")
         playing.player, since, pause, stalled_seconds = None, time.monotonic(), 0.005, 0.0

@@ -170,7 +170,7 @@ class TextGenEnv(gymnasium.Env[Observation, int]):
         self._scores_itself = self._copies_observations = True
         self._raises_failures = True  # Our trainers leave a failed completion out instead.
         self._stalled_seconds: float | None = None
-        """With None, `reset` may block. Our trainers get `NotReady` instead, and say how long nothing has played."""
+        """How long no episode has been under way. If a trainer sets it, `reset` raises `NotReady` and never blocks."""
         self._over, self._is_begun = True, False
         self._scorer: tuple[Reward, Scorer] | None = None
         self._surroundings = Surroundings()

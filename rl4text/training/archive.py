@@ -24,8 +24,8 @@ PathOrFile = str | os.PathLike[str] | IO[bytes]
 Fill = Callable[[Path], dict[str, Any]]
 """Adds a checkpoint's files to a folder, and returns its record."""
 
-_CHUNK = 2**25
-"""The bytes to hash at once. A thread in the background may wait 5 ms for the GIL after each read."""
+_HASH_CHUNK_BYTES = 2**25
+"""The chunks are large, since a background thread may wait 5 ms for the GIL after each read."""
 
 
 class Damaged(UsageError):
@@ -169,6 +169,6 @@ def _checksum(path: Path) -> str | None:
         return None
     digest = hashlib.sha256()
     with path.open("rb") as file:
-        while chunk := file.read(_CHUNK):
+        while chunk := file.read(_HASH_CHUNK_BYTES):
             digest.update(chunk)
     return digest.hexdigest()

@@ -39,7 +39,7 @@ FORMAT = 3
 _OWN_FUNCTIONS = ("advantage", "loss", "optimizer")
 
 _SNAPSHOT_SHARE = 0.5
-"""The most of the available main memory that a snapshot takes. Training goes on in the rest."""
+"""A snapshot takes at most this share of the available main memory, which leaves the rest for training."""
 
 _Parts = dict[str, dict[str, Tensor]]
 """A checkpoint's tensors by name, for `WEIGHTS` and for `OPTIMIZER`."""

@@ -39,7 +39,7 @@ class Loop:
         """The number of tokens that the completed iterations have sampled or read."""
         self.is_cut_short = False
         """True if an error or a signal ended the last update."""
-        self._last_why: str | None = None
+        self._last_diagnosis: str | None = None
         """Why the last iteration learned nothing, if so. The warning is not repeated while the cause stays."""
 
     def run(self, agent: Agent, positions: Iterable[Position], hooks: Sequence[Hook]) -> None:
@@ -120,9 +120,9 @@ class Loop:
         rollouts, logged = learner.with_advantages(update, batch.kept, is_stale=bool(is_stale))
         key = limit_that_cut(int(sampled.length_B.max()), learner.policy.max_episode_length, batch.max_turn_length)
         why = why_nothing_was_learned(algorithm, sampled, batch.kept, rollouts, key)
-        if why and why != self._last_why:
+        if why and why != self._last_diagnosis:
             logger.warning("Iteration %d learned nothing from the reward: %s.", done + 1, why)
-        self._last_why = why
+        self._last_diagnosis = why
         metrics: Metrics = {**dict.fromkeys(summary.CORE), "step": done + 1, "learning_rate": update.rate}
         metrics |= summary.describe(sampled, grouped=algorithm.rows_per_prompt > 1)
         if algorithm.is_sampled:

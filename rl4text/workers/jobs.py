@@ -51,7 +51,7 @@ class MethodCall:
     is_repeatable: bool = True
     """Whether an item may be sent again after its worker has ended. If not, its result is then `Interrupted`."""
     uses_threads: bool = False
-    """Whether the user's code runs on threads, so that the item that holds the main thread need not cause a crash."""
+    """Whether the user's code runs on threads. Then any unfinished item may be the cause of a worker's crash."""
 
 
 class Order(NamedTuple):

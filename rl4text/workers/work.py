@@ -93,7 +93,7 @@ def after_death(jobs: Mapping[int, Job], death: Died) -> Iterator[Job]:
 
 
 def _suspects(jobs: Mapping[int, Job], death: Died) -> list[tuple[int, int]]:
-    """An item whose code runs on a thread is no more suspect than any other such item that was under way."""
+    """Returns the items that may have crashed the worker. If one ran on a thread, all that did are suspects."""
     on_threads = {
         (order, position)
         for order, job in jobs.items()

@@ -31,7 +31,7 @@ from rl4text.workers.pool import Pool
 
 logger = logging.getLogger("rl4text")
 
-_WORKERS_GRACE = 30
+_KILL_GRACE_SECONDS = 30
 """Seconds past `env.timeout` until a blocked worker is killed. It is generous, as other episodes die with it."""
 
 
@@ -79,7 +79,7 @@ class EndpointAgent(Agent):
                     self._hosts,
                     MethodCall("run", on="loop", is_repeatable=False, uses_threads=self._user.uses_threads),
                     [AgentCall(self._user.inputs(episode.task.sample), key)],
-                    timeout=self._env.timeout + _WORKERS_GRACE,
+                    timeout=self._env.timeout + _KILL_GRACE_SECONDS,
                     slots=[episode.row % self._workers.n_workers],
                     alone=is_suspect,
                 )

@@ -35,8 +35,8 @@ MODELS_TURN, AGENTS_TURN = b"model\n", b"agent\n"
 MAX_OUTPUT_BYTES = 1 << 20
 """Of what a program prints, only so much of the end is its result."""
 _ERROR_BYTES = 2000
-_WITHHELD = ("ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "CLAUDE_CODE_USE_", "OPENAI_PROXY")
-"""A program gets no variable whose name starts so. Each holds a real key, or would lead a client past the endpoint."""
+_WITHHELD_PREFIXES = ("ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN", "CLAUDE_CODE_USE_", "OPENAI_PROXY")
+"""A program does not inherit these variables, which hold a real key or make a client bypass the endpoint."""
 
 
 class AgentCall(NamedTuple):
@@ -110,7 +110,7 @@ class AgentHost:
     async def _run_program(self, program: Program, given: AgentCall, timer: Timer) -> str | Failure:
         """Its input and output are files, as a pipe would stay open in whatever it leaves running."""
         variables = {
-            **{name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD)},
+            **{name: value for name, value in os.environ.items() if not name.startswith(_WITHHELD_PREFIXES)},
             **dict.fromkeys(["OPENAI_BASE_URL", "OPENAI_API_BASE"], f"{self._url}/v1"),
             **dict.fromkeys(["ANTHROPIC_BASE_URL", "ANTHROPIC_API_URL", "ANTHROPIC_API_BASE"], self._url),
             **dict.fromkeys(["OPENAI_API_KEY", "ANTHROPIC_API_KEY"], given.api_key),

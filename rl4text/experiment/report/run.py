@@ -66,13 +66,13 @@ class Run:
 
     @property
     def total(self) -> int | None:
-        """The run's length. Without its own note there is only `run.iterations`, which may not be set."""
+        """The run's number of iterations. Without a progress file it is `run.iterations`, which may not be set."""
         total = self._progress.total if self._progress else self.setting("run", "iterations")
         return total if isinstance(total, int) else None
 
     @property
     def state(self) -> Literal["running", "finished", "stopped", "ended"]:
-        """An old run of unknown length has just `ended`."""
+        """The state is `ended` for an earlier release's run of unknown length, which may have finished or stopped."""
         if self._is_running:
             return "running"
         if self._progress is not None:

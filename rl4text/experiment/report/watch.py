@@ -15,8 +15,8 @@ POLL_SECONDS = 2.0
 START_SECONDS = 30
 """How long to wait for a run that may be about to start, or to resume."""
 _LONGEST_PAUSE = 30
-_REST = 10
-"""The pause after a refresh, in multiples of its time, so that a long run's page takes little from its training."""
+_PAUSE_FACTOR = 10
+"""The pause after a refresh is this many times as long as the refresh, so that it takes little CPU from training."""
 
 
 def watch_report(folders: Sequence[Path]) -> Iterator[Path]:
@@ -44,7 +44,7 @@ def watch_report(folders: Sequence[Path]) -> Iterator[Path]:
                 started = monotonic()
                 if report.read():
                     report.write(page := report.render(reloads=True))
-                pause = max(POLL_SECONDS, min(_REST * (monotonic() - started), _LONGEST_PAUSE))
+                pause = max(POLL_SECONDS, min(_PAUSE_FACTOR * (monotonic() - started), _LONGEST_PAUSE))
         finally:
             report.write(without_reloading(page))
 

@@ -19,7 +19,7 @@ class RunProgress:
     """Whether training has ended without an error or a signal. `run.patience` or a callback may end it early."""
 
     def write(self, folder: Path) -> None:
-        """Replaces the note. It is not synced, and may fail, since it must neither slow a run nor end one."""
+        """Replaces the progress file. The write is not synced and may fail, as it must not slow or end a run."""
         with contextlib.suppress(OSError):
             scratch = folder / f"{_FILE}.partial"
             scratch.write_text(json.dumps(asdict(self)))

@@ -31,7 +31,7 @@ def read(body: Json) -> ChatRequest:
         common.stop_texts(body, "stop"),
         common.max_calls(body.get("tool_choice"), are_parallel=body.get("parallel_tool_calls")),
         _template_options(body.get("chat_template_kwargs") or {}),
-        continues=bool(body.get("continue_final_message")),  # It is vLLM's key.
+        continues=bool(body.get("continue_final_message")),  # This key is vLLM's extension of the API.
     )
 
 
