@@ -455,3 +455,9 @@ def test_a_prompt_may_hold_half_of_the_program(prompt, text, truth):
 )
 def test_a_finished_program_in_the_prompt_pays_no_empty_reply(prompt, truth, text):
     assert score(text, truth, prompt) == 0
+
+
+@pytest.mark.parametrize("stop", ["\ndef", "\nclass ", "\nif", "\nif __name__", "\nprint", "\nprint(", "\n#", "\n@"])
+def test_the_text_that_stopped_sampling_is_no_part_of_the_solution(stop):
+    prompt, truth = 'def add1(x):\n    """Returns x plus 1."""\n', "assert add1(1) == 2"
+    assert [score(f"    return x {sign} 1\n{stop}", truth, prompt) for sign in "+-"] == [1, 0]

@@ -11,6 +11,8 @@ from rl4text.rewards.builtin.code.starter import READS_INPUT, Starter
 
 _PYTHON = re.compile(r"(?i)(py(thon)?3?)?")
 _GIVES_A_RESULT = re.compile(r"\b(return|yield)\b")
+_STOP_TEXT = re.compile(r"\n(def|class|if( __name__)?|assert|import|from|for|while|@|print\() *\Z")
+"""A text that stopped sampling stays in the completion, and base models are stopped by the next statement's start."""
 _LEETCODE = """\
 import bisect, collections, functools, heapq, itertools, math, re, string, sys
 from bisect import *
@@ -30,7 +32,7 @@ def solution(text: str, names: Sequence[str], starter: Starter) -> list[str]:
     It is the last block that defines one of `names` or, with none, that reads input. Failing that, it is the last that
     continues `starter`, or else the last. A program that needs the starter's half is joined to it.
     """
-    blocks = _candidates(text)
+    blocks = _candidates(_STOP_TEXT.sub("\n", text))
     trees = [syntax.statements(textwrap.dedent(block)) or [] for block in blocks]
     newest_first = range(len(blocks) - 1, -1, -1)
     broken_definition = re.compile(rf"(?m)^(def|class) ({'|'.join(map(re.escape, names))})\b")
