@@ -62,6 +62,8 @@ bench: .venv/dev
 bench-slow: .venv/dev
 	$(BIN)/python benchmarks/training.py long envs
 	$(BIN)/python benchmarks/pairs.py
+	$(BIN)/python benchmarks/features.py
+	$(BIN)/python benchmarks/same_samples.py
 	$(BIN)/python benchmarks/own_loop.py
 	$(BIN)/python benchmarks/sampling.py uneven hybrid-turns
 	$(BIN)/python benchmarks/waiting.py

@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import json
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -64,10 +65,9 @@ def dry_run(size: Size) -> Sides:
 
 def resume(size: Size) -> Sides:
     """From a checkpoint, with the optimiser's state, through one more iteration and its checkpoint."""
-    yield "", command("train", "grpo.yaml", "run.output=run", "--resume")
+    yield "", command("train", "grpo.yaml", "run.output=run")
     yield "command", command("train", "grpo.yaml", "run.output=run", "--resume", "run.iterations=2")
-    if not Path("trl").exists():
-        yield "", script("trl_grpo")
+    yield "", script("trl_grpo")
     yield "TRL", script("trl_resume")
 
 
@@ -196,9 +196,12 @@ def main() -> None:
     for size in [options.size] if options.size else SIZES:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             write_inputs(SIZES[size])
+            inputs = set(Path().iterdir())
             for feature in options.features:
                 times = [(side, seconds(arguments)) for side, arguments in FEATURES[feature](SIZES[size])]
                 print(f"{feature}, {size}:", ", ".join(f"{side} {t:.1f} s" for side, t in times if side), flush=True)
+                for output in set(Path().iterdir()) - inputs:
+                    shutil.rmtree(output)
 
 
 if __name__ == "__main__":

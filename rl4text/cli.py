@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rl4text.errors import RunError, UsageError, printable
 from rl4text.support.command import exit_status
+from rl4text.support.garbage import without_collection
 from rl4text.support.storage import json_line
 
 Command = Callable[[argparse.Namespace], Iterable[str]]
@@ -61,7 +62,8 @@ def generate(arguments: argparse.Namespace) -> Iterator[str]:
 
     settings, prompts = read_arguments(arguments.model, arguments.overrides)
 
-    from rl4text.experiment.commands.generate import completions  # torch loads only once the keys have passed.
+    with without_collection():  # torch loads only once the keys have passed.
+        from rl4text.experiment.commands.generate import completions
 
     for prompt, text in completions(settings, prompts, arguments.n):
         yield json_line({"input": prompt, "output": text}) if arguments.jsonl else printable(text)

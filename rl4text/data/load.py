@@ -1,10 +1,8 @@
 """From a config's `data` section to samples."""
 
-import gc
 import reprlib
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePath
@@ -24,6 +22,7 @@ from rl4text.data.sources.reasoning_gym import generate_rows
 from rl4text.data.sources.rows import Row, as_row, is_chat
 from rl4text.data.splits import prompt_key
 from rl4text.errors import UsageError
+from rl4text.support.garbage import without_collection
 from rl4text.support.settings import SettingError
 from rl4text.support.user_code import load_object
 from rl4text.types import Sample
@@ -41,19 +40,7 @@ class Data:
     """By the short name of each source."""
 
 
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Python would search a growing pile of samples for garbage again and again, which takes as long as reading."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-@_without_collection()
+@without_collection()
 def load_data(settings: DataSettings, *, form: Form = "prompts") -> Data:
     """Reads every source. It holds nothing out, which is left to `Splitter`."""
     if form == "pairs" and settings.merge_references:
@@ -73,7 +60,7 @@ def load_rows(rows: Any, settings: DataSettings, label: str) -> list[Sample]:
     return _samples(_rows_in_memory(rows, label), settings, "prompts", label)
 
 
-@_without_collection()
+@without_collection()
 def texts_to_chats(samples: Iterable[Sample], template: ChatTemplate) -> bool:
     """Makes each text prompt a user's message, if the template suits most of them. Returns whether it did."""
     texts = [each for each in samples if isinstance(each.prompt, str) and not (each.images or type(each) is WholeTexts)]

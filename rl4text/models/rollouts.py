@@ -115,9 +115,9 @@ class Rollouts:
             paid_BT = None if paid_BT is None else paid_BT.index_fill(0, torch.tensor(row), 0)
         return replace(self, scores=scores, rewards_BT=rewards_BT, paid_BT=paid_BT)
 
-    def select(self, rows: Sequence[int] | Tensor) -> Self:
-        """These rows, given by number or by a mask, with no more padding than they need. All rows are not copied."""
-        rows = torch.as_tensor(rows).cpu()
+    def select(self, rows: Sequence[int] | slice | Tensor) -> Self:
+        """These rows, by number, slice or mask, with no more padding than they need. All rows are not copied."""
+        rows = torch.as_tensor(range(len(self))[rows] if isinstance(rows, slice) else rows).cpu()
         numbers = rows.nonzero()[:, 0] if rows.dtype == torch.bool else rows.long()
         listed = numbers.tolist()
         index = slice(None) if len(listed) == len(self) and numbers.equal(torch.arange(len(self))) else numbers

@@ -29,6 +29,7 @@ from rl4text.parallel import ranks
 from rl4text.rewards.base import Reward
 from rl4text.rewards.load import load_reward
 from rl4text.rewards.scoring import Scorer
+from rl4text.support.garbage import without_collection
 from rl4text.support.settings import SettingError, at_key, listed
 from rl4text.training.checks import check_one_turn, check_routers, checked_agent, checked_env, checked_tools
 from rl4text.training.config import LearnerConfig
@@ -56,6 +57,7 @@ class Setup(Generic[C]):
         self._tools = checked_tools(config, self.env_class)
         self.presets = Presets(config.env.stop_at_turn_end)
 
+    @without_collection()
     def read_model(self) -> None:
         """Loads the model's config and its tokenizer."""
         from rl4text.models.weights.devices import choose_device

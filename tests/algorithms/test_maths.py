@@ -80,6 +80,7 @@ def test_selecting_and_joining_keep_every_column_in_step():
     order = rollouts.length_B.argsort().tolist()
     parts = [rollouts.select(rows) for rows in (order[:2], [], order[2:])]
     assert parts[0].token_ids_BT.shape[1] < rollouts.token_ids_BT.shape[1]
+    assert rollouts.select(slice(3, None, 2)).completions == rollouts.completions[3::2]
     joined = Rollouts.concat(parts)
     for name, column in rollouts._columns().items():
         if isinstance(column, torch.Tensor):

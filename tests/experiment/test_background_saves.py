@@ -196,7 +196,7 @@ def test_the_metrics_and_dumps_reach_the_disk_before_their_checkpoint_and_not_on
 
     synced = []
     monkeypatch.setattr(storage, "sync", noting)
-    project.train("data.eval=null")
+    project.train("data.eval=null", "run.iterations=5")
     before = synced[: synced.index(("checkpoints/.2.partial", False))]
     assert {"metrics.jsonl", "rollouts/1.jsonl", "rollouts/2.jsonl", "rollouts"} <= {name for name, _ in before}
     assert not any(on_the_loop for _, on_the_loop in synced[: synced.index(("checkpoints/.4.partial", False))])

@@ -2,6 +2,7 @@
 
 import html
 import json
+from pathlib import Path
 
 import pytest
 
@@ -59,6 +60,14 @@ def test_eval_takes_a_runs_trained_model_and_says_which_it_has(project, tiny_fol
     _, output, errors = project.run("eval", project.out / "config.yaml")
     assert json.loads(output)["eval/reference_perplexity"] == pytest.approx(first, rel=1e-4)
     assert f"Evaluating {tiny_folder}." in errors and f"For the trained one: rl4text eval {project.out}" in errors
+
+
+def test_eval_of_a_run_takes_other_data_in_place_of_its_split(project):
+    project.train("data.eval=null", "data.eval_size=2", "data.eval_seed=1", "run.iterations=1")
+    project.write_rows([{"prompt": "h h h", "answer": "good"}], "other.jsonl")
+    status, _, errors = project.run("eval", project.out, "data.eval=project/other.jsonl", "run.output=again")
+    assert status == 0, errors
+    assert [row["input"] for row in project.read(Path("again/evaluations/eval-1.jsonl").absolute())] == ["h h h"]
 
 
 def test_eval_of_a_run_from_python_says_what_to_give_again(project):

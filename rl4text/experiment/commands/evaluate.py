@@ -81,6 +81,8 @@ def _of_run(
     # Sampling on the run's server would replace the weights there, which may be in use.
     asks_for_server = given.overrides("sampling", "engine") or given.overrides("sampling", "url")
     own = ["run.callbacks=[]", *([] if asks_for_server else _NO_SERVER)]
+    if given.overrides("data", "eval"):
+        own += ["data.eval_size=null", "data.eval_seed=null"]
 
     def source_with(*keys: str) -> ConfigSource:
         return ConfigSource(file, overrides, sections, first=[*own, *keys]).continuing(stored)

@@ -21,6 +21,7 @@ from rl4text.models.settings import ModelSettings, Sampling
 from rl4text.models.weights.folders import ADAPTER_CONFIG, record_of
 from rl4text.support import storage
 from rl4text.support.environ import expand
+from rl4text.support.garbage import without_collection
 
 if TYPE_CHECKING:
     from rl4text.models.model import Policy
@@ -67,10 +68,11 @@ def _announce(run: SavedRun, step: int, which: str) -> None:
 
 def write_model(run: SavedRun, step: int, folder: Path, dtype: str = "float32", *, with_adapter: bool = False) -> None:
     """Writes a step's model in the format of the run's `model/` and, if asked, its adapter in `adapter/`."""
-    import torch
+    with without_collection():
+        import torch
 
-    from rl4text.models.model import policy_alone
-    from rl4text.models.weights.save import in_dtype
+        from rl4text.models.model import policy_alone
+        from rl4text.models.weights.save import in_dtype
 
     checkpoint, given = run.folder.checkpoint(step), run.keys("model", "args", "precision")
     if run.writes_text:

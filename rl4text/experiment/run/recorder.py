@@ -91,7 +91,7 @@ class Recorder(Hook):
         self._recorded, self._is_shortened = self.step, self.loop.is_cut_short
         if self._saves_at(self.step) and not self.loop.is_cut_short:  # If cut, ranks differ until `on_end`.
             self.learner.check_weights()
-            self._save(in_background=True)
+            self._save(in_background=self.step < self.total or self._evaluates_at(self.step))
 
     def after_iteration(self, metrics: Metrics) -> None:
         self._notify(metrics | (self._evaluate() if self._evaluates_at(self.step) else {}))

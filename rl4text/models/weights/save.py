@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import itertools
 import logging
 import math
 import tempfile
@@ -23,7 +22,7 @@ from rl4text.models.weights.adapters import first_factors, moves_base
 
 logger = logging.getLogger("rl4text")
 
-_BLOCK = 2**14
+_BLOCK = 2**20
 
 
 def save_model(model: PlainModel, tokenizer: Any, folder: Path, vocabulary: Vocabulary | None = None) -> None:
@@ -196,10 +195,9 @@ def _merge_in_float32(layer: Any, dtype: torch.dtype, *args: Any, **kwargs: Any)
 
 def _mapped(weight: Tensor, file: Path) -> Tensor:
     """Returns a float32 copy in a file, which takes no memory that the system cannot reclaim."""
-    with file.open("wb") as zeros:  # A sparse file would kill the process once the disk is full.
-        zeros.writelines(itertools.repeat(bytes(4 * _BLOCK), math.ceil(weight.numel() / _BLOCK)))
-    on_disk = torch.from_file(str(file), shared=True, size=weight.numel(), dtype=torch.float32)
-    return on_disk.view(weight.shape).copy_(weight)
+    with file.open("wb") as copy:  # Filling a sparse file's mapping would kill the process once the disk is full.
+        copy.writelines(block.to("cpu", torch.float32).numpy() for block in weight.flatten().split(_BLOCK))
+    return torch.from_file(str(file), shared=True, size=weight.numel(), dtype=torch.float32).view(weight.shape)
 
 
 def _untie(module: nn.Module) -> None:
