@@ -29,7 +29,7 @@ def test_a_run_stopped_during_an_update_ends_as_one_that_never_was(project, id, 
     project.train(*keys, "run.output=whole")
 
     def interrupted(*arguments, update=Policy.step):
-        if (project.out / "rollouts/3.jsonl").exists():
+        if (project.out / "evaluations/2.jsonl").exists():
             os.kill(os.getpid(), signal.SIGTERM)
         return update(*arguments)
 

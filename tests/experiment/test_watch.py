@@ -192,10 +192,10 @@ def test_a_key_that_is_set_is_not_advised(tmp_path, data):
 
 @pytest.mark.parametrize(
     "metrics",
-    sorted(Path(__file__).parents[1].glob("released/format-*/*/metrics.jsonl")),
+    sorted(Path(__file__).parents[1].glob("released/format-[12]/*/metrics.jsonl")),
     ids=lambda file: file.parent.name,
 )
-def test_a_released_run_has_a_report_with_no_error_or_verdict(tmp_path, metrics):
+def test_a_run_of_the_first_version_has_a_report_with_no_error_or_verdict(tmp_path, metrics):
     page = next(watch_report([shutil.copytree(metrics.parent, tmp_path / "run")])).read_text()
     summary = page.partition('<section id="summary">')[2].partition("</table>")[0]
     assert "<b>Running</b>" not in summary and "step " in summary and "±" not in summary and "the start" not in summary
