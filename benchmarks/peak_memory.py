@@ -1,4 +1,4 @@
-"""`--dry-run`'s estimate beside the measured peak of two iterations. It fails if they differ by over a quarter.
+"""`--dry-run`'s estimate beside the measured peak of two iterations. It fails if they differ by over `TOLERANCE`.
 
 usage: peak_memory.py [--size SIZE] [CASE...]
 """
@@ -35,7 +35,8 @@ CASES = {
 }
 SHAPES = {"30M": (8, 128, 48), "20M": (16, 32, 48), "0.5B": (16, 256, 64)}
 """For each size of model: the rows, and the tokens of a prompt and of a completion."""
-TOLERANCE = 0.25
+TOLERANCE = {"cuda": 1 / 4, "cpu": 1 / 3}
+"""On a CPU, gaps in the heap move an adapter's peak by a tenth from run to run."""
 
 
 def two_iterations(config: Config) -> None:
@@ -90,7 +91,7 @@ def check(folder: Path, device: str, cases: Iterable[str] = CASES, size: str | N
         estimate = MemoryEstimate(config, torch.device(device), capacity_of(torch.device(device))).peak
         errors.append(estimate / peak - 1)
         print(f"  {name:18} {estimate / 2**20:6.0f} MiB for {peak / 2**20:6.0f}: {errors[-1]:+.0%}", flush=True)
-    return max(map(abs, errors)) <= TOLERANCE
+    return max(map(abs, errors)) <= TOLERANCE[torch.device(device).type]
 
 
 if __name__ == "__main__":

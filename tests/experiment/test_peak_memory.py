@@ -142,7 +142,7 @@ def test_a_dry_run_names_keys_with_which_the_model_fits(project, large, monkeypa
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cases", ["critic", "lora nf4"])
-def test_the_estimate_is_within_a_quarter_of_the_measured_peak(cases):
+def test_the_estimate_is_near_the_measured_peak(cases):
     script = Path(__file__).parents[2] / "benchmarks" / "peak_memory.py"
     done = subprocess.run([sys.executable, script, *cases.split()], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

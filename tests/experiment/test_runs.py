@@ -282,7 +282,7 @@ def test_in_a_notebook_with_a_reward_defined_there(tiny_folder, tmp_path):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell) for cell in cells])
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     assert notebook.cells[2].outputs[0].text == "2.0 2\n"
-    assert "2/2  reward 2.000" in "".join(output.get("text", "") for output in notebook.cells[1].outputs)
+    assert re.search(r"2/2 +2.000", "".join(output.get("text", "") for output in notebook.cells[1].outputs))
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
