@@ -100,5 +100,5 @@ def test_every_public_name_is_there(package):
 
 
 def test_a_missing_extra_gives_its_install_command():
-    with pytest.raises(rl4text.UsageError, match=r"Run: pip install sentencepiece 'tensorflow>=2\.18'$"):
+    with pytest.raises(rl4text.UsageError, match=r"Run: pip install sentencepiece 'tensorflow>=2\.18' 'numpy<2\.6'$"):
         require("not_installed", "bleurt")
