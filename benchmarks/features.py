@@ -21,8 +21,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from measure import machine
+from pairs import WORDS
 
-WORDS = "the of and to in is it that was for on are with as at be this have from or one had by but not".split()  # noqa: SIM905
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

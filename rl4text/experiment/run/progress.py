@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Self
 
+from rl4text.support import storage
+
 _FILE = ".progress.json"
 
 
@@ -20,10 +22,8 @@ class RunProgress:
 
     def write(self, folder: Path) -> None:
         """Replaces the progress file. The write is not synced and may fail, as it must not slow or end a run."""
-        with contextlib.suppress(OSError):
-            scratch = folder / f"{_FILE}.partial"
+        with contextlib.suppress(OSError), storage.replacing(folder / _FILE, synced=False) as scratch:
             scratch.write_text(json.dumps(asdict(self)))
-            scratch.replace(folder / _FILE)
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
